@@ -1,0 +1,1 @@
+"""tilepick: the fastest verified kernel instance for each problem on each GPU."""

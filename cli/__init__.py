@@ -1,0 +1,1 @@
+"""The tilepick command."""

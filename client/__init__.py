@@ -1,0 +1,1 @@
+"""What callers import: the HTTP client and the in-process dispatcher."""

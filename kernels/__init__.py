@@ -1,0 +1,1 @@
+"""Operations, the tile library, compiling and device runtimes."""

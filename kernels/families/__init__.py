@@ -1,0 +1,1 @@
+"""Traits and instance spaces that several operations share."""

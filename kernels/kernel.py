@@ -1,0 +1,126 @@
+"""Our own instances. A family is a frozen dataclass whose fields are its traits; all else derives from them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any, ClassVar
+
+from .device import Device
+from .errors import FieldError
+from .instance import OWN_LIBRARY, Instance, Trait, content_id
+from .launch import Step
+from .problem import Problem
+from .program import Program
+from .targets import Target
+
+
+def trait(label: str, *, compiled: bool = True, **options: Any) -> Any:
+    """Declare a trait. `label` formats it in the name; a flag shows its label when set; a default is left out.
+
+    A trait that is not `compiled` reaches the kernel as an argument, so instances that differ in it share their code.
+    """
+    return field(metadata={"label": label, "compiled": compiled}, **options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel(ABC):
+    family: ClassVar[str]
+    deterministic: ClassVar[bool] = True
+
+    target: Target
+    spec: Any  # the operation's Problem, as `Problem.specialisation` gives it
+
+    @abstractmethod
+    def headers(self) -> Sequence[str]:
+        """Files of the tile library to include."""
+
+    @abstractmethod
+    def steps(self, problem: Any, device: Device) -> Sequence[Step]:
+        """The launches, in stream order. Entries, argument names and resources must not depend on the sizes."""
+
+    def members(self) -> Mapping[str, Trait]:
+        """More members of the C++ struct `Traits`: numbers become constants, and strings name types."""
+        return {}
+
+    def preamble(self) -> str:
+        """C++ that `members` refers to."""
+        return ""
+
+    def limit(self, problem: Any) -> str | None:
+        """Why the sizes, strides or alignment rule this instance out, if they do."""
+        return None
+
+    def workspace(self, problem: Any) -> int:
+        """Scratch bytes, 256-byte aligned. Their contents at launch do not matter."""
+        return 0
+
+    @cached_property
+    def traits(self) -> dict[str, Trait]:
+        return {"family": self.family} | {f.name: getattr(self, f.name) for f in fields(self) if f.metadata}
+
+    @cached_property
+    def configuration(self) -> str:
+        """The searched part of the name, which instances of different specialisations share."""
+        labels = [self.family]
+        for f in fields(self):
+            if f.metadata and (value := getattr(self, f.name)) != f.default and value is not False:
+                labels.append(f.metadata["label"].format(value))
+        return "_".join(labels).replace("_x", "x")
+
+    @cached_property
+    def name(self) -> str:
+        compiled = [(name, self.spec.fields[name]) for name in self.spec.compiled if name in self.spec.fields]
+        labels = [
+            value if isinstance(value, str) else name if value is True else f"{name}{value}" for name, value in compiled
+        ]
+        return "_".join([self.spec.op, *labels, self.configuration])
+
+    @cached_property
+    def id(self) -> str:
+        return content_id(self.name, self.traits, self.program.id)
+
+    @cached_property
+    def instance(self) -> Instance:
+        return Instance(self.id, self.name, OWN_LIBRARY, self.spec.op, self.traits, self.deterministic)
+
+    @cached_property
+    def program(self) -> Program:
+        constants = {f.name: getattr(self, f.name) for f in fields(self) if f.metadata.get("compiled")}
+        members = {name: value for name, value in constants.items() if not isinstance(value, str)} | dict(
+            self.members()
+        )
+        lines = [f'#include "{header}"' for header in self.headers()]
+        lines += ["namespace tile {", self.preamble(), "struct Traits {"]
+        lines += [f"  {_member(name, value)};" for name, value in members.items()]
+        lines.append("};")
+        steps = {step.entry: step for step in self.steps(self.spec, Device(self.target.arch, 1))}
+        for entry, step in steps.items():
+            slots = " ".join(f"{slot.type} {slot.name};" for slot in step.slots())
+            lines.append(f"struct {entry}_arguments {{ {slots} }};")
+            lines.append(f"static_assert(sizeof({entry}_arguments) == {step.argument_bytes});")
+        lines.append("}")
+        lines += [f"TP_KERNEL({s.entry}, {s.threads}, {s.resident}, {s.shared_bytes})" for s in steps.values()]
+        return Program(self.target, "\n".join(lines) + "\n")
+
+    def rejects(self, problem: Problem) -> str | None:
+        """Why this instance cannot run the problem, or None if it can."""
+        if problem.specialisation != self.spec:
+            return f"it is compiled for another {'/'.join(self.spec.compiled)}"
+        return self.limit(problem)
+
+    def supports(self, problem: Problem) -> bool:
+        return self.rejects(problem) is None
+
+    def launch(self, problem: Problem, device: Device) -> dict[str, Any]:
+        """The answer's `launch` block."""
+        if (reason := self.rejects(problem)) is not None:
+            raise FieldError("instance", f"{self.name} cannot run {problem}: {reason}")
+        steps = [step.describe(self.target) for step in self.steps(problem, device)]
+        return {"workspace_bytes": self.workspace(problem), "steps": steps}
+
+
+def _member(name: str, value: Trait) -> str:
+    if isinstance(value, str):
+        return f"using {name} = {value}"
+    return f"static constexpr auto {name} = {str(value).lower()}"

@@ -1,0 +1,1 @@
+"""One module an operation. Each defines a Problem subclass, and is found by its file."""

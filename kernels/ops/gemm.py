@@ -1,0 +1,196 @@
+"""GEMM: C[M,N] = epilogue(A[M,K] B[K,N]), with C row-major."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field
+
+from ..dtypes import DTYPES, DtypeName
+from ..epilogue import Epilogue, parse_epilogue
+from ..errors import FieldError
+from ..kernel import Kernel
+from ..launch import ceil_div
+from ..problem import Extents, Problem, Size, Stride, check_bytes
+from ..targets import Target
+from ..tensor import Tensor
+
+# row: one scale a row of A, or a column of B. block128: 1x128 blocks of A, 128x128 of B. block32: MX formats.
+Scaling = Literal["none", "tensor", "row", "block128", "block32"]
+SCALE_BLOCK = 128
+
+
+class Gemm(Problem):
+    op: ClassVar[str] = "gemm"
+    compiled: ClassVar[tuple[str, ...]] = (
+        "dtype", "layout", "b_dtype", "out_dtype", "scale_a", "scale_b", "epilogue", "b_format",
+    )  # fmt: skip
+
+    m: Size
+    n: Size
+    k: Size
+    dtype: Annotated[DtypeName, Field(description="Of A, and by default of B and C")]
+    layout: Annotated[
+        Literal["rcr", "rrr", "crr", "ccr"], Field(description="Row- or column-major A, B and C; rcr is a Linear")
+    ] = "rcr"
+    batch: Size = 1
+    b_dtype: DtypeName | None = None
+    out_dtype: Annotated[DtypeName | None, Field(description="Default: dtype, or bf16 for types under 16 bits")] = None
+    scale_a: Scaling = "none"
+    scale_b: Scaling = "none"
+    epilogue: Annotated[str, Field(max_length=200, description="Stages such as bias+gelu+residual")] = ""
+    b_format: Literal["plain", "preshuffled"] = "plain"
+    lda: Annotated[Size | None, Field(description="Leading dimensions, in elements; default packed")] = None
+    ldb: Size | None = None
+    ldc: Size | None = None
+    stride_a: Annotated[Stride | None, Field(description="Between batches, in elements; default packed")] = None
+    stride_b: Stride | None = None
+    stride_c: Stride | None = None
+    align: Annotated[int, Field(ge=1, le=1 << 30, description="Bytes that every pointer is a multiple of")] = 16
+
+    def canonical(self) -> dict[str, Any]:
+        short: dict[str, Any] = {}
+        if self.epilogue:
+            short["epilogue"] = self.fused.name
+            if self.fused.gated and self.n % 2:
+                raise FieldError("n", "must be even under a gated epilogue")
+        if self.b_dtype == self.dtype:
+            short["b_dtype"] = None
+        if self.out_dtype == self._default_out:
+            short["out_dtype"] = None
+        if self.align != 16:
+            short["align"] = min(self.align & -self.align, 16)
+            if short["align"] < min(DTYPES[self.dtype].bytes, 16):
+                raise FieldError("align", f"must be a multiple of the size of one {self.dtype}")
+        for name, dtype, (lines, length) in zip("abc", self.dtypes, self._stored, strict=True):
+            ld, stride = self.__dict__["ld" + name], self.__dict__["stride_" + name]
+            if ld is not None and ld < length and lines > 1:
+                raise FieldError("ld" + name, f"must be at least {length}")
+            if ld is None or ld == length or lines == 1:
+                short["ld" + name], ld = None, length
+            if stride is None or stride == lines * ld or self.batch == 1:
+                short["stride_" + name], stride = None, lines * ld
+            check_bytes(self, (self.batch - 1) * stride + lines * ld, dtype)
+            # Batches of C may follow or interleave with each other, but two blocks must never write one element.
+            follows, interleaves = (
+                (lines - 1) * ld + length <= stride,
+                length <= stride <= (ld - length) // max(self.batch - 1, 1),
+            )
+            if name == "c" and not (follows or interleaves):
+                raise FieldError("stride_c", "makes the batches of C overlap")
+        return short
+
+    @property
+    def fused(self) -> Epilogue:
+        return parse_epilogue(self.epilogue)
+
+    @property
+    def _default_out(self) -> str:
+        return "bf16" if DTYPES[self.dtype].bits < 16 else self.dtype
+
+    @property
+    def dtypes(self) -> tuple[str, str, str]:
+        return self.dtype, self.b_dtype or self.dtype, self.out_dtype or self._default_out
+
+    @property
+    def columns(self) -> int:
+        """Of C."""
+        return self.n // 2 if self.epilogue and self.fused.gated else self.n
+
+    @property
+    def _stored(self) -> tuple[tuple[int, int], ...]:
+        """A, B and C as they lie in memory: how many lines, and how long."""
+        a = (self.m, self.k) if self.layout[0] == "r" else (self.k, self.m)
+        b = (self.k, self.n) if self.layout[1] == "r" else (self.n, self.k)
+        return a, b, (self.m, self.columns)
+
+    @property
+    def strides(self) -> dict[str, int]:
+        """Leading dimensions and batch strides, with the packed ones spelled out."""
+        strides = {}
+        for name, (lines, length) in zip("abc", self._stored, strict=True):
+            ld, stride = self.__dict__["ld" + name], self.__dict__["stride_" + name]
+            strides["ld" + name] = ld = length if ld is None else ld
+            strides["stride_" + name] = lines * ld if stride is None else stride
+        return strides
+
+    @property
+    def extents(self) -> Extents:
+        return Extents(self.batch, self.m, self.n, self.k)
+
+    @property
+    def alignment_bytes(self) -> int:
+        return self.align
+
+    def tensors(self) -> Sequence[Tensor]:
+        batch, m, n, k = self.extents
+        strides = self.strides
+
+        def matrix(name: str, index: int, rows: int, columns: int) -> Tensor:
+            ld = strides["ld" + name]
+            steps = (strides["stride_" + name], *((ld, 1) if self.layout[index] == "r" else (1, ld)))
+            return Tensor(name, self.dtypes[index], (batch, rows, columns), steps, "output" if name == "c" else "input")
+
+        def scales(name: str, scaling: Scaling, rows: int, block_rows: int) -> list[Tensor]:
+            shapes = {
+                "tensor": (1,),
+                "row": (batch, rows),
+                "block128": (batch, ceil_div(rows, block_rows), ceil_div(k, SCALE_BLOCK)),
+                "block32": (batch, rows, ceil_div(k, 32)),
+            }
+            return [Tensor.packed(name, "fp32", shapes[scaling], "scale")] if scaling != "none" else []
+
+        c = matrix("c", 2, m, self.columns)
+        return [
+            matrix("a", 0, m, k),
+            matrix("b", 1, k, n),
+            *scales("scale_a", self.scale_a, m, 1),
+            *scales("scale_b", self.scale_b, n, SCALE_BLOCK),
+            *self.fused.tensors(c),
+            c,
+        ]
+
+    @classmethod
+    def examples(cls) -> Sequence[Self]:
+        shape: dict[str, Any] = {"m": 128, "n": 256, "k": 256}
+        return [
+            cls(**shape, dtype="bf16"),
+            cls(**shape, dtype="fp16", layout="crr", epilogue="bias+gelu+residual"),
+            cls(**shape, dtype="fp32", layout="rrr"),
+            cls(**shape, dtype="int8", scale_a="row", scale_b="row"),
+            cls(**shape, dtype="fp8", scale_a="block128", scale_b="block128"),
+            cls(**shape, dtype="fp8_fnuz", scale_a="tensor", scale_b="tensor", epilogue="swiglu"),
+        ]
+
+    def probes(self) -> Sequence[Self]:
+        compiled = {name: getattr(self, name) for name in self.compiled}
+        width = 2 if self.fused.gated else 1
+        # Odd everything, then the raggedest sizes that 16-byte loads allow, then the smallest.
+        shapes = [(2, 67, 131, 203), (2, 144, 272, 1104), (1, 1, 1, 1)]
+        return [type(self)(batch=batch, m=m, n=n * width, k=k, **compiled) for batch, m, n, k in shapes]
+
+    def space(self, target: Target) -> Iterable[Kernel]:
+        return ()
+
+    def vendor(self, torch: Any, tensors: Mapping[str, Any]) -> Callable[[], Any] | None:
+        fused = self.fused
+        if any(stage.torch is None for stage in fused.stages) or self.b_format != "plain":
+            return None
+        a, b = tensors["a"], tensors["b"]
+        if self.batch == 1:
+            a, b = a[0], b[0]
+        unscaled = self.scale_a == self.scale_b == "none"
+        if unscaled and len(set(self.dtypes)) == 1 and self.dtype != "int8":
+            if self.batch == 1 and self.epilogue.startswith("bias"):
+                return lambda: fused.on_torch(torch, torch.addmm(tensors["bias"], a, b), tensors, skip=1)
+            return lambda: fused.on_torch(torch, torch.matmul(a, b), tensors)
+        if self.batch > 1:
+            return None
+        if unscaled and self.dtypes == ("int8", "int8", "int32"):
+            return lambda: fused.on_torch(torch, torch._int_mm(a, b), tensors)
+        if self.dtype.startswith("fp8") and self.scale_a == self.scale_b in ("tensor", "row"):
+            by_row = self.scale_a == "row"
+            scale_a = tensors["scale_a"].view((-1, 1) if by_row else ())
+            scale_b = tensors["scale_b"].view((1, -1) if by_row else ())
+            out = tensors["c"].dtype
+            return lambda: fused.on_torch(torch, torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=out), tensors)
+        return None

@@ -1,0 +1,194 @@
+"""Problems and their one canonical key. A Problem subclass is the whole description of an operation."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, cached_property, lru_cache
+from importlib import import_module
+from pkgutil import iter_modules
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from . import ops
+from .dtypes import DTYPES
+from .errors import FieldError
+from .targets import Target
+from .tensor import Tensor
+
+if TYPE_CHECKING:
+    from .kernel import Kernel
+
+MAX_SIZE = 1 << 36
+MAX_TENSOR_BYTES = 1 << 40
+
+Size = Annotated[int, Field(ge=1, le=MAX_SIZE)]
+Stride = Annotated[int, Field(ge=0, le=MAX_TENSOR_BYTES)]
+
+
+class Extents(NamedTuple):
+    """A problem seen as `batch` matrix products, which is what block_m, block_n and block_k tile."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
+
+
+class Problem(BaseModel):
+    """Build one with `make_problem`, which turns every complaint into a FieldError."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    op: ClassVar[str]
+    # The fields that are compiled into a kernel. The others take their value from `examples()[0]` in a specialisation.
+    compiled: ClassVar[tuple[str, ...]]
+
+    def model_post_init(self, context: Any, /) -> None:
+        self.__dict__.update(self.canonical())
+
+    def canonical(self) -> dict[str, Any]:
+        """Check the fields against each other, and return those that have a shorter spelling."""
+        return {}
+
+    @cached_property
+    def fields(self) -> dict[str, Any]:
+        """The fields without their defaults, so that a new field changes no stored key."""
+        values = self.__dict__
+        return {name: values[name] for name, default in _defaults(type(self)) if values[name] != default}
+
+    @cached_property
+    def key(self) -> str:
+        return f"{self.op}:" + ",".join([f"{name}={value}" for name, value in self.fields.items()])
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Problem) and self.key == other.key
+
+    def __str__(self) -> str:
+        return self.key
+
+    def replace(self, **changes: Any) -> Self:
+        return type(self)(**{**self.fields, **changes})
+
+    @cached_property
+    def specialisation(self) -> Self:
+        """This problem with fixed sizes: what all problems that the same kernels can serve have in common."""
+        problem: Self = _specialise(type(self), tuple([self.__dict__[name] for name in self.compiled]))
+        return problem
+
+    @property
+    def flops(self) -> int:
+        batch, m, n, k = self.extents
+        return 2 * batch * m * n * k
+
+    @property
+    def traffic_bytes(self) -> int:
+        """The least memory traffic: each operand once."""
+        return sum(min(t.elements, t.span) * DTYPES[t.dtype].bits // 8 for t in self.tensors())
+
+    @property
+    def alignment_bytes(self) -> int:
+        """What the operands' pointers are multiples of; 16 stands for 16 or more."""
+        return 16
+
+    def kernels(self, target: Target) -> Sequence["Kernel"]:
+        """Our instances for this specialisation. Each still has to `support` the sizes."""
+        return _kernels(self.specialisation, target)
+
+    # What an operation defines.
+
+    @classmethod
+    def examples(cls) -> Sequence[Self]:
+        """Small problems that between them reach every kernel family and dtype; the first is the plainest."""
+        raise NotImplementedError
+
+    @property
+    def extents(self) -> Extents:
+        raise NotImplementedError
+
+    def tensors(self) -> Sequence[Tensor]:
+        raise NotImplementedError
+
+    def space(self, target: Target) -> Iterable["Kernel"]:
+        """Enumerate the legal instances of a specialisation; none where only other libraries have kernels."""
+        raise NotImplementedError
+
+    def reference(self, target: Target) -> "Kernel":
+        """An independent double-precision kernel that writes `X_expected` for each output X; see reference.hpp."""
+        raise NotImplementedError
+
+    def probes(self) -> Sequence[Self]:
+        """Small ragged problems of this specialisation. Every instance supports at least one."""
+        raise NotImplementedError
+
+    def vendor(self, torch: Any, tensors: Mapping[str, Any]) -> Callable[[], Any] | None:
+        """PyTorch's default for this problem over these torch tensors, or None where it has none.
+
+        The call returns the outputs in the order of `tensors()` (a lone output by itself). They need not be the
+        tensors given, since copying into those would add to the vendor's time.
+        """
+        return None
+
+
+@cache
+def _defaults(kind: type[Problem]) -> tuple[tuple[str, Any], ...]:
+    return tuple((name, field.default) for name, field in kind.model_fields.items())
+
+
+@lru_cache(maxsize=4096)
+def _specialise(kind: type[Problem], values: tuple[Any, ...]) -> Any:
+    # Not validated: the fixed sizes need not suit the compiled fields, and the values are canonical already.
+    example = kind.examples()[0]
+    problem = example.model_copy()
+    problem.__dict__.clear()
+    problem.__dict__.update({name: getattr(example, name) for name in kind.model_fields})
+    problem.__dict__.update(zip(kind.compiled, values, strict=True))
+    return problem
+
+
+@lru_cache(maxsize=256)
+def _kernels(specialisation: Problem, target: Target) -> tuple["Kernel", ...]:
+    return tuple(specialisation.space(target))
+
+
+@cache
+def operations() -> dict[str, type[Problem]]:
+    """Every operation by name."""
+    modules = [import_module(f"{ops.__name__}.{module.name}") for module in iter_modules(ops.__path__)]
+    return {
+        value.op: value
+        for module in modules
+        for value in vars(module).values()
+        if isinstance(value, type) and issubclass(value, Problem) and "op" in vars(value)
+    }
+
+
+def find_operation(op: object) -> type[Problem]:
+    if not isinstance(op, str) or op not in operations():
+        raise FieldError("op", f"unknown operation {str(op)[:40]!r}; known: {', '.join(operations())}")
+    return operations()[op]
+
+
+def make_problem(op: object, fields: Mapping[str, Any]) -> Problem:
+    """The one way from outside values (numbers or their text) to a problem."""
+    try:
+        return find_operation(op).model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = first.get("ctx", {}).get("error")
+        if isinstance(cause, FieldError):
+            raise cause from None
+        raise FieldError(".".join(map(str, first["loc"])) or "problem", first["msg"]) from None
+
+
+def parse_key(key: str) -> Problem:
+    op, _, fields = key.partition(":")
+    return make_problem(op, dict(field.partition("=")[::2] for field in fields.split(",")))
+
+
+def check_bytes(problem: Problem, elements: int, dtype: str) -> None:
+    """Refuse an operand that no device could hold, naming the largest field as the likely culprit."""
+    if elements * DTYPES[dtype].bits > 8 * MAX_TENSOR_BYTES:
+        sizes = {name: value for name, value in problem if isinstance(value, int)}
+        raise FieldError(max(sizes, key=sizes.__getitem__), "makes an operand larger than the limit of 1 TiB")

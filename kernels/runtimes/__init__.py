@@ -1,0 +1,1 @@
+"""Device back ends behind one interface."""

@@ -1,0 +1,71 @@
+// The execution model on NVIDIA GPUs.
+#pragma once
+
+#define TP_CUDA 1
+#define TP_DEVICE __device__ __forceinline__
+#define TP_COPY_BYTES memcpy
+
+// 1024 is the period of the tensor cores' widest swizzle.
+#define TP_KERNEL(entry, threads, resident, shared_bytes)                 \
+  extern "C" __global__ void __launch_bounds__(threads, resident)         \
+      tilepick_##entry(const __grid_constant__ tile::entry##_arguments arguments) { \
+    extern __shared__ __align__(1024) char shared[];                      \
+    tile::entry<tile::Traits>(arguments, shared);                         \
+  }
+
+namespace tile {
+
+TP_DEVICE int thread_id() { return threadIdx.x; }
+TP_DEVICE unsigned block_id(int axis = 0) { return axis == 0 ? blockIdx.x : axis == 1 ? blockIdx.y : blockIdx.z; }
+TP_DEVICE void barrier() { __syncthreads(); }
+TP_DEVICE float shuffle_xor(float x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
+// For a value that all lanes of a wave share, so that it can live in a scalar register.
+TP_DEVICE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
+
+// A step launched with `overlap` calls this before it touches global memory that another kernel may use.
+TP_DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+TP_DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+TP_DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+TP_DEVICE float fast_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+TP_DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+TP_DEVICE float half_to_float(unsigned short bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+TP_DEVICE unsigned short float_to_half(float x) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+TP_DEVICE unsigned short float_to_bfloat(float x) {
+#if __CUDA_ARCH__ >= 800
+  unsigned short bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+#else
+  unsigned bits = __float_as_uint(x);
+  return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
+}
+
+}  // namespace tile

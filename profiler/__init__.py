@@ -1,0 +1,1 @@
+"""Verifying, timing and searching instances; the daemon."""

@@ -1,0 +1,1 @@
+"""The tuning database: schema, migrations, results, the job queue and snapshots."""
