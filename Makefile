@@ -1,13 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install run test lint
+# The drivers' device files tell which GPU bindings this machine needs.
+GPU_EXTRAS := $(if $(wildcard /dev/kfd),hip) $(if $(wildcard /dev/nvidiactl),cuda)
+EXTRAS ?= $(strip dev $(GPU_EXTRAS))
+
+comma := ,
+space := $(subst ,, )
+
+.PHONY: install run test test-slow lint
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[$(subst $(space),$(comma),$(EXTRAS))]'
 	touch $@
 
 run: install
@@ -16,10 +24,13 @@ run: install
 test: install
 	$(BIN)/pytest -q -n auto --maxprocesses 8
 
+test-slow: install
+	$(BIN)/pytest -q -m slow --timeout 1800
+
 # mypy needs the root under its package name, whatever the checkout is called.
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
-	link=$$(mktemp -d) && ln -s "$(CURDIR)" "$$link/tilepick" && cd "$$link" && \
+	link=$$(mktemp -d) && trap 'rm -r "$$link"' EXIT && ln -s "$(CURDIR)" "$$link/tilepick" && cd "$$link" && \
 		"$(CURDIR)/$(BIN)/mypy" --config-file tilepick/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" tilepick
