@@ -1,0 +1,18 @@
+"""What a file does not say, and its reader must be told."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+MAX_BYTES = 4 << 30
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    device: str | None = None  # several, joined by commas, for a file whose rows give only a unit count
+    dtype: str | None = None  # for rows that name none
+    layout: str | None = None  # likewise
+    aiter_table: str | None = None  # such as a8w8_blockscale, where the file's name does not say
+    tensor_parallel: int = 1
+    tokens: tuple[int, ...] = ()  # a model's batch sizes in tokens; default: powers of two
+    max_bytes: int = MAX_BYTES  # after decompression
+    progress: Callable[[int], None] | None = None  # called with the bytes of the file read so far

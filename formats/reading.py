@@ -1,0 +1,112 @@
+"""The way in: any supported file, recognised from its content, as results or as a workload."""
+
+import io
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import IO
+
+from ..kernels.measurement import Measurement
+from ..kernels.problem import Problem
+from . import shapes, timings, workload
+from .format import Format
+from .options import Options
+from .report import FormatError, Report
+from .source import Source
+
+# The first that recognises a file reads it, so the particular come before the general.
+FORMATS = (workload.FORMAT, timings.FORMAT, shapes.FORMAT)
+
+File = str | PathLike[str] | IO[bytes]
+_NO_OPTIONS = Options()
+
+
+class Results:
+    """A file's measurements, streamed once. If iterating raises, keep none. The report is complete at the end."""
+
+    def __init__(self, file: File, options: Options, name: str) -> None:
+        self.report = Report(name)
+        self._measurements = self._read(file, options)
+
+    def __iter__(self) -> Iterator[Measurement]:
+        return self._measurements
+
+    def _read(self, file: File, options: Options) -> Iterator[Measurement]:
+        report = self.report
+        with _open(file, report.name) as stream:
+            source = Source(stream, report, options)
+            kind = _recognise(source)
+            if kind.results is None:
+                raise source.error(f"is a workload ({kind.title}), with no timings: give it to tune or coverage")
+            for measurement in kind.results(source):
+                report.taken += 1
+                report.failures += measurement.outcome != "ok"
+                report.devices[measurement.device] += 1
+                yield measurement
+            _check_taken(source)
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    calls: Counter[Problem]  # in the order of first appearance
+    report: Report
+
+
+def read_results(file: File, options: Options = _NO_OPTIONS, *, name: str = "") -> Results:
+    """`file` is a path, or a binary stream with the `name` that it had: some tools put the GPU or the op there."""
+    return Results(file, options, name or _name(file))
+
+
+def read_workload(file: File, options: Options = _NO_OPTIONS, *, name: str = "") -> Workload:
+    """Repeats count as calls. A file of results gives each of its problems once."""
+    report = Report(name or _name(file))
+    calls: Counter[Problem] = Counter()
+    with _open(file, report.name) as stream:
+        source = Source(stream, report, options, needs_device=False)
+        kind = _recognise(source)
+        if kind.workload:
+            for problem, count in kind.workload(source):
+                calls[problem] += count
+                report.taken += 1
+        elif kind.results:
+            for measurement in kind.results(source):
+                calls[measurement.problem] = 1
+                report.taken += 1
+        _check_taken(source)
+    return Workload(calls, report)
+
+
+def _name(file: File) -> str:
+    return str(file) if isinstance(file, str | PathLike) else "input"
+
+
+@contextmanager
+def _open(file: File, name: str) -> Iterator[IO[bytes]]:
+    with ExitStack() as stack:
+        try:
+            stream = stack.enter_context(Path(file).open("rb")) if isinstance(file, str | PathLike) else file
+        except OSError as error:
+            raise FormatError(f"{name}: {error.strerror}") from None
+        yield stream if stream.seekable() else io.BytesIO(stream.read())
+
+
+def _recognise(source: Source) -> Format:
+    if not source.head_text.strip():
+        raise source.error("is empty")
+    if source.head_text[:400].count("\0") > 4:
+        raise source.error("is not UTF-8 text: save a workbook or a UTF-16 file as CSV UTF-8, and unpack an archive")
+    kind = next((kind for kind in FORMATS if kind.recognise(source)), None)
+    if kind is None:
+        raise source.error(f"is none of the formats that tilepick reads: {', '.join(f.title for f in FORMATS)}")
+    source.report.format = kind.title
+    return kind
+
+
+def _check_taken(source: Source) -> None:
+    report = source.report
+    if report.left and not report.taken:
+        line, reason = report.left[0]
+        raise source.error(f"no row of this {report.format} can be used; line {line}: {reason}")
