@@ -1,0 +1,238 @@
+"""The plain values that the database, the service and its clients exchange. Their JSON is the wire format."""
+
+import hashlib
+from datetime import datetime
+from functools import cache, lru_cache
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator, WithJsonSchema
+
+from ..kernels.device import parse_device
+from ..kernels.errors import FieldError
+from ..kernels.instance import Instance
+from ..kernels.measurement import Measurement, Outcome, Stage
+from ..kernels.problem import Problem, find_operation, make_problem, parse_key
+from ..kernels.program import TILES
+
+MAX_BATCH = 10_000  # problems or results in one request
+MAX_SAMPLES = 1_000
+MAX_DETAIL = 4_000
+MAX_CALLS = 10**12
+MAX_ID = (1 << 63) - 1
+
+_parse_key = lru_cache(maxsize=4096)(parse_key)
+
+
+def read_problem(value: Any) -> Problem:
+    """A problem from its wire form: `{"op": ..., fields}`, or its key."""
+    if isinstance(value, Problem):
+        return value
+    if isinstance(value, str) and len(value) < 2000:
+        return _parse_key(value)
+    if not isinstance(value, dict):
+        raise FieldError("op", "a problem is an object with `op` and that operation's fields")
+    return make_problem(value.get("op"), {name: field for name, field in value.items() if name != "op"})
+
+
+def write_problem(problem: Problem) -> dict[str, Any]:
+    return {"op": problem.op, **problem.fields}
+
+
+@cache
+def installed_release() -> str:
+    """A digest of the installed kernels, so that an upgrade is noticed even when the compiler stays the same."""
+    sources = sorted(path for path in TILES.parent.rglob("*") if path.suffix in (".py", ".hpp"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+
+
+def _text(longest: int, shortest: int = 0) -> Any:
+    # PostgreSQL stores no NUL.
+    return Field(min_length=shortest, max_length=longest, pattern=r"^[^\x00]*$")
+
+
+Name = Annotated[str, _text(200, 1)]
+Label = Annotated[str, _text(200)]
+Detail = Annotated[
+    str, AfterValidator(lambda text: text[:MAX_DETAIL].encode(errors="replace").decode().replace("\0", "\ufffd"))
+]
+SnapshotName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
+RowId = Annotated[int, Field(ge=0, le=MAX_ID)]
+Time = Annotated[float, Field(gt=0, le=1e15)]
+OpName = Annotated[str, AfterValidator(lambda op: find_operation(op).op)]
+DeviceName = Annotated[
+    str,
+    AfterValidator(lambda name: parse_device(name).name),
+    Field(description="ARCH-UNITS[-MODEL]", examples=["sm90-132-h100"]),
+]
+AnyProblem = Annotated[
+    Problem,
+    PlainValidator(read_problem),
+    PlainSerializer(write_problem),
+    # The service replaces this with each operation's fields.
+    WithJsonSchema({"type": "object", "title": "Problem"}),
+]
+TraitValue = bool | Annotated[int, Field(ge=-MAX_ID, le=MAX_ID)] | float | Annotated[str, _text(2000)]
+
+Scope = Literal["read", "worker", "admin"]
+JobState = Literal["queued", "running", "done", "parked"]
+# waiting: someone else uses the GPU. faulted: the GPU is set aside.
+WorkerState = Literal["idle", "working", "waiting", "faulted", "stopped"]
+# failed counts as one of the job's attempts. released does not: the node was at fault, or is shutting down.
+Ending = Literal["done", "failed", "released"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+class Filters(Record):
+    """What a caller may ask of a selection."""
+
+    library: Annotated[tuple[Name, ...], Field(max_length=32, description="Default: all")] = ()
+    toolchain: Annotated[Name | None, Field(description="The caller's; default: the device's current one")] = None
+    deterministic: Annotated[bool, Field(description="Only instances known to be")] = False
+    max_workspace: Annotated[int | None, Field(ge=0, le=MAX_ID, description="Bytes")] = None
+    top: Annotated[int, Field(ge=1, le=1000, description="The winner and its alternatives, in all")] = 1
+    snapshot: Annotated[SnapshotName | None, Field(description="Default: the promoted one, else `live`")] = None
+
+
+class Demand(Record):
+    problem: AnyProblem
+    calls: Annotated[int, Field(ge=1, le=MAX_CALLS)] = 1
+
+
+class Worker(Record):
+    """One GPU of one daemon."""
+
+    name: Annotated[Name, Field(description="Unique in the fleet, and the same after a restart")]
+    node: Name
+    device: DeviceName
+    toolchain: Label
+    release: Label = Field(default_factory=installed_release)
+    state: WorkerState = "idle"
+    detail: Detail = ""
+
+
+class WorkerStatus(Worker):
+    seen: datetime
+    alive: bool
+
+
+class Job(Record):
+    id: int
+    device: str
+    problem: AnyProblem
+    toolchain: Annotated[str, Field(description="Empty: the device's current one")]
+    state: JobState
+    requested: Annotated[bool, Field(description="Submitted by name, and so ahead of the misses")]
+    exhaustive: bool
+    calls: int
+    stake_us: float
+    attempts: int
+    worker: str
+    reason: str
+    queued: datetime
+
+
+class Lease(Record):
+    job: Job
+    fence: Annotated[str, Field(description="Proof of holding the job; a later claim replaces it")]
+    lease_s: float
+
+
+class QueueStatus(Record):
+    device: str
+    queued: int = 0
+    running: int = 0
+    done: int = 0
+    parked: int = 0
+    oldest_s: float = 0
+    workers: Annotated[int, Field(description="Alive, and idle or working")] = 0
+    starved: Annotated[str, Field(description="Why queued jobs are not being run, if so")] = ""
+
+
+class DeviceStatus(Record):
+    name: str
+    toolchain: Annotated[str, Field(description="The current one")]
+    toolchains: list[str]
+    problems: int
+
+
+class InstanceRecord(Record):
+    id: Annotated[str, _text(64, 1)]
+    name: Annotated[str, _text(4000, 1)]
+    library: Name
+    op: OpName
+    traits: Annotated[dict[Name, TraitValue], Field(max_length=500)] = {}
+    deterministic: bool | None = None
+    multiples: Annotated[dict[Name, Annotated[int, Field(ge=1, le=MAX_ID)]] | None, Field(max_length=50)] = None
+
+    @classmethod
+    def of(cls, instance: Instance) -> Self:
+        return cls.model_validate(instance, from_attributes=True)
+
+    def plain(self) -> Instance:
+        return Instance(**self.__dict__)
+
+
+class Result(Record):
+    """A measurement on the wire."""
+
+    device: DeviceName
+    problem: AnyProblem
+    instance: InstanceRecord
+    outcome: Outcome
+    stage: Stage
+    protocol: Label
+    time_us: Time | None = None
+    samples_us: Annotated[tuple[float, ...], Field(max_length=MAX_SAMPLES)] = ()
+    error: Annotated[float | None, Field(description="The worst element's, as a share of its tolerance")] = None
+    workspace_bytes: Annotated[int | None, Field(ge=0, le=MAX_ID)] = None
+    toolchain: Label = ""
+    code_hash: Label = ""
+    node: Label = ""
+    date: datetime | None = None
+    detail: Detail = ""
+    reproduced: bool = False
+
+    @classmethod
+    def of(cls, measurement: Measurement) -> Self:
+        fields = {name: getattr(measurement, name) for name in cls.model_fields}
+        # JSON has no infinity or NaN, and a poisoned output gives just those.
+        if measurement.error is not None and not measurement.error < 1e300:
+            fields["error"] = 1e300
+        return cls.model_validate(fields, from_attributes=True)
+
+    def plain(self) -> Measurement:
+        return Measurement(**{**self.__dict__, "instance": self.instance.plain()})
+
+
+class MeasurementQuery(Record):
+    device: DeviceName | None = None
+    op: OpName | None = None
+    problem: Annotated[
+        Annotated[str, _text(2000), AfterValidator(lambda key: parse_key(key).key)] | None,
+        Field(description="A problem's key", examples=["gemm:m=16,n=4096,k=4096,dtype=bf16"]),
+    ] = None
+    library: Name | None = None
+    instance: Annotated[Name | None, Field(description="An instance's id")] = None
+    node: Name | None = None
+    toolchain: Name | None = None
+    outcome: Outcome | None = None
+
+
+class MeasurementPage(Record):
+    measurements: list[Result]
+    next: Annotated[int | None, Field(description="`after` for the next page")]
+
+
+class Stored(Record):
+    added: int
+    duplicates: int
+
+
+class Served(Record):
+    """A snapshot's bytes, for `dispatcher`'s reader."""
+
+    etag: str
+    content: bytes

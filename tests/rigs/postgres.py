@@ -1,0 +1,80 @@
+"""A throw-away PostgreSQL cluster on loopback."""
+
+import itertools
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psycopg
+import pytest
+
+
+def find_binaries():
+    """The folder of initdb and pg_ctl. Debian keeps them off the PATH."""
+    found = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
+    return Path(found).resolve().parent if found else None
+
+
+def require_postgres():
+    if find_binaries() is None:
+        stop = pytest.fail if os.environ.get("TILEPICK_REQUIRE_POSTGRES") == "1" else pytest.skip
+        stop("PostgreSQL's server is not installed")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Postgres:
+    """`with Postgres() as cluster: url = cluster.new_database()`. `durable=False` trades fsync for speed."""
+
+    def __init__(self, durable=True):
+        self.binaries = find_binaries()
+        self.port = free_port()
+        self.durable = durable
+        self._names = itertools.count()
+        # PostgreSQL refuses to run as root.
+        self._user = "nobody" if os.geteuid() == 0 else None
+
+    def __enter__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="tilepick-postgres-"))
+        if self._user:
+            shutil.chown(self.folder, self._user)
+        self._run("initdb", "--username=tilepick", "--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync")
+        self.start()
+        return self
+
+    def __exit__(self, *exception):
+        if (self.folder / "data" / "postmaster.pid").exists():
+            self.stop()
+        shutil.rmtree(self.folder)
+
+    def start(self):
+        settings = f"-p {self.port} -h 127.0.0.1 -k {self.folder} -c fsync={'on' if self.durable else 'off'}"
+        self._run("pg_ctl", "start", "--wait", "--log", str(self.folder / "log"), "--options", settings)
+
+    def stop(self, mode="immediate"):
+        """`immediate` is a crash: the next start has to recover from the log."""
+        self._run("pg_ctl", "stop", "--wait", "--mode", mode)
+
+    def restart(self, mode="immediate"):
+        self.stop(mode)
+        self.start()
+
+    def new_database(self):
+        name = f"tilepick{next(self._names)}"
+        with psycopg.connect(
+            host="127.0.0.1", port=self.port, user="tilepick", dbname="postgres", autocommit=True
+        ) as c:
+            c.execute(f"CREATE DATABASE {name}")
+        return f"postgresql://tilepick@127.0.0.1:{self.port}/{name}"
+
+    def _run(self, program, *arguments):
+        command = [self.binaries / program, "--pgdata", self.folder / "data", *arguments]
+        done = subprocess.run(command, user=self._user, cwd=self.folder, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
