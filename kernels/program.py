@@ -15,7 +15,7 @@ _INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
 
 # Only the flags that shape the code. The compiler's version is the toolchain, which is stored beside each result.
 _FLAGS = {
-    "cuda": ("-std=c++20", "--gpu-architecture={}"),
+    "cuda": ("-std=c++20", "-default-device", "--gpu-architecture={}"),
     "hip": ("-std=c++20", "-O3", "--offload-arch={}", "-mcode-object-version=5"),
     "host": ("-std=c++20", "-O3", "-march={}", "-ffp-contract=fast", "-fno-math-errno"),
 }

@@ -65,7 +65,6 @@ TARGETS: dict[str, Target] = {
         _cuda("sm100", 227, 126, "mma_sync"),
         _cuda("sm103", 227, 126, "mma_sync"),
         _cuda("sm120", 99, 128, "mma_sync", "mma_fp8"),
-        _host("x86v2", "x86-64-v2"),
         _host("x86v3", "x86-64-v3"),
         _host("x86v4", "x86-64-v4"),
         _host("arm64", "armv8-a"),

@@ -169,7 +169,14 @@ class Gemm(Problem):
         return [type(self)(batch=batch, m=m, n=n * width, k=k, **compiled) for batch, m, n, k in shapes]
 
     def space(self, target: Target) -> Iterable[Kernel]:
-        return ()
+        from ..families.gemm import gemm_space
+
+        return gemm_space(self, target)
+
+    def reference(self, target: Target) -> Kernel:
+        from ..families.gemm import GemmReference
+
+        return GemmReference(target=target, spec=self.specialisation)
 
     def vendor(self, torch: Any, tensors: Mapping[str, Any]) -> Callable[[], Any] | None:
         fused = self.fused

@@ -2,9 +2,7 @@
 // On the host a block is one thread: barriers vanish, and blocks are spread over the cores.
 #pragma once
 
-#if defined(TP_SIMULATOR)
-// A test rig defines the macros and the functions of the execution model before this file.
-#elif defined(__CUDACC_RTC__) || defined(__NVCC__)
+#if defined(__CUDACC_RTC__) || defined(__NVCC__)
 #include "platform/cuda.hpp"
 #elif defined(__HIP__)
 #include "platform/hip.hpp"
@@ -12,7 +10,12 @@
 #include "platform/host.hpp"
 #endif
 
+// GPU registers cannot be indexed at run time. A host block's loops are long, and its arrays live in the cache.
+#ifdef TP_HOST
+#define TP_UNROLL
+#else
 #define TP_UNROLL _Pragma("unroll")
+#endif
 
 namespace tile {
 
@@ -79,6 +82,21 @@ template <class T> TP_DEVICE T from_float(f32 x) {
   else {
     static_assert(same<T, f32>);
     return x;
+  }
+}
+
+template <class T, int N> TP_DEVICE Vector<T, N> narrow(const Vector<f32, N>& x) {
+#ifdef TP_CUDA_PAIRS
+  if constexpr (sizeof(T) == 2 && N % 2 == 0) {
+    Vector<u32, N / 2> pairs;
+    TP_UNROLL for (int i = 0; i < N / 2; ++i) pairs[i] = round_pair<same<T, bf16>>(x[2 * i], x[2 * i + 1]);
+    return bit_cast<Vector<T, N>>(pairs);
+  } else
+#endif
+  {
+    Vector<T, N> rounded;
+    TP_UNROLL for (int i = 0; i < N; ++i) rounded[i] = from_float<T>(x[i]);
+    return rounded;
   }
 }
 

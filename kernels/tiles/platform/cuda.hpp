@@ -68,4 +68,14 @@ TP_DEVICE unsigned short float_to_bfloat(float x) {
 #endif
 }
 
+#if __CUDA_ARCH__ >= 800
+#define TP_CUDA_PAIRS 1
+template <bool Bfloat> TP_DEVICE unsigned round_pair(float low, float high) {
+  unsigned pair;
+  if constexpr (Bfloat) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  else asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+#endif
+
 }  // namespace tile

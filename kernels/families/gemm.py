@@ -1,0 +1,114 @@
+"""GEMM's instances and its reference."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, get_args
+
+from ..device import Device
+from ..dtypes import DTYPES
+from ..instance import Trait
+from ..kernel import Kernel
+from ..launch import Argument, Pointer, Step, ceil_div
+from ..ops.gemm import SCALE_BLOCK, Gemm, Scaling
+from ..targets import Target
+from .reference import Reference, patches
+from .tiled import Contraction, Tiled
+
+
+def _members(spec: Gemm) -> dict[str, Trait]:
+    return {
+        "a_k_major": spec.layout[0] == "r",
+        "b_k_major": spec.layout[1] == "c",
+        "scale_a": get_args(Scaling).index(spec.scale_a),
+        "scale_b": get_args(Scaling).index(spec.scale_b),
+    }
+
+
+def _sizes(problem: Gemm) -> dict[str, Argument]:
+    return {"m": problem.m, "n": problem.n, "k": problem.k, **problem.strides}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmContraction(Contraction):
+    """The arguments of gemm_tile.hpp."""
+
+    @property
+    def out_dtype(self) -> str:
+        return str(self.spec.dtypes[2])
+
+    @property
+    def by_block(self) -> bool:
+        return "block128" in (self.spec.scale_a, self.spec.scale_b)
+
+    def members(self) -> Mapping[str, Trait]:
+        return {**super().members(), **_members(self.spec)}
+
+    def tiles(self, problem: Gemm) -> int:
+        return problem.batch * ceil_div(problem.m, self.block_m) * ceil_div(problem.columns, self.columns)
+
+    def arguments(self, problem: Gemm) -> Mapping[str, Argument]:
+        scales = [name for name in ("scale_a", "scale_b") if getattr(self.spec, name) != "none"]
+        return {
+            **{name: Pointer(name) for name in ("a", "b", "c", *scales)},
+            **_sizes(problem),
+            "tiles_m": ceil_div(problem.m, self.block_m),
+            "tiles_n": ceil_div(problem.columns, self.columns),
+            "align": problem.align,
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class TiledGemm(GemmContraction, Tiled):
+    entry: ClassVar[str] = "gemm"
+
+    def legal(self) -> bool:
+        if not self.atom_type.transposes and self.spec.layout != "rcr":
+            return False
+        # Block scales need a second set of sums, and a K step inside one block.
+        results = self.block_m * self.block_n // self.threads
+        if self.by_block and (SCALE_BLOCK % self.block_k or (self.threads > 1 and results > 64)):
+            return False
+        return super().legal()
+
+    def limit(self, problem: Gemm) -> str | None:
+        if self.aligned:
+            strides = problem.strides
+            along_a = problem.k if problem.layout[0] == "r" else problem.m
+            along_b = problem.k if problem.layout[1] == "c" else problem.columns
+            counts = along_a | along_b | strides["lda"] | strides["ldb"] | strides["stride_a"] | strides["stride_b"]
+            if (counts * DTYPES[self.dtype].bytes | problem.align) % 16:
+                return "it needs the pointers, strides and contiguous sizes of A and B to be multiples of 16 bytes"
+        return super().limit(problem)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmReference(Reference):
+    def headers(self) -> Sequence[str]:
+        return ["gemm_reference.hpp"]
+
+    def preamble(self) -> str:
+        return str(self.spec.fused.source(exact=True))
+
+    def members(self) -> Mapping[str, Trait]:
+        a, _, c = (str(DTYPES[dtype].cpp) for dtype in self.spec.dtypes)
+        return {**super().members(), **_members(self.spec), "T": a, "C": c, "Fused": "tile::Fused"}
+
+    def steps(self, problem: Gemm, device: Device) -> Sequence[Step]:
+        each = patches(problem.m, problem.columns)
+        sizes = {**_sizes(problem), "batch": problem.batch, "patches": each}
+        return [self.step("gemm_reference", problem, problem.batch * each, sizes)]
+
+
+def _has_kernels(spec: Gemm) -> bool:
+    a, b, c = spec.dtypes
+    scalings = {spec.scale_a, spec.scale_b}
+    if c == "int32":
+        known_output = a == "int8" and scalings == {"none"} and not spec.epilogue
+    else:
+        known_output = c in ("fp16", "bf16", "fp32")
+    return known_output and a == b and spec.b_format == "plain" and "block32" not in scalings and spec.fused.compilable
+
+
+def gemm_space(spec: Gemm, target: Target) -> Iterator[Kernel]:
+    if _has_kernels(spec):
+        yield from TiledGemm.space(spec, target)

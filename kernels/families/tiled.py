@@ -1,0 +1,172 @@
+"""The tiled contraction of contraction.hpp, on every target. GEMM and what reduces to it subclass this."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from ..device import Device
+from ..dtypes import DTYPES
+from ..epilogue import Epilogue
+from ..instance import Trait
+from ..kernel import Kernel, trait
+from ..launch import WORKSPACE, Argument, Pointer, Step, ceil_div
+from ..targets import Target
+from .atoms import Atom, find_atoms
+
+PIPELINES = {
+    "direct": ("pipelines.hpp", "DirectPipeline"),
+    "prefetch": ("pipelines.hpp", "PrefetchPipeline"),
+    "async": ("async_pipeline.hpp", "AsyncPipeline"),
+}
+
+MAX_WORKSPACE_BYTES = 1 << 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contraction(Kernel):
+    """What the tiled and the Hopper families have in common: tiles, types and a fused epilogue."""
+
+    # The operation's header is `{entry}.hpp` by default, and its kernel the function template of that name.
+    entry: ClassVar[str]
+
+    block_m: int = trait("{}")
+    block_n: int = trait("x{}")
+    block_k: int = trait("x{}")
+    stages: int = trait("s{}")
+    warps: int = trait("w{}")
+    split_k: int = trait("k{}", compiled=False, default=1)
+
+    @property
+    def dtype(self) -> str:
+        return str(self.spec.dtype)
+
+    @property
+    def out_dtype(self) -> str:
+        return self.dtype
+
+    @property
+    def fused(self) -> Epilogue:
+        epilogue: Epilogue = self.spec.fused
+        return epilogue
+
+    @property
+    def columns(self) -> int:
+        """Output columns of one tile."""
+        return self.block_n // 2 if self.fused.gated else self.block_n
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.block_m + self.block_n) * self.block_k * DTYPES[self.dtype].bytes
+
+    @abstractmethod
+    def tiles(self, problem: Any) -> int:
+        """How many output tiles the problem has, at most."""
+
+    @abstractmethod
+    def arguments(self, problem: Any) -> Mapping[str, Argument]:
+        """What the operation's Work reads. The epilogue's operands and the split's are added."""
+
+    def epilogue_arguments(self) -> dict[str, Argument]:
+        return {name: Pointer(name) for name in self.fused.operands}
+
+    def members(self) -> Mapping[str, Trait]:
+        return {"T": str(DTYPES[self.dtype].cpp), "C": str(DTYPES[self.out_dtype].cpp), "Fused": "tile::Fused"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiled(Contraction):
+    family: ClassVar[str] = "tiled"
+
+    warps_m: int = trait("m{}")
+    atom: str = trait("{}")
+    pipeline: str = trait("{}")
+    aligned: bool = trait("aligned")  # needs operands that can be read in whole, aligned chunks of 16 bytes
+    band: int = trait("band{}", default=8)  # tile rows that are walked together
+
+    @classmethod
+    def space(cls, spec: Any, target: Target, **traits: Any) -> Iterator[Self]:
+        """Every tiling of every atom that fits the target."""
+        size = DTYPES[spec.dtype].bytes
+        for atom in find_atoms(target, spec.dtype).values():
+            for tiling in atom.tilings:
+                for split_k in tiling.splits:
+                    kernel = cls(
+                        target=target,
+                        spec=spec,
+                        block_m=tiling.block_m,
+                        block_n=tiling.block_n,
+                        block_k=tiling.depth_bytes // size,
+                        stages=tiling.stages,
+                        warps=tiling.warps_m * tiling.warps_n * atom.lanes // target.wave_size,
+                        warps_m=tiling.warps_m,
+                        split_k=split_k,
+                        atom=atom.name,
+                        pipeline=tiling.pipeline,
+                        aligned=tiling.aligned,
+                        **traits,
+                    )
+                    if kernel.legal():
+                        yield kernel
+
+    def legal(self) -> bool:
+        return self.shared_bytes <= self.target.shared_bytes
+
+    @property
+    def atom_type(self) -> Atom:
+        return find_atoms(self.target, self.dtype)[self.atom]
+
+    @property
+    def threads(self) -> int:
+        return self.warps * self.target.wave_size
+
+    @property
+    def shared_bytes(self) -> int:
+        slab_bytes = self.warps_m * self.atom_type.m * self.block_n * 4
+        return max(self.stages * self.stage_bytes, slab_bytes)
+
+    @property
+    def reduce_rows(self) -> int:
+        """Rows of a tile that one block of the second kernel sums: about 16 bytes of output a thread."""
+        return self.block_m if self.threads == 1 else min(self.block_m, ceil_div(8 * self.threads, self.block_n))
+
+    def headers(self) -> Sequence[str]:
+        return [self.atom_type.header, PIPELINES[self.pipeline][0], f"{self.entry}.hpp"]
+
+    def preamble(self) -> str:
+        return f"{self.atom_type.preamble}\n{self.fused.source()}"
+
+    def members(self) -> Mapping[str, Trait]:
+        return {
+            **super().members(),
+            "Atom": self.atom_type.cpp,
+            "Pipeline": PIPELINES[self.pipeline][1],
+            "threads": self.threads,
+            "shared_bytes": self.shared_bytes,
+            "split": self.split_k > 1,
+            "reduce_rows": self.reduce_rows,
+        }
+
+    def workspace(self, problem: Any) -> int:
+        return 0 if self.split_k == 1 else self.tiles(problem) * self.split_k * self.block_m * self.block_n * 4
+
+    def limit(self, problem: Any) -> str | None:
+        # HIP counts a grid's threads in 32 bits.
+        if self.tiles(problem) * max(self.threads, 2) >= 1 << 32:
+            return "the grid would be too large"
+        if self.workspace(problem) > MAX_WORKSPACE_BYTES:
+            return "splitting K would take over 1 GiB of workspace"
+        return None
+
+    def steps(self, problem: Any, device: Device) -> Sequence[Step]:
+        arguments = {**self.arguments(problem), **self.epilogue_arguments()}
+        if self.split_k > 1:
+            arguments |= {"workspace": Pointer(WORKSPACE), "split_k": self.split_k}
+        tiles, overlap = self.tiles(problem), "wgmma" in self.target.features
+        steps = [
+            Step(self.entry, (tiles, self.split_k, 1), self.threads, arguments, self.shared_bytes, overlap=overlap)
+        ]
+        if self.split_k > 1:
+            grid = (tiles, ceil_div(self.block_m, self.reduce_rows), 1)
+            steps.append(Step(f"{self.entry}_reduce", grid, self.threads, arguments, overlap=overlap))
+        return steps

@@ -1,0 +1,128 @@
+// References: double-precision results and their tolerances. They share no view, atom or pipeline with the kernels.
+//
+// For each output X a reference writes X_expected: one Expected an element, dense. It reads the flag `exact`:
+// if set, inputs are small integers and scales are powers of two, so sums have no error; if not, inputs are
+// uniform in [-1, 1] and scales in [0.5, 1.5].
+#pragma once
+#include "epilogue.hpp"
+
+namespace tile {
+
+// A negative tolerance means that the element must stay untouched.
+struct Expected {
+  f32 value, tolerance;
+};
+
+// From series, since no maths library is linked.
+namespace exact {
+
+TP_DEVICE f64 abs(f64 x) { return x < 0 ? -x : x; }
+
+TP_DEVICE f64 sqrt(f64 x) {
+  if (x <= 0) return 0;
+  f64 root = bit_cast<f64>((bit_cast<u64>(x) >> 1) + (1023ull << 51));
+  for (int i = 0; i < 5; ++i) root = (root + x / root) / 2;
+  return root;
+}
+
+TP_DEVICE f64 exp(f64 x) {
+  if (x < -700) return 0;
+  x = lesser(x, 700.0);
+  constexpr f64 LN2 = 0.6931471805599453;
+  i64 power = i64(x / LN2);
+  f64 rest = x - power * LN2, sum = 1;
+  TP_UNROLL for (int i = 16; i > 0; --i) sum = 1 + sum * rest * (1.0 / i);
+  return sum * bit_cast<f64>(u64(power + 1023) << 52);
+}
+
+// The normal distribution function.
+TP_DEVICE f64 phi(f64 x) {
+  if (abs(x) > 7) return x > 0;
+  f64 term = x, sum = x;
+  for (int i = 3; abs(term) > 1e-15 * abs(sum); i += 2) sum += term *= x * x / i;
+  return 0.5 + sum * exp(-x * x / 2) * 0.3989422804014327;
+}
+
+TP_DEVICE f64 silu(f64 x) { return x / (1 + exp(-x)); }
+TP_DEVICE f64 gelu(f64 x) { return x * phi(x); }
+TP_DEVICE f64 gelu_tanh(f64 x) { return x / (1 + exp(-2 * 0.7978845608028654 * (x + 0.044715 * x * x * x))); }
+
+}  // namespace exact
+
+template <class T> TP_DEVICE f64 to_double(T x) { return to_float(x); }
+
+// The most that rounding to T moves a value: half the spacing of T's numbers there.
+template <class T> TP_DEVICE f64 rounding_error(f64 value) {
+  f64 binade = bit_cast<f64>(bit_cast<u64>(value) & 0x7ffull << 52);
+  if constexpr (same<T, bf16>) return binade * 0x1p-8;
+  else if constexpr (same<T, f16>) return greater(binade * 0x1p-11, 0x1p-25);
+  else return binade * 0x1p-24;
+}
+
+// A bound on the error of summing `depth` products of random T in fp32, in any order.
+template <class T> TP_DEVICE f64 summation_error(i64 depth) {
+  f64 root = exact::sqrt(depth), rounding = 0x1p-21 * depth;
+  if constexpr (same<T, i8>) return 0;
+  else if constexpr (same<T, f32>) return rounding;
+  // Matrix cores truncate, so their errors add up rather than cancel.
+  else if constexpr (sizeof(T) == 2) return rounding + 0x1p-26 * depth * root;
+  // They keep only about 14 bits inside a run of fp8 products.
+  else return rounding + 0x1p-26 * depth * root + 0x1p-8 * root;
+}
+
+// What a sum that is known to within `error` may become under the epilogue, as a C. `partner` is for gated ones.
+template <class Fused, class C>
+TP_DEVICE Expected expect(const auto& arguments, const Position& at, f64 sum, f64 error, f64 partner = 0) {
+  auto fused = [&](f64 x, f64 y) {
+    Vector<f64, 1> left{x}, right{y};
+    Fused::template apply<C>(arguments, at, left, right);
+    return left[0];
+  };
+  f64 value = fused(sum, partner), spread = 0;
+  // The epilogue runs in fp32, with fast exponentials: as if its input had a few more units of error.
+  f64 slack = same<Fused, Stages<>> ? 0 : 0x1p-20;
+  f64 dx = error + slack * (exact::abs(sum) + 1), dy = error + slack * (exact::abs(partner) + 1);
+  _Pragma("unroll 1") for (int corner = 0; corner < (Fused::GATED ? 4 : 2); ++corner)
+    spread = greater(spread, exact::abs(fused(corner & 1 ? sum + dx : sum - dx, corner & 2 ? partner + dy : partner - dy) - value));
+  spread += slack * (exact::abs(value) + exact::abs(sum) * (Fused::GATED ? exact::abs(partner) + 1 : 1) / 4);
+  f64 top = exact::abs(value) + spread;
+  if (same<C, f16> && top >= 65520) {
+    // Past fp16's range the result is infinite; at its edge either answer is right.
+    constexpr u32 INFINITE = 0x7f800000;
+    if (exact::abs(value) - spread < 65520) return {f32(value), bit_cast<f32>(INFINITE)};
+    return {bit_cast<f32>(value < 0 ? INFINITE | 1u << 31 : INFINITE), 0};
+  }
+  // The last term pays for storing the value itself as an f32.
+  return {f32(value), f32(spread + rounding_error<C>(top) + exact::abs(value - f32(value)))};
+}
+
+// Each thread of a reference sums REFERENCE_SIDE squared results, which reuses each load that often.
+constexpr int REFERENCE_SIDE = 8;
+
+// Sums a(row, k) b(column, k) over k in [0, depth) for rows x columns results, and calls finish(row, column, sum)
+// on those of patch number `patch`. There are ceil(rows / 8) ceil(columns / 8) patches; neighbours share rows.
+// Under a gate `columns` is the output's, and finish also gets the sum at column + columns.
+template <bool Gated = false>
+TP_DEVICE void reference_patch(i64 patch, i64 rows, i64 columns, i64 depth, auto a, auto b, auto finish) {
+  constexpr int SIDE = REFERENCE_SIDE;
+  i64 across = ceil_div<i64>(columns, SIDE), row = patch / across * SIDE, column = patch % across * SIDE;
+  f64 kept[Gated ? 2 : 1][SIDE][SIDE];
+  _Pragma("unroll 1") for (int half = 0; half < (Gated ? 2 : 1); ++half) {
+    f64 sums[SIDE][SIDE] = {};
+    for (i64 k = 0; k < depth; ++k) {
+      f64 right[SIDE];
+      TP_UNROLL for (int j = 0; j < SIDE; ++j) right[j] = b(lesser(column + j, columns - 1) + half * columns, k);
+      TP_UNROLL for (int i = 0; i < SIDE; ++i) {
+        f64 left = a(lesser(row + i, rows - 1), k);
+        TP_UNROLL for (int j = 0; j < SIDE; ++j) sums[i][j] += left * right[j];
+      }
+    }
+    TP_UNROLL for (int i = 0; i < SIDE * SIDE; ++i) kept[half][i / SIDE][i % SIDE] = sums[i / SIDE][i % SIDE];
+  }
+  _Pragma("unroll 1") for (int at = 0; at < SIDE * SIDE; ++at) {
+    int i = at / SIDE, j = at % SIDE;
+    if (row + i < rows && column + j < columns) finish(row + i, column + j, kept[0][i][j], kept[Gated][i][j]);
+  }
+}
+
+}  // namespace tile

@@ -1,0 +1,80 @@
+// Tile stores: from a product's registers to an output, regrouped through shared memory so that they coalesce.
+#pragma once
+#include "epilogue.hpp"
+#include "product.hpp"
+
+namespace tile {
+
+// Stores rows [first, end) of a tile that is Columns wide. read.operator()<W>(row, column) gives W adjacent sums.
+template <int Columns, class Output>
+TP_DEVICE void store_rows(const Output& output, int first, int end, u32 thread, u32 threads, auto read) {
+  constexpr u32 WIDTH = Output::GATED ? Columns / 2 : Columns;
+  auto sweep = [&]<int W>() {
+    for (u32 index = first * (WIDTH / W) + thread; index < end * (WIDTH / W); index += threads) {
+      int row = index / (WIDTH / W), column = index % (WIDTH / W) * W;
+      if (!output.has(row, column)) continue;
+      auto sums = read.template operator()<W>(row, column), partners = sums;
+      if constexpr (Output::GATED) partners = read.template operator()<W>(row, column + WIDTH);
+      output.store(row, column, sums, partners);
+    }
+  };
+  constexpr int WIDE = lesser<int>(16 / sizeof(typename Output::C), WIDTH & -WIDTH);
+  if (output.aligned) sweep.template operator()<WIDE>();
+  else sweep.template operator()<1>();
+}
+
+// Writes one slab of `sums`, which are the product's or its Totals', to a shared tile whose first row is `origin`.
+template <class Product, class Tile>
+TP_DEVICE void spill_slab(const Product& product, const auto& sums, int down, const Tile& tile, int origin) {
+  constexpr int RUN = Product::Atom::RUN;
+  TP_UNROLL for (int across = 0; across < Product::ACROSS; ++across)
+    TP_UNROLL for (int i = 0; i < Product::Atom::VALUES; i += RUN) {
+      Vector<typename Tile::Element, RUN> run;
+      TP_UNROLL for (int j = 0; j < RUN; ++j) run[j] = sums[down][across][i + j];
+      tile.write(product.row(down, i) - origin, product.column(across, i), run);
+    }
+}
+
+// One slab at a time, so that little shared memory is needed.
+template <class Value, class Product, class Output>
+TP_DEVICE void store_product(const Product& product, const auto& sums, const Output& output, char* shared) {
+  constexpr int ROWS = Product::SLAB_ROWS;
+  SharedTile<Value, ROWS, Product::COLUMNS> slab{shared};
+  TP_UNROLL for (int down = 0; down < Product::DOWN; ++down) {
+    if (down > 0) barrier();
+    spill_slab(product, sums, down, slab, down * ROWS);
+    barrier();
+    store_rows<Product::COLUMNS>(output, down * ROWS, (down + 1) * ROWS, thread_id(), Product::THREADS,
+                                 [&]<int W>(int row, int column) { return slab.template read<W>(row - down * ROWS, column); });
+  }
+}
+
+// The workspace of a split contraction: for each tile and each part of K, a dense tile of unfinished sums.
+template <class Value, int Rows, int Columns, class Final> struct Partials {
+  using C = Value;
+  static constexpr bool GATED = false, aligned = true;
+
+  const Final& final;
+  Value* values;
+
+  TP_DEVICE Partials(const Final& final, void* workspace, u64 slot)
+      : final(final), values(static_cast<Value*>(workspace) + slot * (Rows * Columns)) {}
+
+  TP_DEVICE bool has(int row, int column) const { return final.has(row, Final::GATED ? column % (Columns / 2) : column); }
+
+  template <int W> TP_DEVICE void store(int row, int column, const Vector<Value, W>& sums, const Vector<Value, W>&) const {
+    *reinterpret_cast<Vector<Value, W>*>(values + row * Columns + column) = sums;
+  }
+
+  // This slot and the next, always in the same order, which makes the result repeatable.
+  template <int W> TP_DEVICE Vector<Value, W> sum(int row, int column, int parts) const {
+    Vector<Value, W> total{};
+    _Pragma("unroll 4") for (int part = 0; part < parts; ++part) {
+      auto sums = *reinterpret_cast<const Vector<Value, W>*>(values + (part * Rows + row) * Columns + column);
+      TP_UNROLL for (int i = 0; i < W; ++i) total[i] += sums[i];
+    }
+    return total;
+  }
+};
+
+}  // namespace tile
