@@ -35,6 +35,11 @@ class Program:
         """Covers only the headers that the source reaches, so an edit to one operation leaves the others valid."""
         return content_id(self.source, _digest(tuple(_INCLUDE.findall(self.source))), self.flags)
 
+    def outdated(self) -> bool:
+        """Whether a header has changed on disk since this process took the id."""
+        includes = tuple(_INCLUDE.findall(self.source))
+        return _digest(includes) != _digest.__wrapped__(includes)
+
 
 @cache
 def _digest(includes: tuple[str, ...]) -> str:

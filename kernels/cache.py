@@ -1,0 +1,105 @@
+"""Where code comes from: bundles first, then a content-addressed cache, which a compiler fills."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from .code import Code
+from .compiler import SUFFIXES, CompileError, Compiler, MissingCompiler, find_compiler
+from .errors import TilepickError
+from .manifest import Bundle
+from .program import Program
+from .runtimes.host import usable_cores
+from .targets import Target
+
+
+class CodeCache:
+    """Any number of threads and processes may share one folder, since files appear in it by rename."""
+
+    def __init__(self, bundles: Iterable[Path] = (), *, folder: Path | None = None, compile: bool = True) -> None:
+        self.bundles = [Bundle(Path(path)) for path in bundles]
+        self.folder = Path(
+            folder or os.environ.get("TILEPICK_CACHE") or user_cache_path("tilepick") / "code"
+        ).absolute()
+        self._may_compile = compile
+        self._known: dict[str, Code] = {}
+
+    def compiler(self, target: Target) -> Compiler:
+        if not self._may_compile:
+            raise MissingCompiler(f"the bundle lacks code that {target.arch} needs here; see tilepick build")
+        return find_compiler(target.platform)
+
+    def can_compile(self, target: Target) -> bool:
+        try:
+            self.compiler(target)
+        except MissingCompiler:
+            return False
+        return True
+
+    def toolchain(self, target: Target) -> str:
+        """Of the target's bundle, or else of its compiler."""
+        for bundle in self.bundles:
+            if bundle.manifest.target == target.arch:
+                return bundle.manifest.toolchain
+        return self.compiler(target).toolchain
+
+    def offers(self, program: Program) -> bool:
+        """Whether `get` has a way to this program's code."""
+        return self.can_compile(program.target) or any(program.id in b.manifest.programs for b in self.bundles)
+
+    def find(self, program: Program) -> Code | None:
+        """The code, if it needs no compiling."""
+        if program.id not in self._known:
+            bundle = next((b for b in self.bundles if program.id in b.manifest.programs), None)
+            if bundle is not None:
+                self._known[program.id] = bundle.code(program.id)
+            elif self.can_compile(program.target) and (code := self._place(program)).path.exists():
+                self._known[program.id] = code
+        return self._known.get(program.id)
+
+    def get(self, program: Program) -> Code:
+        """The code, compiled now if need be. Raises CompileError or MissingCompiler."""
+        return self.find(program) or self._compile(program)
+
+    def build(
+        self, programs: Iterable[Program], jobs: int | None = None
+    ) -> Iterator[tuple[Program, Code | CompileError]]:
+        """Compile in parallel, and yield each distinct program once, as it becomes ready."""
+        missing = []
+        for program in {program.id: program for program in programs}.values():
+            if code := self.find(program):
+                yield program, code
+            else:
+                missing.append(program)
+        pool = ThreadPoolExecutor(jobs or usable_cores())
+        try:
+            futures = {pool.submit(self._compile, program): program for program in missing}
+            for future in as_completed(futures):
+                error = future.exception()
+                yield futures[future], error if isinstance(error, CompileError) else future.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _place(self, program: Program) -> Code:
+        toolchain = self.compiler(program.target).toolchain
+        return Code(self.folder / toolchain / (program.id + SUFFIXES[program.target.platform]), toolchain)
+
+    def _compile(self, program: Program) -> Code:
+        code = self._place(program)
+        try:
+            code.path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".building-", dir=code.path.parent) as scratch:
+                output = self.compiler(program.target).compile(program, Path(scratch))
+                if program.outdated():
+                    raise TilepickError("the tile library changed while this process was running: start it again")
+                with output.open("rb") as file:
+                    os.fsync(file.fileno())
+                output.replace(code.path)
+        except OSError as error:
+            raise TilepickError(f"cannot compile into {self.folder} (TILEPICK_CACHE moves it): {error}") from None
+        self._known[program.id] = code
+        return code

@@ -1,0 +1,155 @@
+"""What a device offers: memory, launches, graphs and a clock. Addresses and streams are plain integers."""
+
+import ctypes
+import re
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ..code import Code
+from ..device import Device
+from ..errors import TilepickError
+from ..launch import Pointer, Step, TensorMap
+
+if TYPE_CHECKING:
+    from ..cache import CodeCache
+
+# Puts work on the runtime's stream, and need not wait for it.
+Work = Callable[[], Any]
+
+_write_address = struct.Struct("<Q").pack_into
+_BRAND_WORDS = re.compile(
+    r"\((r|tm)\)|\b(nvidia|geforce|tesla|amd|instinct|radeon|intel|graphics|oam|vf|cpu|processor)\b"
+)
+
+
+class MissingDevice(TilepickError):
+    """No bindings, driver or GPU. The message says what to install."""
+
+
+class DeviceError(TilepickError):
+    """A driver call failed. After a kernel's fault, every later call in the process fails too."""
+
+
+class OutOfMemory(DeviceError):
+    """An allocation failed, which leaves the device usable."""
+
+
+class Launch:
+    """A step with its arguments packed. Calling it enqueues the kernel. One thread at a time may use it."""
+
+    __slots__ = ("_arguments", "_maps", "_pointers", "_runtime", "submit")
+
+    def __init__(self, runtime: "Runtime", code: Code, step: Step, addresses: Mapping[str, int]) -> None:
+        self._runtime = runtime
+        size = step.argument_bytes
+        storage = (ctypes.c_char * (size + 64))()
+        self._arguments = (ctypes.c_char * size).from_buffer(storage, -ctypes.addressof(storage) % 64)
+        self._arguments.raw = step.pack(addresses, runtime.encode_tensor_map)
+        values = [(slot.offset, step.arguments[slot.name]) for slot in step.slots()]
+        self._pointers = [(at, value.tensor, value.offset_bytes) for at, value in values if isinstance(value, Pointer)]
+        base = ctypes.addressof(self._arguments)
+        self._maps = [
+            (base + at, value.pointer.tensor, value.pointer.offset_bytes)
+            for at, value in values
+            if isinstance(value, TensorMap)
+        ]
+        # submit(stream) enqueues on any stream of the device, which has to be the thread's current one.
+        self.submit = runtime.launcher(code, step, base)
+
+    def __call__(self) -> None:
+        self.submit(self._runtime.stream)
+
+    def point(self, addresses: Mapping[str, int]) -> None:
+        """Aim later launches at other tensors of the same problem."""
+        for at, tensor, offset_bytes in self._pointers:
+            _write_address(self._arguments, at, addresses[tensor] + offset_bytes)
+        for at, tensor, offset_bytes in self._maps:
+            self._runtime.point_tensor_map(at, addresses[tensor] + offset_bytes)
+
+
+class Runtime(ABC):
+    """One open device. Work is ordered on `stream`; `read`, `write`, `time` and `synchronize` wait for it."""
+
+    def __init__(self, ordinal: int, cache: "CodeCache") -> None:
+        self.ordinal = ordinal
+        self.cache = cache
+        self.device = self.devices()[ordinal]
+        self.target = self.device.target
+        self.cache_bytes = self.target.cache_bytes  # of the last-level cache
+        self.stream = 0
+
+    @classmethod
+    @abstractmethod
+    def devices(cls) -> list[Device]:
+        """The visible devices by ordinal, found without taking memory on them. Raises MissingDevice if none."""
+
+    @classmethod
+    def bus_id(cls, ordinal: int) -> str:
+        """Where the device is in the machine, which unlike its ordinal is the same for every process."""
+        return str(ordinal)
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def allocate(self, size_bytes: int) -> int:
+        """Memory aligned to 256 bytes. Raises OutOfMemory."""
+
+    @abstractmethod
+    def free(self, address: int) -> None: ...
+
+    @abstractmethod
+    def write(self, address: int, data: bytes) -> None: ...
+
+    @abstractmethod
+    def read(self, address: int, size_bytes: int) -> bytes: ...
+
+    @abstractmethod
+    def copy(self, destination: int, source: int, size_bytes: int) -> None: ...
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for every stream."""
+
+    @abstractmethod
+    def launcher(self, code: Code, step: Step, arguments: int) -> Callable[[int], None]:
+        """A function of a stream that enqueues the step, reading its packed arguments at a host address.
+
+        Code is loaded once and never unloaded, since a captured graph may use it.
+        """
+
+    @abstractmethod
+    def capture(self, works: Sequence[Work]) -> Work:
+        """Record the works without running them. Calling the result replays them."""
+
+    @abstractmethod
+    def time(self, works: Sequence[Work], before: Work) -> list[float]:
+        """Run each work in turn after an untimed `before`, and return their microseconds on the device's clock."""
+
+    def create_stream(self) -> int:
+        """A stream that runs beside the others. The host has only one."""
+        return 0
+
+    def throttled(self) -> str | None:
+        """Why the device is running below its normal clocks, if it says so."""
+        return None
+
+    def encode_tensor_map(self, tensor_map: TensorMap, address: int) -> bytes:
+        raise DeviceError(f"{self.device.name} has no tensor maps")
+
+    def point_tensor_map(self, at: int, address: int) -> None:
+        """Change the tensor's address in the encoded map at a host address."""
+        raise DeviceError(f"{self.device.name} has no tensor maps")
+
+    def bind(self, code: Code, steps: Sequence[Step], addresses: Mapping[str, int]) -> list[Launch]:
+        """Pack the steps for the tensors, and the workspace, at these addresses."""
+        return [Launch(self, code, step, addresses) for step in steps]
+
+
+def model_name(product: str) -> str:
+    """The MODEL of a device's name, from what the driver calls the product."""
+    words = re.findall(r"[a-z0-9]+", _BRAND_WORDS.sub(" ", product.lower()))
+    # The driver's name for the SXM board, which is the plain H100.
+    return "-".join(words).replace("h100-80gb-hbm3", "h100")[:40].rstrip("-")

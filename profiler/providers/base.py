@@ -1,0 +1,74 @@
+"""Where candidates come from. Our kernels, the vendor's default, other tools and users' kernels all use this."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from ...kernels.cache import CodeCache
+from ...kernels.instance import Instance
+from ...kernels.measurement import Measurement
+from ...kernels.problem import Problem
+from ...kernels.program import Program
+from ...kernels.runtimes import LocalDevice
+from ...kernels.runtimes.base import Runtime, Work
+
+
+class Unsupported(Exception):
+    """Raised by a candidate that finds out only on the device that it cannot run a problem."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a problem is being tuned."""
+
+    local: LocalDevice  # .device, and .ordinal among the visible ones
+    cache: CodeCache
+    stop: threading.Event = field(default_factory=threading.Event)  # set when long work should be given up
+
+
+class Candidate(ABC):
+    """An instance that tilepick verifies and times. It is pickled to a child process, where `bind` runs."""
+
+    instance: Instance
+    toolchain: str = ""  # of a candidate with no `program`: whatever its speed depends on
+    program: Program | None = None  # compiled ahead, in parallel with others
+    # A stand-in for many kernels, which may round between steps: checked more loosely, and never probed or barred.
+    composite: ClassVar[bool] = False
+    startup_s: ClassVar[float] = 0  # added to the deadline, for imports and compiling at the first call
+
+    def supports(self, problem: Problem) -> bool:
+        return True
+
+    def workspace(self, problem: Problem) -> int:
+        return 0
+
+    @abstractmethod
+    def bind(self, runtime: Runtime, problem: Problem, addresses: Mapping[str, int]) -> Work:
+        """A call that enqueues one run on `runtime.stream`, given the addresses of the tensors and of "workspace"."""
+
+    def run(self, runtime: Runtime, problem: Problem, addresses: Mapping[str, int]) -> None:
+        """Enqueue one run that leaves its results in the output tensors."""
+        self.bind(runtime, problem, addresses)()
+
+    def capture(self, runtime: Runtime, works: Sequence[Work]) -> Work:
+        return runtime.capture(works)
+
+
+class Provider:
+    """Override either method. Entry points of the group `tilepick.providers` name subclasses."""
+
+    library: ClassVar[str]
+
+    def candidates(self, problem: Problem, site: Site) -> Sequence[Candidate]:
+        """Instances for the problem's dtypes and layout, which compete under tilepick's own protocol."""
+        return ()
+
+    def measure(self, problem: Problem, site: Site) -> Iterator[Measurement]:
+        """Results of a tool that verifies and times by itself. tilepick holds no device memory meanwhile."""
+        return iter(())
+
+    def measures(self, problem: Problem, site: Site) -> bool:
+        """Whether `measure` has anything to run: the tool is installed, and knows this device and problem."""
+        return False

@@ -1,0 +1,29 @@
+"""Checking kernels in the test's own process."""
+
+from functools import cache
+
+import pytest
+
+from tilepick.kernels.cache import CodeCache
+from tilepick.kernels.runtimes import local_devices, local_gpus
+from tilepick.profiler.verify import check
+
+DEVICES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
+
+
+@cache
+def runtime(device="cpu"):
+    """The open `cpu` or `gpu`. Skips the test where there is no GPU."""
+    if device == "gpu" and not local_gpus():
+        pytest.skip("needs a GPU")
+    return local_devices(device)[0].open(CodeCache())
+
+
+def assert_right(problem, kernels=None, on=None, **options):
+    """Every kernel that supports the problem (by default all of its space) meets the reference, and one does."""
+    on = on or runtime()
+    verdicts = check(on, problem, problem.kernels(on.target) if kernels is None else kernels, **options)
+    assert verdicts, f"no kernel supports {problem}"
+    failures = [f"{name}: {verdict.detail}" for name, verdict in verdicts.items() if verdict.outcome != "ok"]
+    assert not failures, "\n".join([problem.key, *failures])
+    return verdicts
