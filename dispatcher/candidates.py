@@ -1,0 +1,156 @@
+"""Which instances may be predicted for a specialisation, in pools whose members can be compared with each other."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..kernels.device import Device, parse_device
+from ..kernels.instance import OWN_LIBRARY, Instance
+from ..kernels.kernel import Kernel
+from ..kernels.problem import Problem
+from .catalogue import catalogue
+from .features import identity
+from .model import LOCAL, Model, Range, Scorer
+from .physics import Traits
+from .snapshot import Snapshot
+
+MAX_CACHED_POOLS = 512
+
+Candidate = Kernel | Range
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """A caller's limits. They filter the answer and change nothing for other callers."""
+
+    libraries: frozenset[str] | None = None
+    toolchain: str | None = None  # None: the device's current one
+    deterministic: bool = False
+    max_workspace: int | None = None
+    launchable: frozenset[str] | None = None  # the ids of our own instances that the caller has
+
+    def admits(self, instance: Instance) -> bool:
+        if self.libraries is not None and instance.library not in self.libraries:
+            return False
+        return not self.deterministic or instance.deterministic is True
+
+    def admits_kernel(self, kernel: Kernel) -> bool:
+        if self.launchable is not None and kernel.id not in self.launchable:
+            return False
+        return not self.deterministic or kernel.deterministic
+
+    def admits_workspace(self, workspace_bytes: int | None) -> bool:
+        return self.max_workspace is None or (workspace_bytes is not None and workspace_bytes <= self.max_workspace)
+
+    @property
+    def wants_own(self) -> bool:
+        return self.libraries is None or OWN_LIBRARY in self.libraries
+
+
+@dataclass(frozen=True)
+class Pool:
+    candidates: Sequence[Candidate]
+    spec: Problem
+    device: Device
+    verified: bool
+    model: Model | None = None
+    model_device: str = ""
+    protocol: str = LOCAL
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        named = [
+            (OWN_LIBRARY, "", each.traits)
+            if isinstance(each, Kernel)
+            else (each.instance.library, each.instance.name, each.instance.traits)
+            for each in self.candidates
+        ]
+        return make_scorer(named, self.spec, self.device, self.model, self.protocol)
+
+
+def make_scorer(
+    named: Sequence[tuple[str, str, Traits]], spec: Problem, device: Device, model: Model | None, protocol: str
+) -> Scorer:
+    """`named` holds each candidate's library, name and traits."""
+    network = model.network if model else None
+    identities = [identity(*each) for each in named] if network else []
+    traits = [{**traits, "library": library} for library, _, traits in named]
+    return Scorer(identities, traits, spec, device, network, protocol)
+
+
+def models_for(snapshot: Snapshot, device: Device, op: str) -> list[tuple[str, Model]]:
+    """The device's model, then its family's, then those of the same architecture with the nearest unit count."""
+
+    def distance(name: str) -> tuple[bool, int, bool, str]:
+        other = parse_device(name)
+        return other != device, abs(other.units - device.units), bool(other.model), name
+
+    names = [name for name, each in snapshot.models if each == op and parse_device(name).arch == device.arch]
+    return [(name, snapshot.models[name, op]) for name in sorted(names, key=distance)]
+
+
+def pools(snapshot: Snapshot, device: Device, spec: Problem, constraints: Constraints) -> Iterator[Pool]:
+    """The preferred first: what passed on this device and toolchain, what only others have run, then the unchecked."""
+    cache = snapshot.derived.get("pools")
+    if cache is None or len(cache) > MAX_CACHED_POOLS:
+        cache = snapshot.derived["pools"] = {}
+    scope = device.arch, device.units, device.model, spec.key, constraints
+    for build in (_verified, _reported, _unchecked):
+        if (found := cache.get((build, scope))) is None:
+            found = cache[build, scope] = [
+                pool for pool in build(snapshot, device, spec, constraints) if pool.candidates
+            ]
+        yield from found
+
+
+def _verified(snapshot: Snapshot, device: Device, spec: Problem, constraints: Constraints) -> Iterator[Pool]:
+    toolchain = snapshot.toolchain(device.name) if constraints.toolchain is None else constraints.toolchain
+    if not (passed := snapshot.passed(device.name, toolchain)):
+        return
+    own = [kernel for kernel in _own(snapshot, device, spec, constraints) if kernel.id in passed]
+    model = snapshot.models.get((device.name, spec.op))
+    ranges = model.ranges.get(spec.key, {}).get(LOCAL, ()) if model else ()
+    others = [each for each in _others(snapshot, ranges, constraints) if each.instance.id in passed]
+    if model and others and LOCAL in model.own_protocols:
+        yield Pool([*own, *others], spec, device, True, model, device.name)
+    else:
+        yield Pool(others, spec, device, True, model, device.name)
+        yield _own_pool(snapshot, device, spec, own, verified=True)
+
+
+def _reported(snapshot: Snapshot, device: Device, spec: Problem, constraints: Constraints) -> Iterator[Pool]:
+    for name, model in models_for(snapshot, device, spec.op):
+        for protocol, ranges in model.ranges.get(spec.key, {}).items():
+            others = _others(snapshot, ranges, constraints)
+            own = _own(snapshot, device, spec, constraints) if others and protocol in model.own_protocols else []
+            yield Pool([*own, *others], spec, device, False, model, name, protocol)
+
+
+def _unchecked(snapshot: Snapshot, device: Device, spec: Problem, constraints: Constraints) -> Iterator[Pool]:
+    yield _own_pool(snapshot, device, spec, _own(snapshot, device, spec, constraints), verified=False)
+
+
+def _own_pool(snapshot: Snapshot, device: Device, spec: Problem, own: Sequence[Kernel], *, verified: bool) -> Pool:
+    for name, model in models_for(snapshot, device, spec.op):
+        if model.own_protocols:
+            return Pool(own, spec, device, verified, model, name, model.own_protocols[0])
+    return Pool(own, spec, device, verified)
+
+
+def _own(snapshot: Snapshot, device: Device, spec: Problem, constraints: Constraints) -> list[Kernel]:
+    if not constraints.wants_own:
+        return []
+    barred = snapshot.barred
+    kernels = catalogue(spec, device).kernels
+    return [kernel for kernel in kernels if constraints.admits_kernel(kernel) and not (barred and kernel.id in barred)]
+
+
+def _others(snapshot: Snapshot, ranges: Sequence[Range], constraints: Constraints) -> list[Range]:
+    barred = snapshot.barred
+    return [
+        each
+        for each in ranges
+        if each.instance.id not in barred
+        and constraints.admits(each.instance)
+        and constraints.admits_workspace(None if each.needs_workspace else 0)
+    ]

@@ -1,0 +1,164 @@
+"""What follows from sizes and traits alone: tile counts, waves, and an analytical cost.
+
+Every quantity is a logarithm, so that products are sums, and all candidates are costed by one matrix product.
+"""
+
+from collections.abc import Mapping, Sequence
+from math import log
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..kernels.device import Device
+from ..kernels.dtypes import DTYPES
+from ..kernels.instance import Trait
+from ..kernels.problem import Problem
+
+Floats = NDArray[np.float32]
+Traits = Mapping[str, Trait]
+
+
+class Rates(NamedTuple):
+    """Rough figures for one compute unit. They order candidates until there is data, and are never shown as timings."""
+
+    flops_per_us: float  # with 16-bit operands
+    load_bytes_per_us: float  # from the last-level cache
+    memory_bytes_per_us: float  # its share of the memory's bandwidth
+    launch_us: float
+    step_us: float  # the latency of one step along K that nothing hides
+
+
+_GPU = Rates(5e6, 5e4, 2e4, 2.0, 0.6)
+_HOST = Rates(4e4, 2e4, 5e3, 2.0, 0.02)
+
+# The rows of the basis: those that depend on both sides, on the problem, and on the instance.
+TILED = ("tiles_m", "tiles_n", "steps", "waves", "rounds")
+SIZES = ("m", "n", "k", "batch")
+FIXED = ("block_m", "block_n", "block_k", "split_k", "multiply", "load", "wait", "store", "reduce", "byte", "launch")
+BASIS = TILED + SIZES + FIXED
+
+
+def _products(*terms: str) -> Floats:
+    """Each term, such as "a b / c", as a row of exponents over the basis."""
+    rows = np.zeros((len(terms), len(BASIS)), np.float32)
+    for row, term in zip(rows, terms, strict=True):
+        above, _, below = term.partition("/")
+        for names, sign in ((above, 1), (below, -1)):
+            for name in names.split():
+                row[BASIS.index(name)] += sign
+    return rows
+
+
+# Times in microseconds. They overlap in part, so the cost is their Euclidean norm: between their sum and the largest.
+COSTS = _products(
+    "waves steps multiply",
+    "waves steps load",
+    "rounds steps wait",
+    "waves store",
+    "batch m n reduce",
+    "batch m k byte",
+    "batch n k byte",
+    "launch",
+)
+SQUARED_COSTS = 2 * COSTS
+# What a network would otherwise have to find for itself: waste at the edges, and how full the last wave is.
+RATIOS = _products(
+    "tiles_m block_m / m",
+    "tiles_n block_n / n",
+    "steps block_k split_k / k",
+    "batch tiles_m tiles_n split_k",
+    "batch tiles_m tiles_n split_k / waves",
+    "batch tiles_m tiles_n split_k / rounds",
+    "waves / rounds",
+    "waves steps multiply",
+    "waves steps load",
+    "rounds steps wait",
+)
+
+
+def rates(device: Device) -> Rates:
+    return _HOST if device.target.platform == "host" else _GPU
+
+
+def element_bytes(problem: Problem) -> float:
+    return DTYPES[problem.tensors()[0].dtype].bits / 8
+
+
+def floor_us(problem: Problem, device: Device) -> float:
+    """A roofline estimate, for when nothing is known of the instance."""
+    unit = rates(device)
+    multiply_us = problem.flops * element_bytes(problem) / 2 / unit.flops_per_us
+    return unit.launch_us + max(multiply_us, problem.traffic_bytes / unit.memory_bytes_per_us) / device.units
+
+
+def number(traits: Traits, name: str, default: float) -> float:
+    """A trait as a size. Imports may hold anything under any name."""
+    value = traits.get(name)
+    return float(value) if isinstance(value, int | float) and 1 <= value <= 1 << 20 else default
+
+
+def describe(traits: Traits, device: Device, operand_bytes: float) -> list[float]:
+    """An instance's column: its three divisors of the sizes, its two of the block count, then the FIXED logarithms."""
+    unit, target = rates(device), device.target
+    m, n, k = number(traits, "block_m", 128), number(traits, "block_n", 128), number(traits, "block_k", 64)
+    split, stages, warps = number(traits, "split_k", 1), number(traits, "stages", 2), number(traits, "warps", 4)
+    step_bytes = (m + n) * k * operand_bytes
+    resident, efficiency = 1.0, 1.0
+    if target.platform != "host":
+        threads = warps * target.wave_size
+        registers = m * n + 48 * threads
+        resident = max(1, min(target.shared_bytes // (stages * step_bytes), 65536 // registers, 2048 // threads))
+        # Small tiles starve the matrix cores, and accumulators that outgrow the registers spill.
+        efficiency = min(1, warps / 4) * min(1, m / 64) ** 0.5 * min(1, 200 * threads / (m * n)) ** 2
+        efficiency *= _atom_speed(traits, target.features)
+    times_us = (
+        m * n * k * operand_bytes / (unit.flops_per_us * efficiency),
+        step_bytes / unit.load_bytes_per_us,
+        unit.step_us / max(stages - 1, 1),
+        m * n * 4 / unit.load_bytes_per_us,
+        8 * split / (unit.memory_bytes_per_us * device.units) if split > 1 else 1e-9,
+        operand_bytes / (unit.memory_bytes_per_us * device.units),
+        unit.launch_us * (2 if split > 1 else 1),
+    )
+    divisors = [m, n, k * split, device.units / split, device.units * resident / split]
+    return divisors + [log(value) for value in (m, n, k, split, *times_us)]
+
+
+def _atom_speed(traits: Traits, features: frozenset[str]) -> float:
+    """The multiply instruction's share of the device's peak."""
+    names = {value for value in traits.values() if isinstance(value, str)}
+    if features and any(name.startswith("fma") for name in names):
+        return 0.06
+    return 0.6 if "wgmma" in features and any(name.startswith("mma") for name in names) else 1.0
+
+
+def columns(traits: Sequence[Traits], device: Device, operand_bytes: float) -> Floats:
+    described = [describe(each, device, operand_bytes) for each in traits]
+    return np.array(described, np.float32).reshape(len(traits), len(TILED) + len(FIXED)).T.copy()
+
+
+def blank_basis(described: Floats, extra_rows: int = 0) -> Floats:
+    """A basis with its FIXED rows set."""
+    basis = np.zeros((len(BASIS) + extra_rows, described.shape[1]), np.float32)
+    basis[len(TILED) + len(SIZES) : len(BASIS)] = described[len(TILED) :]
+    return basis
+
+
+def fill_basis(basis: Floats, described: Floats, sizes: Floats) -> None:
+    """Set the other rows from `sizes`, which is m, n, k and batch in one column, or in one column a candidate."""
+    tiles, waves, varying = basis[:3], basis[3:5], basis[:9]
+    basis[5:9] = sizes
+    np.ceil(np.divide(basis[5:8], described[:3], tiles), tiles)
+    np.ceil(np.divide(basis[0] * basis[1] * basis[8], described[3:5], waves), waves)
+    np.log(varying, varying)
+
+
+_ONES = np.ones(len(COSTS), np.float32)
+
+
+def log_cost(basis: Floats) -> Floats:
+    """Twice the logarithm of the time in microseconds: the caller's weights absorb the half."""
+    squares = np.dot(SQUARED_COSTS, basis[: len(BASIS)])
+    cost: Floats = np.log(np.dot(_ONES, np.exp(squares, squares)))
+    return cost

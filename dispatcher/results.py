@@ -1,0 +1,113 @@
+"""Measurements in columns: the form in which they enter a snapshot."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from math import nan, sqrt
+from statistics import median
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..kernels.instance import Instance
+from ..kernels.measurement import Measurement, Outcome, Stage
+
+# What a snapshot keeps of one measurement. `sequence` is its id in the database, which orders and deduplicates.
+RECORD = np.dtype(
+    [
+        ("sequence", "<i8"),
+        ("instance", "<u4"),
+        ("origin", "<u4"),
+        ("time_us", "<f4"),  # nan: none
+        ("noise", "<f4"),
+        ("workspace_bytes", "<i8"),  # -1: not known
+        ("date", "<u4"),  # Unix seconds; 0: not known
+    ]
+)
+ROW = np.dtype([("problem", "<i8"), *RECORD.descr])
+
+Records = NDArray[np.void]
+
+
+class Origin(NamedTuple):
+    """The part of a measurement that many share."""
+
+    outcome: Outcome
+    stage: Stage
+    protocol: str
+    toolchain: str = ""
+    node: str = ""
+    reproduced: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Results:
+    """Rows of dtype ROW, whose `problem`, `instance` and `origin` are keys of the three mappings."""
+
+    rows: Records
+    problems: Mapping[int, tuple[str, str]]  # device name and problem key
+    instances: Mapping[int, Instance]
+    origins: Mapping[int, Origin]
+
+    @classmethod
+    def of(cls, numbered: Iterable[tuple[int, Measurement]]) -> "Results":
+        problems: dict[tuple[str, str], int] = {}
+        instances: dict[Instance, int] = {}
+        origins: dict[Origin, int] = {}
+        rows = (
+            (
+                problems.setdefault((m.device, m.problem.key), len(problems)),
+                sequence,
+                instances.setdefault(m.instance, len(instances)),
+                origins.setdefault(
+                    Origin(m.outcome, m.stage, m.protocol, m.toolchain, m.node, m.reproduced), len(origins)
+                ),
+                nan if m.time_us is None else m.time_us,
+                noise_of(m.samples_us),
+                -1 if m.workspace_bytes is None else m.workspace_bytes,
+                int(m.date.timestamp()) if m.date else 0,
+            )
+            for sequence, m in numbered
+        )
+        table = np.fromiter(rows, ROW)
+        return cls(table, dict(enumerate(problems)), dict(enumerate(instances)), dict(enumerate(origins)))
+
+
+def stripped(rows: Records) -> Records:
+    """ROWs as RECORDs."""
+    records = np.empty(len(rows), RECORD)
+    for name in RECORD.names or ():
+        records[name] = rows[name]
+    return records
+
+
+def merged(batches: Sequence[Results], instances: Sequence[Instance] = (), origins: Sequence[Origin] = ()) -> Results:
+    """One batch, numbered densely from 0. The instances and origins given keep their places."""
+    problem_index: dict[tuple[str, str], int] = {}
+    instance_index = {instance: index for index, instance in enumerate(instances)}
+    origin_index = {origin: index for index, origin in enumerate(origins)}
+    rows = np.concatenate([batch.rows for batch in batches]) if batches else np.empty(0, ROW)
+    start = 0
+    for batch in batches:
+        part = rows[start : start + len(batch.rows)]
+        start += len(part)
+        part["problem"] = _renumbered(part["problem"], batch.problems, problem_index)
+        part["instance"] = _renumbered(part["instance"], batch.instances, instance_index)
+        part["origin"] = _renumbered(part["origin"], batch.origins, origin_index)
+    return Results(rows, dict(enumerate(problem_index)), dict(enumerate(instance_index)), dict(enumerate(origin_index)))
+
+
+def _renumbered(column: NDArray[Any], values: Mapping[int, Any], index: dict[Any, int]) -> NDArray[np.int64]:
+    used, places = np.unique(column, return_inverse=True)
+    return np.array([index.setdefault(values[old], len(index)) for old in used.tolist()], np.int64)[places]
+
+
+def noise_of(samples_us: Sequence[float]) -> float:
+    """The standard error of the samples' median, as a share of it; 0 where there are too few to tell."""
+    if len(samples_us) < 3 or (middle := median(samples_us)) <= 0:
+        return 0.0
+    # The mean deviation is steadier than the median one on a handful of samples; capping it ignores a stray one.
+    deviations = sorted(abs(sample - middle) for sample in samples_us)[1:]
+    cap = 4 * median(deviations)
+    mean_deviation = sum(min(deviation, cap) for deviation in deviations) / len(deviations)
+    return 1.57 * mean_deviation / middle / sqrt(len(samples_us))

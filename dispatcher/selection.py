@@ -1,0 +1,244 @@
+"""The one answer to "which instance?", for the service and for the dispatcher inside a caller's process."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cached_property
+from itertools import islice
+from typing import Any, NamedTuple
+
+from ..kernels.device import Device
+from ..kernels.errors import TilepickError
+from ..kernels.instance import OWN_LIBRARY, Instance
+from ..kernels.kernel import Kernel
+from ..kernels.problem import Problem
+from . import physics
+from .candidates import Constraints, Pool, pools
+from .catalogue import catalogue
+from .model import time_us as time_of
+from .ranking import Entry, Ranking, Source, findings
+from .snapshot import Snapshot
+
+__all__ = ["Alternative", "Constraints", "NoInstance", "Selection", "is_vendor", "select"]
+
+VENDOR_LIBRARY = "vendor"
+UNCONSTRAINED = Constraints()
+
+# The share of a call's time that tuning is expected to save, where no model says better.
+EXPECTED_GAIN: dict[Source, float] = {
+    "measured": 0.02,
+    "imported": 0.05,
+    "stale": 0.03,
+    "predicted": 0.1,
+    "default": 0.25,
+}
+
+
+class NoInstance(TilepickError):
+    """Nothing that is known can run the problem within the caller's constraints."""
+
+
+def is_vendor(instance: Instance) -> bool:
+    return instance.library == VENDOR_LIBRARY
+
+
+class Alternative(NamedTuple):
+    instance: Instance
+    time_us: float
+    kernel: Kernel | None = None  # for our own instances
+
+
+@dataclass(eq=False)
+class Selection:
+    """An answer. Callers share these, so treat them as read-only; what costs time is worked out when first read."""
+
+    device: Device
+    problem: Problem
+    instance: Instance
+    source: Source
+    time_us: float
+    verified: bool  # checked on this device and toolchain; otherwise check it before trusting its output
+    kernel: Kernel | None
+    alternatives: Sequence[Alternative]
+    is_miss: bool  # tuning the problem would improve on this answer
+    _basis: "Pool | dict[str, Any]"  # what predicted it, or the evidence of its measurement
+
+    @cached_property
+    def launch(self) -> dict[str, Any] | None:
+        return None if self.kernel is None else self.kernel.launch(self.problem, self.device)
+
+    @cached_property
+    def evidence(self) -> dict[str, Any]:
+        pool = self._basis
+        if isinstance(pool, dict):
+            return pool
+        evidence: dict[str, Any] = {"model": "analytical", "candidates": len(pool.candidates), "uncertainty": 1.0}
+        if pool.model is not None and (network := pool.model.network) is not None:
+            borrowed = pool.model_device not in Snapshot.tables_of(self.device)
+            evidence |= {
+                "model": pool.model.id,
+                "model_device": pool.model_device,
+                "uncertainty": _short(network.uncertainty(self.problem) + 0.3 * borrowed),
+                "expected_loss": _short(network.loss + 0.05 * borrowed),
+            }
+        if pool.protocol:
+            evidence["protocol"] = pool.protocol
+        return evidence
+
+    @property
+    def stake_us(self) -> float:
+        """The time that tuning is expected to save in each call."""
+        gain = EXPECTED_GAIN[self.source]
+        if self.source == "predicted" and "expected_loss" in self.evidence:
+            gain = min(self.evidence["expected_loss"] + 0.1 * self.evidence["uncertainty"], EXPECTED_GAIN["default"])
+        return self.time_us * gain
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "device": self.device.name,
+            "problem": {"op": self.problem.op, **self.problem.fields},
+            "instance": _instance_json(self.instance),
+            "source": self.source,
+            "verified": self.verified,
+            "time_us": _short(self.time_us),
+            "evidence": self.evidence,
+            "launch": self.launch,
+            "alternatives": [
+                {"instance": _instance_json(each.instance), "time_us": _short(each.time_us)}
+                for each in self.alternatives
+            ],
+        }
+
+
+def select(
+    snapshot: Snapshot, device: Device, problem: Problem, constraints: Constraints = UNCONSTRAINED, top: int = 3
+) -> Selection:
+    """The best instance, with up to `top - 1` alternatives that were compared with it on equal terms."""
+    rankings, failed = findings(snapshot, device, problem, constraints.toolchain)
+    for ranking in rankings:
+        if best := list(islice(_usable(snapshot, device, problem, constraints, ranking, failed), max(top, 1))):
+            return _measured(snapshot, device, problem, constraints, ranking, best, rankings, failed)
+    for pool in pools(snapshot, device, problem.specialisation, constraints):
+        if guesses := _guesses(pool, problem, constraints, failed, top):
+            instance, time_us, kernel = guesses[0]
+            source: Source = "predicted"
+            if pool.model is None:
+                source, time_us = "default", max(time_us, physics.floor_us(problem, device))
+                guesses = [each._replace(time_us=max(each.time_us, time_us)) for each in guesses]
+            return Selection(device, problem, instance, source, time_us, pool.verified, kernel, guesses[1:], True, pool)
+    limits = " within the given constraints" if constraints != UNCONSTRAINED else ""
+    raise NoInstance(f"no known instance can run {problem} on {device.name}{limits}")
+
+
+def _usable(
+    snapshot: Snapshot, device: Device, problem: Problem, constraints: Constraints, ranking: Ranking, failed: set[str]
+) -> Iterator[tuple[Entry, Alternative]]:
+    for entry in ranking.entries:
+        if entry.instance.library != OWN_LIBRARY:
+            if constraints.admits(entry.instance) and constraints.admits_workspace(entry.workspace_bytes):
+                yield entry, Alternative(entry.instance, entry.time_us)
+        elif constraints.wants_own:
+            kernel = catalogue(problem, device).find(entry.instance)
+            if kernel is None or kernel.id in failed or kernel.id in snapshot.barred:
+                continue
+            if constraints.admits_kernel(kernel) and _runs(kernel, problem, constraints):
+                yield entry, Alternative(kernel.instance, entry.time_us, kernel)
+
+
+def _runs(kernel: Kernel, problem: Problem, constraints: Constraints) -> bool:
+    if kernel.limit(problem) is not None:
+        return False
+    return constraints.max_workspace is None or kernel.workspace(problem) <= constraints.max_workspace
+
+
+def _measured(
+    snapshot: Snapshot,
+    device: Device,
+    problem: Problem,
+    constraints: Constraints,
+    ranking: Ranking,
+    best: Sequence[tuple[Entry, Alternative]],
+    rankings: Sequence[Ranking],
+    failed: set[str],
+) -> Selection:
+    entry, (instance, time_us, kernel) = best[0]
+    evidence: dict[str, Any] = {
+        "device": ranking.device,
+        "protocol": ranking.protocol,
+        "toolchain": ranking.toolchain,
+        "stage": entry.stage,
+        "candidates": len(ranking.entries),
+        "uncertainty": _short(entry.noise) or None,
+        "date": datetime.fromtimestamp(entry.date, UTC).isoformat() if entry.date else None,
+    }
+    if vendor := next((each for each in ranking.entries if is_vendor(each.instance)), None):
+        evidence |= {"vendor_time_us": _short(vendor.time_us), "gain_over_vendor": _short(vendor.time_us / time_us)}
+    others = {}
+    for other in rankings:
+        if other.protocol != ranking.protocol and other.protocol not in others:
+            for _, winner in islice(_usable(snapshot, device, problem, constraints, other, failed), 1):
+                others[other.protocol] = {
+                    "protocol": other.protocol,
+                    "source": other.source,
+                    "instance": _instance_json(winner.instance),
+                    "time_us": _short(winner.time_us),
+                }
+    if others:
+        evidence["other_protocols"] = list(others.values())
+    verified = ranking.source == "measured"
+    if not verified:
+        toolchain = snapshot.toolchain(device.name) if constraints.toolchain is None else constraints.toolchain
+        verified = instance.id in snapshot.passed(device.name, toolchain)
+    is_miss = ranking.source == "stale" or _outdated(device, problem, ranking, rankings, failed)
+    alternatives = [alternative for _, alternative in best[1:]]
+    return Selection(
+        device, problem, instance, ranking.source, time_us, verified, kernel, alternatives, is_miss, evidence
+    )
+
+
+def _outdated(
+    device: Device, problem: Problem, ranking: Ranking, rankings: Sequence[Ranking], failed: set[str]
+) -> bool:
+    """Whether a retune is owed though the answer is not stale: an import hides one, or the winner's source changed."""
+    stale = [other for other in rankings if other.source == "stale"]
+    if not stale or ranking.source == "imported":
+        return bool(stale)
+    for other in stale:
+        winner = other.entries[0]
+        comparable = (other.protocol, other.toolchain) == (ranking.protocol, ranking.toolchain)
+        if comparable and winner.time_us < ranking.entries[0].time_us:
+            kernel = catalogue(problem, device).find(winner.instance)
+            timed = {entry.instance.id for entry in ranking.entries}
+            if kernel is not None and kernel.id not in timed | failed and kernel.supports(problem):
+                return True
+    return False
+
+
+def _guesses(pool: Pool, problem: Problem, constraints: Constraints, failed: set[str], top: int) -> list[Alternative]:
+    scores, log_times = pool.scorer(problem)
+    guesses: list[Alternative] = []
+    for index in _best_first(scores):
+        candidate = pool.candidates[index]
+        if isinstance(candidate, Kernel):
+            if _runs(candidate, problem, constraints) and candidate.id not in failed:
+                guesses.append(Alternative(candidate.instance, time_of(log_times.item(index)), candidate))
+        elif candidate.admits(problem) and candidate.instance.id not in failed:
+            guesses.append(Alternative(candidate.instance, time_of(log_times.item(index))))
+        if guesses and len(guesses) >= top:
+            break
+    return guesses
+
+
+def _best_first(scores: physics.Floats) -> Iterator[int]:
+    # The best nearly always runs the problem, and finding it costs a fifth of a sort.
+    yield int(scores.argmin())
+    yield from scores.argsort(kind="stable")[1:].tolist()
+
+
+def _instance_json(instance: Instance) -> dict[str, Any]:
+    return {"id": instance.id, "name": instance.name, "library": instance.library, "traits": dict(instance.traits)}
+
+
+def _short(value: float) -> float:
+    """Without the digits that single precision made up."""
+    return float(f"{value:.6g}")
