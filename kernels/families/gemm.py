@@ -1,16 +1,14 @@
 """GEMM's instances and its reference."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, get_args
 
 from ..device import Device
 from ..dtypes import DTYPES
 from ..instance import Trait
-from ..kernel import Kernel
 from ..launch import Argument, Pointer, Step, ceil_div
 from ..ops.gemm import SCALE_BLOCK, Gemm, Scaling
-from ..targets import Target
 from .reference import Reference, patches
 from .tiled import Contraction, Tiled
 
@@ -97,18 +95,3 @@ class GemmReference(Reference):
         each = patches(problem.m, problem.columns)
         sizes = {**_sizes(problem), "batch": problem.batch, "patches": each}
         return [self.step("gemm_reference", problem, problem.batch * each, sizes)]
-
-
-def _has_kernels(spec: Gemm) -> bool:
-    a, b, c = spec.dtypes
-    scalings = {spec.scale_a, spec.scale_b}
-    if c == "int32":
-        known_output = a == "int8" and scalings == {"none"} and not spec.epilogue
-    else:
-        known_output = c in ("fp16", "bf16", "fp32")
-    return known_output and a == b and spec.b_format == "plain" and "block32" not in scalings and spec.fused.compilable
-
-
-def gemm_space(spec: Gemm, target: Target) -> Iterator[Kernel]:
-    if _has_kernels(spec):
-        yield from TiledGemm.space(spec, target)

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from math import gcd
 from typing import Any, ClassVar, Self
 
 from ..device import Device
@@ -10,17 +11,27 @@ from ..dtypes import DTYPES
 from ..epilogue import Epilogue
 from ..instance import Trait
 from ..kernel import Kernel, trait
-from ..launch import WORKSPACE, Argument, Pointer, Step, ceil_div
+from ..launch import WORKSPACE, Argument, Pointer, Step
 from ..targets import Target
-from .atoms import Atom, find_atoms
+from .atoms import find_atoms
+from .tiling import Atom, Tiling
 
 PIPELINES = {
     "direct": ("pipelines.hpp", "DirectPipeline"),
     "prefetch": ("pipelines.hpp", "PrefetchPipeline"),
     "async": ("async_pipeline.hpp", "AsyncPipeline"),
+    "interleaved": ("interleaved_pipeline.hpp", "InterleavedPipeline"),
 }
 
 MAX_WORKSPACE_BYTES = 1 << 30
+CHIPLETS = 8
+
+
+def _schedules(tiling: Tiling, target: Target) -> list[tuple[int, int]]:
+    """The values of split_k and chiplets to try. Large tiles may do as well from the cache that the chiplets share."""
+    if "chiplets" not in target.features:
+        return [(split_k, 1) for split_k in tiling.splits]
+    return [(split_k, CHIPLETS) for split_k in tiling.splits] + ([(1, 1)] if tiling.block_m >= 128 else [])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +70,10 @@ class Contraction(Kernel):
     def stage_bytes(self) -> int:
         return (self.block_m + self.block_n) * self.block_k * DTYPES[self.dtype].bytes
 
+    def reduce_rows(self, threads: int) -> int:
+        """Rows of a tile that one block of a second kernel sums: about 16 bytes of output a thread."""
+        return self.block_m if threads == 1 else gcd(self.block_m, 1 << (8 * threads // self.block_n).bit_length() - 1)
+
     @abstractmethod
     def tiles(self, problem: Any) -> int:
         """How many output tiles the problem has, at most."""
@@ -83,6 +98,7 @@ class Tiled(Contraction):
     pipeline: str = trait("{}")
     aligned: bool = trait("aligned")  # needs operands that can be read in whole, aligned chunks of 16 bytes
     band: int = trait("band{}", default=8)  # tile rows that are walked together
+    chiplets: int = trait("xcd{}", compiled=False, default=1)  # that each get a run of adjacent tiles
 
     @classmethod
     def space(cls, spec: Any, target: Target, **traits: Any) -> Iterator[Self]:
@@ -90,7 +106,7 @@ class Tiled(Contraction):
         size = DTYPES[spec.dtype].bytes
         for atom in find_atoms(target, spec.dtype).values():
             for tiling in atom.tilings:
-                for split_k in tiling.splits:
+                for split_k, chiplets in _schedules(tiling, target):
                     kernel = cls(
                         target=target,
                         spec=spec,
@@ -101,6 +117,7 @@ class Tiled(Contraction):
                         warps=tiling.warps_m * tiling.warps_n * atom.lanes // target.wave_size,
                         warps_m=tiling.warps_m,
                         split_k=split_k,
+                        chiplets=chiplets,
                         atom=atom.name,
                         pipeline=tiling.pipeline,
                         aligned=tiling.aligned,
@@ -125,11 +142,6 @@ class Tiled(Contraction):
         slab_bytes = self.warps_m * self.atom_type.m * self.block_n * 4
         return max(self.stages * self.stage_bytes, slab_bytes)
 
-    @property
-    def reduce_rows(self) -> int:
-        """Rows of a tile that one block of the second kernel sums: about 16 bytes of output a thread."""
-        return self.block_m if self.threads == 1 else min(self.block_m, ceil_div(8 * self.threads, self.block_n))
-
     def headers(self) -> Sequence[str]:
         return [self.atom_type.header, PIPELINES[self.pipeline][0], f"{self.entry}.hpp"]
 
@@ -144,7 +156,7 @@ class Tiled(Contraction):
             "threads": self.threads,
             "shared_bytes": self.shared_bytes,
             "split": self.split_k > 1,
-            "reduce_rows": self.reduce_rows,
+            "reduce_rows": self.reduce_rows(self.threads),
         }
 
     def workspace(self, problem: Any) -> int:
@@ -162,11 +174,13 @@ class Tiled(Contraction):
         arguments = {**self.arguments(problem), **self.epilogue_arguments()}
         if self.split_k > 1:
             arguments |= {"workspace": Pointer(WORKSPACE), "split_k": self.split_k}
+        if "chiplets" in self.target.features:
+            arguments["chiplets"] = self.chiplets
         tiles, overlap = self.tiles(problem), "wgmma" in self.target.features
         steps = [
             Step(self.entry, (tiles, self.split_k, 1), self.threads, arguments, self.shared_bytes, overlap=overlap)
         ]
         if self.split_k > 1:
-            grid = (tiles, ceil_div(self.block_m, self.reduce_rows), 1)
+            grid = (tiles, self.block_m // self.reduce_rows(self.threads), 1)
             steps.append(Step(f"{self.entry}_reduce", grid, self.threads, arguments, overlap=overlap))
         return steps

@@ -61,7 +61,7 @@ class Gemm(Problem):
             short["align"] = min(self.align & -self.align, 16)
             if short["align"] < min(DTYPES[self.dtype].bytes, 16):
                 raise FieldError("align", f"must be a multiple of the size of one {self.dtype}")
-        for name, dtype, (lines, length) in zip("abc", self.dtypes, self._stored, strict=True):
+        for name, dtype, (lines, length) in zip("abc", self.dtypes, self.stored, strict=True):
             ld, stride = self.__dict__["ld" + name], self.__dict__["stride_" + name]
             if ld is not None and ld < length and lines > 1:
                 raise FieldError("ld" + name, f"must be at least {length}")
@@ -97,7 +97,7 @@ class Gemm(Problem):
         return self.n // 2 if self.epilogue and self.fused.gated else self.n
 
     @property
-    def _stored(self) -> tuple[tuple[int, int], ...]:
+    def stored(self) -> tuple[tuple[int, int], ...]:
         """A, B and C as they lie in memory: how many lines, and how long."""
         a = (self.m, self.k) if self.layout[0] == "r" else (self.k, self.m)
         b = (self.k, self.n) if self.layout[1] == "r" else (self.n, self.k)
@@ -107,7 +107,7 @@ class Gemm(Problem):
     def strides(self) -> dict[str, int]:
         """Leading dimensions and batch strides, with the packed ones spelled out."""
         strides = {}
-        for name, (lines, length) in zip("abc", self._stored, strict=True):
+        for name, (lines, length) in zip("abc", self.stored, strict=True):
             ld, stride = self.__dict__["ld" + name], self.__dict__["stride_" + name]
             strides["ld" + name] = ld = length if ld is None else ld
             strides["stride_" + name] = lines * ld if stride is None else stride
@@ -169,9 +169,16 @@ class Gemm(Problem):
         return [type(self)(batch=batch, m=m, n=n * width, k=k, **compiled) for batch, m, n, k in shapes]
 
     def space(self, target: Target) -> Iterable[Kernel]:
-        from ..families.gemm import gemm_space
+        from ..families.gemm import TiledGemm
+        from ..families.gemm_hopper import hopper_space
 
-        return gemm_space(self, target)
+        a, b, c = self.dtypes
+        scalings = {self.scale_a, self.scale_b}
+        raw_sums = (a, c) == ("int8", "int32") and scalings == {"none"} and not self.epilogue
+        plain = a == b and self.b_format == "plain" and "block32" not in scalings and self.fused.compilable
+        if plain and (raw_sums or c in ("fp16", "bf16", "fp32")):
+            yield from hopper_space(self, target)
+            yield from TiledGemm.space(self, target)
 
     def reference(self, target: Target) -> Kernel:
         from ..families.gemm import GemmReference

@@ -64,9 +64,7 @@ template <class Traits, class Work> TP_DEVICE void reduce_parts(const Work& work
   Output output = work.output();
   Partials<sum_of<Traits, Output>, Traits::block_m, Traits::block_n, Output> partials(
       output, arguments.workspace, u64(block_id()) * arguments.split_k);
-  int first = block_id(1) * Traits::reduce_rows;
-  store_rows<Traits::block_n>(output, first, lesser<int>(first + Traits::reduce_rows, Traits::block_m), thread_id(), Traits::threads,
-                              [&]<int W>(int row, int column) { return partials.template sum<W>(row, column, arguments.split_k); });
+  partials.template reduce<Traits::reduce_rows, Traits::threads>(arguments.split_k);
 }
 
 }  // namespace tile

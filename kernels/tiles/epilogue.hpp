@@ -29,6 +29,7 @@ struct Position {
 template <class... List> struct Stages {
   static constexpr bool GATED = false;
   template <class C, class X> static TP_DEVICE void apply(const auto&, const Position&, X&, X&) {}
+  static TP_DEVICE void operands(const auto&, auto) {}
 };
 
 template <class First, class... Rest> struct Stages<First, Rest...> {
@@ -44,6 +45,12 @@ template <class First, class... Rest> struct Stages<First, Rest...> {
       if constexpr (GATED) first<C>(arguments, at.offset, at.column + at.gate_distance, partner);
     }
     Stages<Rest...>::template apply<C>(arguments, at, x, partner);
+  }
+
+  // visit(kind, address) for each operand in memory.
+  static TP_DEVICE void operands(const auto& arguments, auto visit) {
+    if constexpr (First::operand != Operand::none && First::operand != Operand::gate) visit(First::operand, First::address(arguments));
+    Stages<Rest...>::operands(arguments, visit);
   }
 
  private:

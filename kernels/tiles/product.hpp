@@ -15,7 +15,11 @@ template <class AtomType, int Rows, int Columns, int WavesM, int WavesN> struct 
   typename Atom::Accumulator sums[DOWN][ACROSS];
   int lane, first_row, first_column;
 
-  TP_DEVICE Product(u32 thread = thread_id()) : sums{}, lane(thread % Atom::LANES) {
+  // For atoms that can overwrite their sums on the first multiply.
+  struct Uncleared {};
+
+  TP_DEVICE Product(u32 thread = thread_id()) : Product(Uncleared{}, thread) { clear(); }
+  TP_DEVICE Product(Uncleared, u32 thread = thread_id()) : lane(thread % Atom::LANES) {
     u32 wave = uniform(thread / Atom::LANES);
     first_row = wave / WavesN % WavesM * Atom::M;
     first_column = wave % WavesN * (ACROSS * Atom::N);
@@ -29,6 +33,10 @@ template <class AtomType, int Rows, int Columns, int WavesM, int WavesN> struct 
     TP_UNROLL for (int down = 0; down < DOWN; ++down)
       TP_UNROLL for (int across = 0; across < ACROSS; ++across)
         TP_UNROLL for (int i = 0; i < Atom::VALUES; ++i) visit(down, across, i);
+  }
+
+  TP_DEVICE void clear() {
+    each([&](int down, int across, int i) { sums[down][across][i] = 0; });
   }
 
   // Starts sums += a b over one atom's depth. `options` go to the atom.

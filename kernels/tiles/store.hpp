@@ -5,13 +5,18 @@
 
 namespace tile {
 
-// Stores rows [first, end) of a tile that is Columns wide. read.operator()<W>(row, column) gives W adjacent sums.
-template <int Columns, class Output>
-TP_DEVICE void store_rows(const Output& output, int first, int end, u32 thread, u32 threads, auto read) {
+// Stores Rows rows, from `first`, of a tile that is Columns wide. read.operator()<W>(row, column) gives W adjacent sums.
+template <int Columns, u32 Rows, u32 Threads, class Output>
+TP_DEVICE void store_rows(const Output& output, int first, u32 thread, auto read) {
   constexpr u32 WIDTH = Output::GATED ? Columns / 2 : Columns;
   auto sweep = [&]<int W>() {
-    for (u32 index = first * (WIDTH / W) + thread; index < end * (WIDTH / W); index += threads) {
-      int row = index / (WIDTH / W), column = index % (WIDTH / W) * W;
+    constexpr u32 PER_ROW = WIDTH / W, COUNT = Rows * PER_ROW;
+    _Pragma("unroll 4") for (u32 base = 0; base < COUNT; base += Threads) {
+      if (COUNT % Threads != 0 && base + thread >= COUNT) break;
+      // Where the two parts cannot carry into each other, the thread's is hoisted out of the loop.
+      constexpr bool APART = Threads % PER_ROW == 0 || PER_ROW % Threads == 0;
+      int row = first + (APART ? base / PER_ROW + thread / PER_ROW : (base + thread) / PER_ROW);
+      int column = (APART ? base % PER_ROW + thread % PER_ROW : (base + thread) % PER_ROW) * W;
       if (!output.has(row, column)) continue;
       auto sums = read.template operator()<W>(row, column), partners = sums;
       if constexpr (Output::GATED) partners = read.template operator()<W>(row, column + WIDTH);
@@ -44,8 +49,9 @@ TP_DEVICE void store_product(const Product& product, const auto& sums, const Out
     if (down > 0) barrier();
     spill_slab(product, sums, down, slab, down * ROWS);
     barrier();
-    store_rows<Product::COLUMNS>(output, down * ROWS, (down + 1) * ROWS, thread_id(), Product::THREADS,
-                                 [&]<int W>(int row, int column) { return slab.template read<W>(row - down * ROWS, column); });
+    store_rows<Product::COLUMNS, ROWS, Product::THREADS>(output, down * ROWS, thread_id(), [&]<int W>(int row, int column) {
+      return slab.template read<W>(row - down * ROWS, column);
+    });
   }
 }
 
@@ -66,14 +72,17 @@ template <class Value, int Rows, int Columns, class Final> struct Partials {
     *reinterpret_cast<Vector<Value, W>*>(values + row * Columns + column) = sums;
   }
 
-  // This slot and the next, always in the same order, which makes the result repeatable.
-  template <int W> TP_DEVICE Vector<Value, W> sum(int row, int column, int parts) const {
-    Vector<Value, W> total{};
-    _Pragma("unroll 4") for (int part = 0; part < parts; ++part) {
-      auto sums = *reinterpret_cast<const Vector<Value, W>*>(values + (part * Rows + row) * Columns + column);
-      TP_UNROLL for (int i = 0; i < W; ++i) total[i] += sums[i];
-    }
-    return total;
+  // Finishes this block's Share rows from `parts` adjacent slots. They add up in order, so the result is repeatable.
+  template <int Share, int Threads> TP_DEVICE void reduce(int parts) const {
+    static_assert(Rows % Share == 0);
+    store_rows<Columns, Share, Threads>(final, block_id(1) * Share, thread_id(), [&]<int W>(int row, int column) {
+      Vector<Value, W> total{};
+      _Pragma("unroll 4") for (int part = 0; part < parts; ++part) {
+        auto sums = *reinterpret_cast<const Vector<Value, W>*>(values + (part * Rows + row) * Columns + column);
+        TP_UNROLL for (int i = 0; i < W; ++i) total[i] += sums[i];
+      }
+      return total;
+    });
   }
 };
 

@@ -1,0 +1,148 @@
+"""GEMM's Hopper instances."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple
+
+from ..device import Device
+from ..dtypes import DTYPES
+from ..kernel import trait
+from ..launch import WORKSPACE, Argument, Pointer, Step, ceil_div, round_up
+from ..ops.gemm import Gemm
+from ..targets import KIB, Target
+from .gemm import GemmContraction
+from .hopper import Hopper, matrix_map
+from .tiled import MAX_WORKSPACE_BYTES
+from .wgmma import WGMMA_DTYPES
+
+
+class _Stored(NamedTuple):
+    """A or B as it lies in memory."""
+
+    name: str
+    length: int
+    lines: int
+    batches: int
+    ld: int
+    stride: int
+    addressable: bool  # by TMA
+    copy_ld: int
+
+    @property
+    def copy_elements(self) -> int:
+        return 0 if self.addressable else self.batches * self.lines * self.copy_ld
+
+
+@dataclass(frozen=True, kw_only=True)
+class HopperGemm(GemmContraction, Hopper):
+    entry: ClassVar[str] = "gemm_hopper"
+
+    split_k: int = trait("k{}", default=1)
+    prefetch: int = trait("pf{}", compiled=False, default=0)  # steps of B sent to L2 while the previous kernel ends
+    realign: bool = trait("realign", default=False)  # first copies an unaligned A or B into the workspace
+
+    @property
+    def k_major(self) -> tuple[bool, bool]:
+        return self.spec.layout[0] == "r", self.spec.layout[1] == "c"
+
+    def legal(self) -> bool:
+        return super().legal() and not (self.realign and self.scheduler == "streamk")
+
+    def _stored(self, problem: Gemm) -> Iterator[_Stored]:
+        size, strides = DTYPES[self.dtype].bytes, problem.strides
+        for name, (lines, length) in zip("ab", problem.stored, strict=False):
+            ld, stride = strides[f"ld{name}"], strides[f"stride_{name}"]
+            batches = problem.batch if stride else 1
+            offsets = (ld if lines > 1 else 0) | (stride if batches > 1 else 0)
+            addressable = (offsets * size | problem.align) % 16 == 0
+            yield _Stored(name, length, lines, batches, ld, stride, addressable, round_up(length, 128 // size))
+
+    def tiles(self, problem: Gemm) -> int:
+        down = ceil_div(problem.m, self.block_m * self.cluster_m)
+        return problem.batch * down * ceil_div(problem.columns, self.columns * self.cluster_n)
+
+    def workspace(self, problem: Gemm) -> int:
+        if self.realign:
+            return sum(operand.copy_elements for operand in self._stored(problem)) * DTYPES[self.dtype].bytes
+        return super().workspace(problem)
+
+    def limit(self, problem: Gemm) -> str | None:
+        addressable = all(operand.addressable for operand in self._stored(problem))
+        if not addressable and not self.realign:
+            return "TMA needs the pointers and strides of A and B to be multiples of 16 bytes"
+        if addressable and self.realign:
+            return "A and B are aligned already"
+        if self.workspace(problem) > MAX_WORKSPACE_BYTES:
+            return "the aligned copies would take over 1 GiB of workspace"
+        if self.fused.gated and not self.k_major[1] and problem.columns * DTYPES[self.dtype].bytes % 16:
+            return "TMA needs the second half of B to start at a multiple of 16 bytes"
+        if self.store == "async":
+            counts = problem.columns | problem.strides["ldc"] | problem.strides["stride_c"]
+            if (counts * DTYPES[self.out_dtype].bytes | problem.align) % 16:
+                return "TMA needs the pointer, width and strides of C to be multiples of 16 bytes"
+        return super().limit(problem)
+
+    def arguments(self, problem: Gemm) -> Mapping[str, Argument]:
+        arguments = {**super().arguments(problem), "tiles": self.tiles(problem), "band": self.band}
+        arguments["prefetch"] = self.prefetch
+        offset_bytes = 0
+        for index, operand in enumerate(self._stored(problem)):
+            pointer, ld, stride = Pointer(operand.name), operand.ld, operand.stride
+            if self.realign and not operand.addressable:
+                pointer, ld, stride = Pointer(WORKSPACE, offset_bytes), operand.copy_ld, operand.lines * operand.copy_ld
+                offset_bytes += operand.copy_elements * DTYPES[self.dtype].bytes
+            shape = (operand.length, operand.lines, operand.batches)
+            arguments[f"{operand.name}_map"] = self.operand_map(index, pointer, shape, ld, stride)
+        if self.store == "async":
+            ld, stride = problem.strides["ldc"], problem.strides["stride_c"]
+            shape = (problem.columns, problem.m, problem.batch)
+            arguments["c_map"] = matrix_map(Pointer("c"), self.out_dtype, shape, ld, stride, (self.strip, 16))
+        return arguments
+
+    def steps(self, problem: Gemm, device: Device) -> Sequence[Step]:
+        if not self.realign:
+            return super().steps(problem, device)
+        width = 16 // DTYPES[self.dtype].bytes
+        arguments: dict[str, Argument] = {"workspace": Pointer(WORKSPACE), **problem.strides}
+        for operand in self._stored(problem):
+            arguments |= {
+                operand.name: Pointer(operand.name),
+                f"{operand.name}_length": operand.length,
+                f"{operand.name}_lines": operand.lines,
+                f"{operand.name}_per_line": operand.copy_ld // width,
+                f"{operand.name}_chunks": operand.copy_elements // width,
+            }
+        grid = (max(1, ceil_div(self.workspace(problem) // 16, 256)), 1, 1)
+        return [Step("gemm_realign", grid, 256, arguments, overlap=True), *super().steps(problem, device)]
+
+
+def configure(
+    spec: Gemm, target: Target, m: int, n: int, depth: int, groups: int, kib: int, **traits: Any
+) -> HopperGemm:
+    """An instance with `depth` bytes a step and as many stages as fit in `kib` of shared memory."""
+    kernel = HopperGemm(
+        target=target,
+        spec=spec,
+        block_m=m,
+        block_n=n,
+        block_k=depth // DTYPES[spec.dtype].bytes,
+        stages=min(kib * KIB // ((m + n) * depth), 24),
+        warps=4 * groups,
+        **{"scheduler": "single", "store": "block", **traits},
+    )
+    while kernel.stages > 2 and kernel.shared_bytes > target.shared_bytes:
+        kernel = replace(kernel, stages=kernel.stages - 1)
+    return kernel
+
+
+def hopper_space(spec: Gemm, target: Target) -> Iterator[HopperGemm]:
+    if "wgmma" not in target.features or spec.dtype not in WGMMA_DTYPES:
+        return
+    rows: list[tuple[tuple[int, int, int, int, int], dict[str, Any]]] = [
+        ((16, 64, 256, 1, 200), {"swap": True, "split_k": 2}),
+        ((128, 256, 128, 2, 200), {"scheduler": "persistent", "store": "async", "cluster_m": 2}),
+    ]
+    for shape, traits in rows:
+        kernel = configure(spec, target, *shape, **traits)
+        if kernel.legal():
+            yield kernel

@@ -1,0 +1,235 @@
+"""The warp-specialised contraction of hopper/contraction.hpp: TMA, wgmma, clusters and persistent blocks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import gcd
+from typing import Any, ClassVar
+
+from ..device import Device
+from ..dtypes import DTYPES
+from ..instance import Trait
+from ..kernel import trait
+from ..launch import WORKSPACE, Argument, Pointer, Step, TensorMap, ceil_div, round_up
+from .tiled import Contraction
+from .wgmma import wgmma_source, wgmma_widths
+
+SCHEDULERS = {"single": "SingleTile", "persistent": "Persistent", "pingpong": "Persistent", "streamk": "StreamK"}
+STORES = {"block": "BlockStore", "warp": "WarpStore", "async": "AsyncStore"}
+
+# Workspace is sized before the device is known. No Hopper part has more multiprocessors.
+MAX_UNITS = 144
+_RING_BYTES = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hopper(Contraction):
+    """`warps` counts the consumers' warps. `split_k` blocks share a tile's K inside a cluster."""
+
+    family: ClassVar[str] = "hopper"
+
+    # Compiled in here, unlike in the tiled family: the loads from the cluster's blocks are unrolled.
+    split_k: int = trait("k{}", default=1)
+    scheduler: str = trait("{}")
+    store: str = trait("{}")
+    swap: bool = trait("swap", default=False)  # computes the transpose, so that M may be any multiple of 8
+    cluster_m: int = trait("cm{}", default=1)  # blocks down M that share each load of B
+    cluster_n: int = trait("cn{}", default=1)  # blocks along N that share each load of A
+    band: int = trait("band{}", compiled=False, default=8)
+    serial: bool = trait("serial", compiled=False, default=False)  # starts only after the previous kernel has ended
+
+    @property
+    def k_major(self) -> tuple[bool, bool]:
+        """Whether the lines of A and of B run along K."""
+        return True, True
+
+    @property
+    def by_block(self) -> bool:
+        return False
+
+    @property
+    def consumers(self) -> int:
+        return self.warps // 4
+
+    @property
+    def cluster(self) -> int:
+        return self.split_k * self.cluster_m * self.cluster_n
+
+    @property
+    def promote(self) -> bool:
+        return self.dtype == "fp8"
+
+    @property
+    def _sides(self) -> tuple[int, int]:
+        """Rows of wgmma's left and right operands in shared memory."""
+        return (self.block_n, self.block_m) if self.swap else (self.block_m, self.block_n)
+
+    @property
+    def _team(self) -> int:
+        """Warpgroups that share a tile."""
+        return 1 if self.scheduler == "pingpong" else self.consumers
+
+    @property
+    def _left_rows(self) -> int:
+        return round_up(self._sides[0], 64 * self._team)
+
+    @property
+    def atom_n(self) -> int:
+        right = self._sides[1]
+        if self.by_block and not self.swap:
+            return gcd(right, 128)
+        # A promoted run needs registers of its own.
+        return right // 2 if self.promote and right > 192 else right
+
+    @property
+    def _sum_registers(self) -> int:
+        return self._left_rows * self._sides[1] // (128 * self._team) + (self.atom_n // 2 if self.promote else 0)
+
+    @property
+    def registers(self) -> int:
+        """What consumers raise their registers to, taking the producer's; 0 where they have enough as launched."""
+        if self.consumers == 1 or self._sum_registers <= (112 if self.consumers == 2 else 64):
+            return 0
+        return 232 if self.consumers == 2 else 160
+
+    @property
+    def threads(self) -> int:
+        # Only a whole warpgroup can give up its registers.
+        return 128 * self.consumers + (128 if self.registers else 32)
+
+    @property
+    def strip(self) -> int:
+        """Output columns that a warp stores at a time."""
+        if self.store == "async":
+            return gcd(self.columns, 128 // DTYPES[self.out_dtype].bytes)
+        return gcd(self.columns, 32 if self.fused.gated else 64)
+
+    @property
+    def _pipeline_bytes(self) -> int:
+        sums = self.block_m * self.block_n * 4 if self.store == "block" else 0
+        return max(self.stages * self.stage_bytes, sums)
+
+    @property
+    def buffer_bytes(self) -> int:
+        """Each consumer warp's room for regrouping. Asynchronous stores take what is left, up to all their strips."""
+        if self.store == "block":
+            return 0
+        if self.store == "warp":
+            return 16 * self.strip * (8 if self.fused.gated else 4)
+        strip_bytes = 16 * self.strip * DTYPES[self.out_dtype].bytes
+        room = (self.target.shared_bytes - self._pipeline_bytes - self.stages * _RING_BYTES) // self.warps
+        strips = self.columns // self.strip * self._left_rows // (64 * self._team)
+        return strip_bytes * max(1, min(strips, room // strip_bytes))
+
+    @property
+    def _barriers_offset(self) -> int:
+        # wgmma reads a short left tile as if it were whole, which must stay inside the allocation.
+        past_end = (self._left_rows - self._sides[0]) * 128 - (0 if self.swap else self.block_n * 128)
+        return max(self._pipeline_bytes + self.warps * self.buffer_bytes, self.stages * self.stage_bytes + past_end)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._barriers_offset + self.stages * _RING_BYTES
+
+    def panel(self, operand: int) -> int:
+        """Elements along a line of A (0) or B (1) that one TMA box holds."""
+        length = self.block_k if self.k_major[operand] else (self.block_m, self.block_n)[operand]
+        return gcd(length, 128 // DTYPES[self.dtype].bytes)
+
+    def box_lines(self, operand: int) -> int:
+        sharers = (self.cluster_n, self.cluster_m)[operand]
+        if not self.k_major[operand]:
+            return self.block_k // sharers
+        halves = 2 if operand == 1 and self.fused.gated else 1
+        return (self.block_m, self.block_n)[operand] // max(sharers, halves)
+
+    def legal(self) -> bool:
+        size = DTYPES[self.dtype].bytes
+        left, right = self._sides
+        whole_left = left == self._left_rows
+        rules = (
+            self.atom_n in wgmma_widths(self.dtype) and right % self.atom_n == 0,
+            all(self.k_major) or size == 2,
+            whole_left or (self.k_major[self.swap] and self.store == "block"),
+            all(self.panel(i) * size >= 32 and self.box_lines(i) % 8 == 0 and self.box_lines(i) <= 256 for i in (0, 1)),
+            all(rows * self.block_k * size % 1024 == 0 for rows in self._sides),
+            not self.fused.gated or self.columns % (self.box_lines(1) if self.k_major[1] else self.panel(1)) == 0,
+            (self.store == "block") == (self.scheduler == "single"),
+            self.store == "block" or (not self.swap and self.split_k == 1),
+            self.store == "block" or self.strip >= (16 if self.store == "async" else 8),
+            self.split_k == 1 or self.cluster == self.split_k,
+            self.scheduler != "pingpong" or self.consumers == 2,
+            not self.promote or self.block_k % 128 == 0,
+            not self.by_block or (self.promote and self.block_k == 128 and not self.fused.gated),
+            not (self.by_block and self.swap) or self.block_n % 64 == 0 or 64 % self.block_n == 0,
+            self._sum_registers <= (128 if self.consumers == 3 else 200),
+            self.stages >= 2 and self.shared_bytes <= self.target.shared_bytes,
+        )
+        return all(rules)
+
+    def headers(self) -> Sequence[str]:
+        return [f"{self.entry}.hpp"]
+
+    def preamble(self) -> str:
+        return f"{wgmma_source(self.dtype, self.atom_n)}\n{self.fused.source()}"
+
+    def members(self) -> Mapping[str, Trait]:
+        return {
+            **super().members(),
+            "Atom": f"Wgmma<{DTYPES[self.dtype].cpp}, {self.atom_n}>",
+            "Scheduler": SCHEDULERS[self.scheduler],
+            "Store": f"{STORES[self.store]}<Traits>",
+            "a_k_major": self.k_major[0],
+            "b_k_major": self.k_major[1],
+            "consumers": self.consumers,
+            "pingpong": self.scheduler == "pingpong",
+            "promote": self.promote,
+            "registers": self.registers,
+            "cluster": self.cluster,
+            "strip": self.strip,
+            "buffer_bytes": self.buffer_bytes,
+            "buffers_offset": self._pipeline_bytes,
+            "barriers_offset": self._barriers_offset,
+            "reduce_rows": self.reduce_rows(128),
+        }
+
+    def operand_map(
+        self, operand: int, pointer: Pointer, shape: tuple[int, int, int], ld: int, stride: int
+    ) -> TensorMap:
+        """The map that TmaView expects, of `shape` (length of a line, lines, batches)."""
+        return matrix_map(pointer, self.dtype, shape, ld, stride, (self.panel(operand), self.box_lines(operand)))
+
+    def workspace(self, problem: Any) -> int:
+        return 2 * MAX_UNITS * self.block_m * self.block_n * 4 if self.scheduler == "streamk" else 0
+
+    def limit(self, problem: Any) -> str | None:
+        _, m, n, k = problem.extents
+        if max(m, n, k) >= (1 << 31) - 1024 or self.tiles(problem) * self.cluster >= 1 << 31:
+            return "TMA takes sizes under 2^31"
+        if self.scheduler == "streamk" and MAX_UNITS * ceil_div(k, self.block_k) >= 1 << 32:
+            return "stream-K counts its steps in 32 bits"
+        return None
+
+    def steps(self, problem: Any, device: Device) -> Sequence[Step]:
+        """`tiles` counts groups of cluster_m x cluster_n tiles."""
+        tiles = self.tiles(problem)
+        room = max(1, min(device.units, MAX_UNITS) // self.cluster)
+        workers = tiles if self.scheduler == "single" else room if self.scheduler == "streamk" else min(room, tiles)
+        arguments: dict[str, Argument] = {**self.arguments(problem), **self.epilogue_arguments(), "workers": workers}
+        if self.scheduler == "streamk":
+            arguments["workspace"] = Pointer(WORKSPACE)
+        grid = (workers * self.cluster, 1, 1)
+        steps = [Step(self.entry, grid, self.threads, arguments, self.shared_bytes, self.cluster, not self.serial)]
+        if self.scheduler == "streamk":
+            grid = (max(1, tiles % workers) * self.cluster, self.block_m // self.reduce_rows(128), 1)
+            steps.append(Step(f"{self.entry}_reduce", grid, 128, arguments, overlap=True))
+        return steps
+
+
+def matrix_map(
+    pointer: Pointer, dtype: str, shape: tuple[int, int, int], ld: int, stride: int, box: tuple[int, int]
+) -> TensorMap:
+    """Batches of lines, in boxes laid out as a SharedTile's panel."""
+    size = DTYPES[dtype].bytes
+    # The stride of an axis with one entry is never used, but must be a multiple of 16 all the same.
+    strides = (round_up(ld * size, 16), round_up(max(stride, 1) * size, 16))
+    return TensorMap(pointer, size, shape, strides, (*box, 1), box[0] * size)

@@ -1,0 +1,75 @@
+// GEMM on Hopper.
+#pragma once
+#include "gemm_tile.hpp"
+#include "hopper/contraction.hpp"
+#include "load.hpp"
+
+namespace tile {
+
+template <class Traits, class Arguments> struct TmaGemmTile : GemmTile<Traits, Arguments> {
+  using Base = GemmTile<Traits, Arguments>;
+  using Base::g, Base::batch, Base::row, Base::column;
+
+  // A stride of zero shares one matrix among the batches, and its map has that one only.
+  TP_DEVICE auto a() const { return TmaView<Traits::cluster_n>{g.a_map, g.stride_a ? int(batch) : 0, int(row)}; }
+  TP_DEVICE auto b() const {
+    return TmaView<Traits::cluster_m, Base::GATED>{g.b_map, g.stride_b ? int(batch) : 0, int(column), int(this->columns())};
+  }
+  TP_DEVICE void load(const auto& tile_a, const auto& tile_b, int k, Mbarrier full) const {
+    b().load(tile_b, k, full), a().load(tile_a, k, full);
+  }
+  TP_DEVICE void store_box(const void* strip, int down, int across) const {
+    tile::store_box(strip, g.c_map, int(column) + across, int(row) + down, batch);
+  }
+};
+
+template <class Traits, class Arguments> struct GemmPlan {
+  const Arguments& g;
+
+  TP_DEVICE u32 tiles() const { return g.tiles; }
+
+  TP_DEVICE TmaGemmTile<Traits, Arguments> work(u32 tile) const {
+    Place place = banded_order(tile, ceil_div<u32>(g.tiles_m, Traits::cluster_m), ceil_div<u32>(g.tiles_n, Traits::cluster_n), g.band);
+    u32 down = place.down * Traits::cluster_m + block_id() % Traits::cluster_m;
+    u32 across = place.across * Traits::cluster_n + block_id() % Traits::cluster_n;
+    return {{g, place.batch, down * Traits::block_m, across * (Traits::block_n / (Traits::Fused::GATED ? 2 : 1))}};
+  }
+
+  TP_DEVICE void warm_up() const {
+    prefetch_map(g.b_map), prefetch_map(g.a_map);
+    if constexpr (same<typename Traits::Scheduler, SingleTile>) {
+      SingleTile::each<Traits>(*this, g, [&](const Job& job) {
+        for (u32 step = 0; step < lesser<u32>(g.prefetch, job.slice.count); ++step)
+          work(job.tile).b().template prefetch<typename TmaStage<Traits>::B>((job.slice.first + step) * Traits::block_k);
+      });
+    }
+  }
+};
+
+template <class Traits, class Arguments> TP_DEVICE void gemm_hopper(const Arguments& arguments, char* shared) {
+  contract_by_tma<Traits>(GemmPlan<Traits, Arguments>{arguments}, arguments, shared);
+}
+
+template <class Traits, class Arguments> TP_DEVICE void gemm_hopper_reduce(const Arguments& arguments, char*) {
+  reduce_streamed<Traits>(GemmPlan<Traits, Arguments>{arguments}, arguments);
+}
+
+// Copies operands that TMA cannot address into the workspace, with aligned lines: one chunk a thread, A's first.
+template <class Traits> TP_DEVICE void gemm_realign(const auto& g, char*) {
+  using T = typename Traits::T;
+  constexpr u32 WIDTH = 16 / sizeof(T);
+  u32 chunk = block_id() * 256 + thread_id();
+  await_previous_kernel();
+  admit_next_kernel();
+  if (chunk >= g.a_chunks + g.b_chunks) return;
+
+  bool of_a = chunk < g.a_chunks;
+  u32 index = of_a ? chunk : chunk - g.a_chunks, per_line = of_a ? g.a_per_line : g.b_per_line, lines = of_a ? g.a_lines : g.b_lines;
+  u32 line = index / per_line, along = index % per_line * WIDTH;
+  const T* from = static_cast<const T*>(of_a ? g.a : g.b) + line / lines * (of_a ? g.stride_a : g.stride_b) + line % lines * (of_a ? g.lda : g.ldb);
+  Fetched<T, false> fetched;
+  fetched.fetch({from + along, clamp_count((of_a ? g.a_length : g.b_length) - along)});
+  static_cast<Chunk<T>*>(g.workspace)[chunk] = fetched.value();
+}
+
+}  // namespace tile

@@ -1,0 +1,93 @@
+// Hopper's barriers, clusters and register hand-over.
+#pragma once
+#include "atoms/ptx.hpp"
+
+namespace tile {
+
+// A barrier in shared memory that counts arrivals and bytes.
+struct Mbarrier {
+  u32 address;
+
+  TP_DEVICE void init(u32 arrivals) const { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(address), "r"(arrivals) : "memory"); }
+  TP_DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(address) : "memory"); }
+  // At its twin in block `rank` of the cluster.
+  TP_DEVICE void arrive_at(u32 rank) const {
+    asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
+                 :: "r"(address), "r"(rank) : "memory");
+  }
+  TP_DEVICE void arrive_expecting(u32 bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(address), "r"(bytes) : "memory");
+  }
+  // Until the phase with this parity is over. A new barrier counts as having finished one of parity 1.
+  TP_DEVICE void wait(u32 parity) const {
+    asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }"
+                 :: "r"(address), "r"(parity) : "memory");
+  }
+};
+
+// Between initialising barriers and the block or cluster barrier that precedes their use.
+TP_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// Barriers 1 to 15 among some of a block's warps.
+TP_DEVICE void named_barrier(u32 id, u32 threads) { asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(threads) : "memory"); }
+TP_DEVICE void named_arrive(u32 id, u32 threads) { asm volatile("bar.arrive %0, %1;" :: "r"(id), "r"(threads) : "memory"); }
+
+// Among the threads of a cluster that have not exited. Only an `Ordered` arrival publishes earlier writes.
+template <bool Ordered> TP_DEVICE void cluster_arrive() {
+  if constexpr (Ordered) asm volatile("barrier.cluster.arrive;" ::: "memory");
+  else asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+TP_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// The same place in the shared memory of block `rank`.
+TP_DEVICE char* in_block(char* address, u32 rank) {
+  u64 remote;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(address), "r"(rank));
+  return reinterpret_cast<char*>(remote);
+}
+
+// True in one lane of a converged warp. The compiler then knows that the branch needs only uniform registers.
+TP_DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+template <int Registers> TP_DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(Registers)); }
+template <int Registers> TP_DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(Registers)); }
+
+// A ring of stages between one producer and its consumers. Each side keeps its own copy, and so its own position.
+template <u32 Stages> struct Ring {
+  static constexpr int BYTES = 16 * Stages;
+  u32 barriers, index = 0, parity = 0;
+
+  TP_DEVICE explicit Ring(char* shared) : barriers(shared_address(shared)) {}
+  TP_DEVICE Mbarrier full(u32 stage) const { return {barriers + 16 * stage}; }
+  TP_DEVICE Mbarrier empty(u32 stage) const { return {barriers + 16 * stage + 8}; }
+
+  // By threads 0 to Stages - 1 at least. `releases` arrivals free a stage.
+  TP_DEVICE void init(u32 thread, u32 releases) const {
+    if (thread < Stages) full(thread).init(1), empty(thread).init(releases), publish_barriers();
+  }
+
+  // The producer waits for the stage to be free, and gets the barrier that its copies report to.
+  TP_DEVICE Mbarrier acquire(u32 bytes) const {
+    empty(index).wait(parity ^ 1);
+    full(index).arrive_expecting(bytes);
+    return full(index);
+  }
+  TP_DEVICE void await_full() const { full(index).wait(parity); }
+
+  // Each consumer warp tells each of the Producers blocks that write into its stage.
+  template <u32 Producers = 1> TP_DEVICE void release(u32 stage) const {
+    u32 lane = thread_id() % 32;
+    if (lane < Producers) Producers == 1 ? empty(stage).arrive() : empty(stage).arrive_at(lane);
+  }
+
+  TP_DEVICE void advance() {
+    if (++index == Stages) index = 0, parity ^= 1;
+  }
+  TP_DEVICE void skip(u32 steps) { parity ^= (index + steps) / Stages & 1, index = (index + steps) % Stages; }
+};
+
+}  // namespace tile
