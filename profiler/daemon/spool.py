@@ -1,0 +1,152 @@
+"""A job's results on their way to the service, kept in a file until it has acknowledged them all.
+
+The file is a journal of JSON lines: the lease, results, marks that close a batch, and how the job ended. The service
+skips a batch number that it has stored, so after a restart the whole journal is simply sent again.
+"""
+
+import fcntl
+import os
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO
+
+from pydantic import ValidationError
+
+from ...client.backend import Backend
+from ...dispatcher.records import Detail, Ending, Lease, Record, Result
+from ...dispatcher.refusals import Unavailable
+from ...kernels.errors import TilepickError
+from ...kernels.measurement import Measurement
+
+HEADER = b"tilepick spool 1\n"
+BATCH_RESULTS = 500  # keeps a report far below the service's limit on a body
+
+
+class _Entry(Record):
+    lease: Lease | None = None
+    results: list[Result] = []  # noqa: RUF012
+    closes_batch: bool = False
+    ending: Ending | None = None
+    reason: Detail = ""
+
+
+class Spool:
+    """Holds one job at a time. One thread may add while another delivers. With no path it is temporary."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self._file = tempfile.TemporaryFile("a+b") if path is None else _open_alone(path)  # noqa: SIM115
+        self._lock = threading.Lock()
+        self._forget()
+        try:
+            self._recover(path)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._file.close()
+
+    def begin(self, lease: Lease) -> None:
+        assert self.lease is None, "the last job must be delivered first"
+        with self._lock:
+            self._write(_Entry(lease=lease))
+
+    def add(self, measurements: Sequence[Measurement]) -> None:
+        """Results added in one call are stored by the service together, or not at all."""
+        entry = _Entry(results=[Result.of(measurement) for measurement in measurements])
+        with self._lock:
+            self._write(entry)
+            if len(self._open) >= BATCH_RESULTS:
+                self._write(_Entry(closes_batch=True))
+
+    def end(self, ending: Ending, reason: str = "") -> None:
+        with self._lock:
+            self._write(_Entry(ending=ending, reason=reason))
+
+    def send_results(self, service: Backend) -> bool:
+        """Report what has come so far, and say whether there was anything."""
+        assert self.lease is not None
+        with self._lock:
+            if self._open and not self._batches:
+                self._write(_Entry(closes_batch=True))
+            waiting = bool(self._batches)
+        while self._batches:
+            sequence, results = self._batches[0]
+            try:
+                service.report(self.lease, sequence, [result.plain() for result in results])
+            except Unavailable:
+                os.fsync(self._file.fileno())  # from now on this is the only copy, perhaps for long
+                raise
+            self._batches.popleft()
+        return waiting
+
+    def deliver(self, service: Backend) -> None:
+        """Send the rest of a job that has ended, and empty the spool."""
+        assert self.lease is not None and self.ending is not None
+        while self.send_results(service):
+            pass
+        service.finish(self.lease, *self.ending)
+        self.clear()
+
+    def clear(self) -> None:
+        with self._lock:
+            self._file.truncate(len(HEADER))
+            self._forget()
+
+    def _forget(self) -> None:
+        self.lease: Lease | None = None
+        self.ending: tuple[Ending, str] | None = None
+        self._open: list[Result] = []
+        self._batches: deque[tuple[int, list[Result]]] = deque()
+        self._closed = 0
+
+    def _write(self, entry: _Entry) -> None:
+        self._file.write(entry.model_dump_json(exclude_defaults=True).encode() + b"\n")
+        self._file.flush()
+        self._apply(entry)
+
+    def _apply(self, entry: _Entry) -> None:
+        self.lease = entry.lease or self.lease
+        self._open += entry.results
+        if entry.closes_batch:
+            self._batches.append((self._closed, self._open))
+            self._closed += 1
+            self._open = []
+        if entry.ending:
+            self.ending = (entry.ending, entry.reason)
+
+    def _recover(self, path: Path | None) -> None:
+        self._file.seek(0)
+        header = self._file.readline()
+        if header != HEADER:
+            if not HEADER.startswith(header):
+                raise TilepickError(f"{path} is not a spool that this release reads; run the release that wrote it")
+            self._file.truncate(0)
+            self._file.write(HEADER)
+            self._file.flush()
+            return
+        whole = len(HEADER)
+        for line in self._file:
+            if not line.endswith(b"\n"):
+                break  # the writer was killed in the middle of it
+            try:
+                self._apply(_Entry.model_validate_json(line))
+            except ValidationError:
+                break  # a power cut leaves rubbish after the last good line
+            whole += len(line)
+        self._file.truncate(whole)
+
+
+def _open_alone(path: Path) -> IO[bytes]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Private, since whoever reads the lease can report on its job.
+    file = open(path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise TilepickError(f"another daemon already works on this device for this service: it holds {path}") from None
+    return file

@@ -1,0 +1,224 @@
+"""One device's loop: lease a job, tune it, report. The service sends only problems and timings, never code."""
+
+import logging
+import random
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from time import monotonic
+from typing import Protocol
+
+from pydantic import ValidationError
+
+from ...client.backend import Backend
+from ...dispatcher.records import Ending, Job, Lease, Worker, WorkerState
+from ...dispatcher.refusals import LeaseLost, NotFound, Unavailable
+from ...dispatcher.snapshot import Snapshot
+from ...dispatcher.storage import load_snapshot
+from ...kernels.errors import TilepickError
+from ...kernels.measurement import Measurement
+from ...kernels.problem import Problem
+from ..errors import DeviceBusy, NodeFault, Stopped
+from .courier import REJECTIONS, Courier
+from .spool import Spool
+
+log = logging.getLogger(__name__)
+
+
+class Station(Protocol):
+    """A device that tunes. `check` and `tune` raise DeviceBusy or NodeFault when the device is the trouble."""
+
+    def check(self) -> None: ...
+
+    def tune(
+        self, problem: Problem, snapshot: Snapshot, exhaustive: bool, stop: threading.Event
+    ) -> Iterator[Sequence[Measurement]]:
+        """Results in groups that belong together. Raises Stopped soon after `stop` is set."""
+
+    def close(self) -> None:
+        """Give up the device's memory, until the next call."""
+
+
+@dataclass(frozen=True, slots=True)
+class Pace:
+    idle_s: float = 1  # between claims on an empty queue
+    busy_s: float = 10  # between looks at a device that someone else uses
+    fault_s: float = 300  # between checks of a device that is set aside
+    announce_s: float = 20
+    retry_s: float = 15  # the longest wait for a service that is away
+    gather_s: float = 0.2  # results that come within this time share a report
+
+
+class DeviceWorker:
+    def __init__(self, service: Backend, station: Station, identity: Worker, spool: Spool, pace: Pace) -> None:
+        self.identity = identity  # with its present state
+        self.job: Job | None = None
+        self.results = 0
+        self._service = service
+        self._station = station
+        self._spool = spool
+        self._pace = pace
+        self._stopping = threading.Event()
+        self._abandon = threading.Event()  # the job in hand
+        self._next_check = 0.0
+        self._faulted_on: int | None = None
+
+    def stop(self) -> None:
+        """Make `run` hand its job back and return. Any thread or signal handler may call it."""
+        self._stopping.set()
+        self._abandon.set()
+
+    def run(self, *, exit_when_empty: bool = False, only: Sequence[int] | None = None) -> None:
+        """Work until stopped. With `exit_when_empty`, a faulty device raises NodeFault rather than wait for repair."""
+        if self._spool.lease and not self._spool.ending:
+            self._spool.end("failed", f"{self.identity.name} was killed while it worked on the job")
+        outages = 0
+        try:
+            while not self._stopping.is_set():
+                try:
+                    if not self._step(exit_when_empty, only):
+                        break
+                    outages = 0
+                except Unavailable as error:
+                    self._station.close()
+                    self._log(logging.DEBUG if outages else logging.WARNING, f"{error}; retrying")
+                    # Spread out, so that a fleet does not come back as one.
+                    longest_s = min(0.25 * 2 ** min(outages, 10), self._pace.retry_s)
+                    self._stopping.wait(longest_s * random.uniform(0.5, 1))
+                    outages += 1
+        finally:
+            self._station.close()
+            self._leave()
+
+    def _step(self, exit_when_empty: bool, only: Sequence[int] | None) -> bool:
+        """Do the next thing, and say whether there may be more to do."""
+        self._deliver()
+        if self.identity.state != "idle" and not self._recovered():
+            self._service.announce(self.identity)
+            if exit_when_empty and self.identity.state == "faulted":
+                raise NodeFault(self.identity.detail)
+            if exit_when_empty and not self._has_queue(only):
+                return False
+            self._stopping.wait(min(self._next_check - monotonic(), self._pace.announce_s))
+            return True
+        try:
+            lease = self._service.claim(self.identity, only)
+        except ValidationError:
+            raise Unavailable("the service has a job that this release cannot read") from None
+        if lease is not None:
+            self._work(lease)
+            return True
+        self._station.close()
+        if not exit_when_empty:
+            self._stopping.wait(self._pace.idle_s)
+        return not exit_when_empty
+
+    def _has_queue(self, only: Sequence[int] | None) -> bool:
+        if only is not None:
+            return any(job.state == "queued" for job in self._service.jobs(only))
+        return any(status.queued for status in self._service.queue() if status.device == self.identity.device)
+
+    def _recovered(self) -> bool:
+        if monotonic() < self._next_check:
+            return False
+        try:
+            self._station.check()
+        except (DeviceBusy, NodeFault) as trouble:
+            self._set_aside(trouble)
+            return False
+        self._become("idle")
+        self._log(logging.INFO, "the device is usable again")
+        return True
+
+    def _set_aside(self, trouble: DeviceBusy | NodeFault) -> None:
+        self._station.close()
+        state: WorkerState = "waiting" if isinstance(trouble, DeviceBusy) else "faulted"
+        if state != self.identity.state:
+            self._log(logging.WARNING, f"{state}: {trouble}")
+        self._become(state, str(trouble))
+        self._next_check = monotonic() + (self._pace.busy_s if state == "waiting" else self._pace.fault_s)
+
+    def _work(self, lease: Lease) -> None:
+        started = monotonic()
+        self._spool.begin(lease)
+        self._abandon.clear()
+        if self._stopping.is_set():
+            self._abandon.set()
+        self.job = lease.job
+        with closing(Courier(self._service, self._spool, self._abandon, self._pace.gather_s)):
+            ending, reason = self._attempt(lease.job)
+            self._spool.end(ending, reason)
+        self.job = None
+        text = f"{lease.job.problem} {ending} after {monotonic() - started:.1f} s" + (f": {reason}" if reason else "")
+        self._log(logging.WARNING if ending == "failed" else logging.INFO, text, job=lease.job.id, ending=ending)
+
+    def _attempt(self, job: Job) -> tuple[Ending, str]:
+        timed, complaint = False, "no instance is installed for it"
+        try:
+            served = self._service.snapshot(job.device, "live", problem=job.problem)
+            snapshot = load_snapshot(served.content) if served else Snapshot()
+            for group in self._station.tune(job.problem, snapshot, job.exhaustive, self._abandon):
+                # A signal to the whole process group can kill a candidate, which says nothing about it.
+                if self._abandon.is_set():
+                    raise Stopped
+                self._spool.add(group)
+                self.results += len(group)
+                for result in group:
+                    timed |= result.time_us is not None
+                    if result.outcome != "ok":
+                        complaint = f"no instance passed; {result.instance.name}: {result.outcome} {result.detail}"
+        except Stopped:
+            return "released", "the daemon is stopping" if self._stopping.is_set() else "the service took it back"
+        except Unavailable as error:
+            return "released", str(error)
+        except (DeviceBusy, NodeFault) as trouble:
+            self._set_aside(trouble)
+            if isinstance(trouble, DeviceBusy):
+                return "released", str(trouble)
+            # A job that brings down a healthy device twice must use up its attempts, or it would tour the fleet.
+            again, self._faulted_on = self._faulted_on == job.id, job.id
+            return "failed" if again else "released", str(trouble)
+        except TilepickError as error:
+            return "failed", str(error)
+        except OSError:
+            raise  # such as a full disk, which is the node's fault and would fail every job
+        except Exception as error:
+            log.exception("%s: %s", self.identity.name, job.problem)
+            self._station.close()
+            return "failed", f"{type(error).__name__}: {error}"
+        return ("done", "") if timed else ("failed", complaint)
+
+    def _deliver(self) -> None:
+        lease = self._spool.lease
+        if lease is None:
+            return
+        try:
+            self._spool.deliver(self._service)
+        except (LeaseLost, NotFound):
+            self._log(logging.WARNING, f"{lease.job.problem} has passed to another worker", job=lease.job.id)
+        except REJECTIONS as error:
+            self._log(logging.ERROR, f"the results of {lease.job.problem} were refused: {error}", job=lease.job.id)
+            with suppress(LeaseLost, *REJECTIONS):
+                self._service.finish(lease, "failed", f"its results were refused: {error}")
+        else:
+            return
+        self._spool.clear()
+
+    def _leave(self) -> None:
+        try:
+            if self._spool.lease and not self._spool.ending:
+                self._spool.end("released", "the daemon is stopping")
+            self._deliver()
+            if self.identity.state != "faulted":
+                self._become("stopped")
+            self._service.announce(self.identity)
+        except (TilepickError, OSError) as error:
+            if self._spool.lease:
+                self._log(logging.WARNING, f"{error}; results are left undelivered in the spool")
+
+    def _become(self, state: WorkerState, detail: str = "") -> None:
+        self.identity = Worker(**{**self.identity.model_dump(), "state": state, "detail": detail})
+
+    def _log(self, level: int, text: str, **fields: object) -> None:
+        log.log(level, "%s: %s", self.identity.name, text, extra={"worker": self.identity.name, **fields})
