@@ -1,5 +1,6 @@
 """Which instances may be predicted for a specialisation, in pools whose members can be compared with each other."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -154,3 +155,18 @@ def _others(snapshot: Snapshot, ranges: Sequence[Range], constraints: Constraint
         and constraints.admits(each.instance)
         and constraints.admits_workspace(None if each.needs_workspace else 0)
     ]
+
+
+def model_of(
+    snapshot: Snapshot, device: Device, spec: Problem, candidates: Sequence[Instance]
+) -> tuple[Model | None, str]:
+    """The nearest model that has seen most of these candidates' libraries, and the protocol that it saw them under."""
+    library = Counter(candidate.library for candidate in candidates).most_common(1)[0][0]
+    for _, model in models_for(snapshot, device, spec.op):
+        if library == OWN_LIBRARY and model.own_protocols:
+            return model, model.own_protocols[0]
+        for groups in (model.ranges.get(spec.key, {}), *model.ranges.values()):
+            for protocol, ranges in groups.items():
+                if any(each.instance.library == library for each in ranges):
+                    return model, protocol
+    return None, LOCAL

@@ -7,6 +7,7 @@ from functools import cached_property
 from math import log1p
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..kernels.instance import OWN_LIBRARY, Trait, content_id
 from ..kernels.problem import Problem
@@ -106,3 +107,13 @@ def _varying(records: Sequence[Traits]) -> tuple[list[str], list[Word]]:
             words += [(count, name, value) for value, count in counts.items()]
     words.sort(key=lambda word: (-word[0], word[1], str(word[2])))
     return numbers[:MAX_TRAITS], [(name, value) for _, name, value in words[:MAX_WORDS]]
+
+
+def trait_distances(traits: Sequence[Traits]) -> NDArray[np.float64]:
+    """Coordinates for each instance, where the sum of absolute differences is about 1 between unrelated ones."""
+    numbers, words = _varying(traits)
+    words = [(name, value) for name, value in words if name not in numbers]
+    places = Vocabulary((), (), numbers, words).of_traits(traits).astype(np.float64)
+    places[:, : len(numbers)] /= 2 * places[:, : len(numbers)].std(axis=0) + 1e-9
+    places[:, len(numbers) :] /= 2
+    return places * 3 / max(len({*numbers, *(name for name, _ in words)}), 1)

@@ -23,7 +23,7 @@ LEAST_GAIN = 0.01
 ALLOWANCE = 0.5
 
 _RECORD = struct.Struct("<qIIffqI")
-_Scope = tuple[bool, bool, str, str]  # imported, of an older source, protocol, toolchain
+_Scope = tuple[bool, bool, str, str]  # imported, of an older source or library, protocol, toolchain
 
 
 class Entry(NamedTuple):
@@ -63,7 +63,7 @@ def findings(snapshot: Snapshot, device: Device, problem: Problem, toolchain: st
         return Findings(found, failed)
     current = snapshot.toolchain(name) if toolchain is None else toolchain
     for table in tables:
-        contests, wrong = _contests(snapshot, snapshot.records(table, problem.key), catalogue(problem, device))
+        contests, wrong = _contests(snapshot, table, problem.key, catalogue(problem, device))
         failed |= wrong
         for (imported, outdated, protocol, used), contest in contests.items():
             source: Source = "stale"
@@ -80,19 +80,25 @@ def findings(snapshot: Snapshot, device: Device, problem: Problem, toolchain: st
     return Findings([ranking for ranking in found if ranking.entries], failed)
 
 
-def _contests(snapshot: Snapshot, records: bytes, own: Catalogue) -> tuple[dict[_Scope, "_Contest"], set[str]]:
+def _contests(snapshot: Snapshot, device: str, key: str, own: Catalogue) -> tuple[dict[_Scope, "_Contest"], set[str]]:
     contests: dict[_Scope, _Contest] = {}
     wrong = set()
     instances, origins = snapshot.instances, snapshot.origins
-    barred, revoked = snapshot.barred, snapshot.policy.revoked_nodes
-    for sequence, index, origin, time_us, noise, workspace_bytes, date in _RECORD.iter_unpack(records):
+    barred, revoked, superseded = snapshot.barred, snapshot.policy.revoked_nodes, snapshot.superseded(device)
+    for sequence, index, origin, time_us, noise, workspace_bytes, date in _RECORD.iter_unpack(
+        snapshot.records(device, key)
+    ):
         outcome, stage, protocol, toolchain, node, _ = origins[origin]
         instance = instances[index]
         if node in revoked or instance.id in barred:
             continue
         imported = stage == "import"
-        outdated = not imported and instance.library == OWN_LIBRARY and instance.id not in own.by_id
-        scope = imported, outdated, protocol, toolchain
+        if imported:
+            scope = True, False, protocol, toolchain
+        elif instance.library == OWN_LIBRARY:
+            scope = False, instance.id not in own.by_id, protocol, toolchain
+        else:
+            scope = False, (instance.library, toolchain) in superseded, protocol, origins[origin].node_toolchain
         contest = contests.get(scope) or contests.setdefault(scope, _Contest())
         contest.sequence = sequence
         if outcome != "ok":

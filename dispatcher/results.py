@@ -28,6 +28,8 @@ ROW = np.dtype([("problem", "<i8"), *RECORD.descr])
 
 Records = NDArray[np.void]
 
+_WITH = " with "
+
 
 class Origin(NamedTuple):
     """The part of a measurement that many share."""
@@ -38,6 +40,16 @@ class Origin(NamedTuple):
     toolchain: str = ""
     node: str = ""
     reproduced: bool = False
+
+    @property
+    def node_toolchain(self) -> str:
+        """Without another library's part: what was timed side by side shares this."""
+        return self.toolchain if self.stage == "import" else self.toolchain.partition(_WITH)[0]
+
+
+def joint_toolchain(node_toolchain: str, library_toolchain: str) -> str:
+    """What to store with another library's result, which goes stale when either part changes."""
+    return f"{node_toolchain}{_WITH}{library_toolchain}" if library_toolchain else node_toolchain
 
 
 @dataclass(frozen=True, slots=True)

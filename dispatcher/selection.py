@@ -189,7 +189,7 @@ def _measured(
     if not verified:
         toolchain = snapshot.toolchain(device.name) if constraints.toolchain is None else constraints.toolchain
         verified = instance.id in snapshot.passed(device.name, toolchain)
-    is_miss = ranking.source == "stale" or _outdated(device, problem, ranking, rankings, failed)
+    is_miss = ranking.source == "stale" or _outdated(snapshot, device, problem, ranking, rankings, failed)
     alternatives = [alternative for _, alternative in best[1:]]
     return Selection(
         device, problem, instance, ranking.source, time_us, verified, kernel, alternatives, is_miss, evidence
@@ -197,9 +197,14 @@ def _measured(
 
 
 def _outdated(
-    device: Device, problem: Problem, ranking: Ranking, rankings: Sequence[Ranking], failed: set[str]
+    snapshot: Snapshot,
+    device: Device,
+    problem: Problem,
+    ranking: Ranking,
+    rankings: Sequence[Ranking],
+    failed: set[str],
 ) -> bool:
-    """Whether a retune is owed though the answer is not stale: an import hides one, or the winner's source changed."""
+    """Whether a retune is owed though the answer is not stale: an import hides one, or the winner itself changed."""
     stale = [other for other in rankings if other.source == "stale"]
     if not stale or ranking.source == "imported":
         return bool(stale)
@@ -207,9 +212,12 @@ def _outdated(
         winner = other.entries[0]
         comparable = (other.protocol, other.toolchain) == (ranking.protocol, ranking.toolchain)
         if comparable and winner.time_us < ranking.entries[0].time_us:
-            kernel = catalogue(problem, device).find(winner.instance)
+            successor: Instance | None = winner.instance
+            if winner.instance.library == OWN_LIBRARY:
+                kernel = catalogue(problem, device).find(winner.instance)
+                successor = kernel.instance if kernel and kernel.supports(problem) else None
             timed = {entry.instance.id for entry in ranking.entries}
-            if kernel is not None and kernel.id not in timed | failed and kernel.supports(problem):
+            if successor is not None and successor.id not in timed | failed | snapshot.barred:
                 return True
     return False
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -101,22 +101,34 @@ class Snapshot:
     def toolchain(self, device: str) -> str:
         """The device's current toolchain: the policy's, else the one that came last. Late results do not undo that."""
         if (toolchain := self.policy.toolchains.get(device, self.derived.get(("toolchain", device)))) is None:
-            arrivals: dict[str, int] = {}
-            for (_, index), sequence in self.tables.get(device, _EMPTY).firsts.items():
-                origin = self.origins[index]
-                if origin.stage != "import" and origin.node not in self.policy.revoked_nodes:
-                    arrivals[origin.toolchain] = min(sequence, arrivals.get(origin.toolchain, sequence))
-            toolchain = self.derived["toolchain", device] = max(arrivals, key=arrivals.__getitem__, default="")
+            arrivals = list(dict.fromkeys(origin.node_toolchain for _, origin in self._verdicts(device)))
+            toolchain = self.derived["toolchain", device] = arrivals[-1] if arrivals else ""
         return str(toolchain)
+
+    def superseded(self, device: str) -> frozenset[tuple[str, str]]:
+        """The (library, joint toolchain) pairs where a later version of the library has come since."""
+        if (superseded := self.derived.get(("superseded", device))) is None:
+            arrivals = dict.fromkeys((i.library, o.node_toolchain, o.toolchain) for i, o in self._verdicts(device))
+            newest = {(library, node): joint for library, node, joint in arrivals}
+            pairs = frozenset((library, joint) for library, node, joint in arrivals if joint != newest[library, node])
+            superseded = self.derived["superseded", device] = pairs
+        return frozenset(superseded)
+
+    def _verdicts(self, device: str) -> Iterator[tuple[Instance, Origin]]:
+        """What trusted daemons have reported of each instance, in the order in which it was first said."""
+        firsts = self.tables.get(device, _EMPTY).firsts
+        for instance, index in sorted(firsts, key=firsts.__getitem__):
+            origin = self.origins[index]
+            if origin.stage != "import" and origin.node not in self.policy.revoked_nodes:
+                yield self.instances[instance], origin
 
     def passed(self, device: str, toolchain: str) -> frozenset[str]:
         """The ids that were checked here and found right; for our own, on ragged sizes."""
         if (passed := self.derived.get(("passed", device, toolchain))) is not None:
             return frozenset(passed)
         right, doubted = set(), set()
-        for index, origin_index in self.tables.get(device, _EMPTY).firsts:
-            instance, origin = self.instances[index], self.origins[origin_index]
-            if origin.toolchain != toolchain or origin.stage == "import" or origin.node in self.policy.revoked_nodes:
+        for instance, origin in self._verdicts(device):
+            if origin.node_toolchain != toolchain:
                 continue
             if origin.outcome == "ok":
                 if origin.stage == "probe" or instance.library != OWN_LIBRARY:
@@ -124,7 +136,7 @@ class Snapshot:
             elif origin.outcome == "wrong" or (origin.stage == "probe" and origin.outcome != "unsupported"):
                 doubted.add(instance.id)
         passed = frozenset(right - doubted - self.barred)
-        if right:  # callers choose the toolchain, so unknown ones must not take up room
+        if right or toolchain == self.toolchain(device):  # callers name toolchains, and unknown ones must take no room
             self.derived["passed", device, toolchain] = passed
         return passed
 

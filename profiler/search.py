@@ -1,0 +1,168 @@
+"""Which instances to time for a problem: the promising ones, guided by a model and by each time as it comes in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import isqrt
+from typing import Protocol
+
+import numpy as np
+
+from ..dispatcher.ranking import findings
+from ..dispatcher.selection import is_vendor
+from ..dispatcher.snapshot import Snapshot
+from ..kernels.device import Device
+from ..kernels.instance import Instance
+from ..kernels.problem import Problem
+from .belief import Belief, prior
+
+# A first sample this many times slower than the best is a clear loser, and needs no second.
+CUTOFF = 1.3
+# Finalists are those within this much of the best of the brief timings.
+FINAL_MARGIN = 1.05
+MAX_FINALISTS = 4
+SEEDS = 2  # from each earlier ranking
+# The search ends once no instance is expected to gain this share of the time.
+NEGLIGIBLE_GAIN = 0.0005
+EXHAUSTIVE_BATCH = 16
+
+
+class Runner(Protocol):
+    """Verifies, times and records. Times are in microseconds; None is a failure, or an unsupported problem."""
+
+    def screen(self, instances: Sequence[Instance], cutoff_us: float | None) -> Sequence[float | None]:
+        """Time each briefly. One whose first sample is over the cutoff needs no more."""
+
+    def final(self, instances: Sequence[Instance]) -> Sequence[float | None]:
+        """Time them carefully, interleaved, and record them together in this order."""
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    winner: Instance | None  # the fastest; the one that is served may be an incumbent within noise of it
+    times_us: dict[str, float]  # by id, the finals in place of the brief timings
+    screened: int
+
+
+def search(
+    problem: Problem,
+    device: Device,
+    candidates: Sequence[Instance],
+    runner: Runner,
+    snapshot: Snapshot | None = None,
+    exhaustive: bool = False,
+) -> SearchResult:
+    snapshot = snapshot or Snapshot()
+    barred = snapshot.barred
+    candidates = [candidate for candidate in dict.fromkeys(candidates) if candidate.id not in barred]
+    if not candidates:
+        return SearchResult(None, {}, 0)
+    incumbents, seeds = _earlier_winners(snapshot, device, problem, candidates)
+    vendors = [index for index, candidate in enumerate(candidates) if is_vendor(candidate)]
+    screening = _Screening(candidates, runner, prior(snapshot, device, problem, candidates), learn=not exhaustive)
+    screening.run([*incumbents, *vendors, *seeds])
+    if exhaustive:
+        screening.everything()
+    else:
+        screening.guided()
+    times_us = screening.times_us
+    winner = None
+    # Should every finalist fail, the next best get their turn.
+    while times_us and winner is None:
+        finalists = _finalists(candidates, times_us, incumbents, vendors)
+        for index, time_us in zip(finalists, runner.final([candidates[index] for index in finalists]), strict=True):
+            if time_us is None:
+                del times_us[index]
+            else:
+                times_us[index] = time_us
+        winner = min((index for index in finalists if index in times_us), key=times_us.__getitem__, default=None)
+    by_id = {candidates[index].id: time_us for index, time_us in times_us.items()}
+    return SearchResult(None if winner is None else candidates[winner], by_id, int(screening.tried.sum()))
+
+
+class _Screening:
+    def __init__(self, candidates: Sequence[Instance], runner: Runner, belief: Belief, *, learn: bool) -> None:
+        self.candidates = candidates
+        self.runner = runner
+        self.belief = belief
+        self.learn = learn
+        self.tried = np.zeros(len(candidates), bool)
+        self.times_us: dict[int, float] = {}
+
+    def run(self, indices: Sequence[int]) -> None:
+        fresh = [index for index in dict.fromkeys(indices) if not self.tried[index]]
+        if not fresh:
+            return
+        self.tried[fresh] = True
+        cutoff_us = CUTOFF * min(self.times_us.values()) if self.times_us else None
+        times_us = self.runner.screen([self.candidates[index] for index in fresh], cutoff_us)
+        for index, time_us in zip(fresh, times_us, strict=True):
+            if time_us is not None and time_us > 0:
+                self.times_us[index] = time_us
+                if self.learn:
+                    self.belief.observe(index, time_us)
+
+    def everything(self) -> None:
+        order = np.argsort(self.belief.mean, kind="stable").tolist()
+        self.run(order[:1])
+        for start in range(1, len(order), EXHAUSTIVE_BATCH):
+            self.run(order[start : start + EXHAUSTIVE_BATCH])
+
+    def guided(self) -> None:
+        count = len(self.candidates)
+        budget = max(12, isqrt(count) * 3 // 4) if self.belief.informed else max(24, isqrt(count) * 9 // 10)
+        # Failures teach nothing about speed, so they do not use up the budget.
+        while len(self.times_us) < budget and not self.tried.all():
+            batch, gain = self.belief.propose(~self.tried, min(2 + budget // 20, budget - len(self.times_us)))
+            if gain < NEGLIGIBLE_GAIN and len(self.times_us) >= budget // 2:
+                break
+            self.run(batch)
+        # Callers who cannot take the winner still deserve a good answer.
+        for members in _constituencies(self.candidates):
+            for _ in range(3):
+                best = int(np.where(members, self.belief.mean, np.inf).argmin())
+                if not members.any() or best in self.times_us:
+                    break
+                self.run([best])
+                members[best] = best in self.times_us
+
+
+def _constituencies(candidates: Sequence[Instance]) -> list[np.typing.NDArray[np.bool_]]:
+    """What common constraints leave: each library, the deterministic, and those that need no workspace for a split."""
+    libraries = np.array([candidate.library for candidate in candidates])
+    return [
+        *(libraries == library for library in np.unique(libraries)),
+        np.array([candidate.deterministic is True for candidate in candidates]),
+        np.array([candidate.traits.get("split_k") == 1 for candidate in candidates]),
+    ]
+
+
+def _earlier_winners(
+    snapshot: Snapshot, device: Device, problem: Problem, candidates: Sequence[Instance]
+) -> tuple[list[int], list[int]]:
+    """The incumbents, and what else did well before. A name outlives an edit of the source, which an id does not."""
+    places = {(each.library, each.name): index for index, each in enumerate(candidates)}
+    ids = {each.id: index for index, each in enumerate(candidates)}
+    incumbents, seeds = [], []
+    for ranking in findings(snapshot, device, problem).rankings[:4]:
+        for rank, entry in enumerate(ranking.entries[:SEEDS]):
+            index = ids.get(entry.instance.id, places.get((entry.instance.library, entry.instance.name)))
+            if index is not None:
+                (incumbents if rank == 0 and ranking.source != "imported" else seeds).append(index)
+    return incumbents, seeds
+
+
+def _finalists(
+    candidates: Sequence[Instance], times_us: dict[int, float], incumbents: Sequence[int], vendors: Sequence[int]
+) -> list[int]:
+    order = sorted(times_us, key=times_us.__getitem__)
+    # Each library's best is timed well too, so that the gain over the vendor is a fair figure whoever wins.
+    leaders: dict[str, list[int]] = {}
+    for index in order:
+        leaders.setdefault(candidates[index].library, []).append(index)
+    close = [
+        index
+        for members in leaders.values()
+        for index in members[:MAX_FINALISTS]
+        if times_us[index] <= FINAL_MARGIN * times_us[members[0]]
+    ]
+    return [index for index in dict.fromkeys([*incumbents, *close, *vendors]) if index in times_us]
