@@ -1,43 +1,13 @@
 """The atoms that a target has for a dtype, each with the tilings that suit it."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import cache
-from typing import NamedTuple
 
 from ..dtypes import DTYPES
 from ..targets import Target
+from .amd import amd_atoms
+from .tiling import Atom, Tiling
 from .wgmma import WGMMA_DTYPES, wgmma_source
-
-
-class Tiling(NamedTuple):
-    """A tile and how it is fed. The depth is in bytes, so that one row serves every dtype."""
-
-    block_m: int
-    block_n: int
-    depth_bytes: int
-    warps_m: int
-    warps_n: int
-    pipeline: str
-    stages: int
-    splits: tuple[int, ...] = (1,)
-    aligned: bool = True
-
-
-@dataclass(frozen=True, slots=True)
-class Atom:
-    name: str
-    header: str
-    cpp: str
-    m: int
-    n: int
-    k: int
-    lanes: int
-    tilings: Sequence[Tiling]
-    preamble: str = ""
-    # Whether it reads shared tiles whose lines run along M or N.
-    transposes: bool = True
-
 
 _SPLITS = (1, 2, 4, 8)
 _LONG_SPLITS = (1, 2, 4, 8, 16, 64)
@@ -130,5 +100,5 @@ def find_atoms(target: Target, dtype: str) -> dict[str, Atom]:
     if target.platform == "host":
         atoms = list(_simd(target, cpp, size))
     else:
-        atoms = [*_nvidia(target, dtype, cpp, size), _fma(target, cpp, size)]
+        atoms = [*amd_atoms(target, dtype), *_nvidia(target, dtype, cpp, size), _fma(target, cpp, size)]
     return {atom.name: atom for atom in atoms}

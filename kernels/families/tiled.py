@@ -98,7 +98,7 @@ class Tiled(Contraction):
     pipeline: str = trait("{}")
     aligned: bool = trait("aligned")  # needs operands that can be read in whole, aligned chunks of 16 bytes
     band: int = trait("band{}", default=8)  # tile rows that are walked together
-    chiplets: int = trait("xcd{}", compiled=False, default=1)  # that each get a run of adjacent tiles
+    chiplets: int = trait("chiplets{}", compiled=False, default=1)  # that each get a run of adjacent tiles
 
     @classmethod
     def space(cls, spec: Any, target: Target, **traits: Any) -> Iterator[Self]:

@@ -6,7 +6,7 @@
 namespace tile {
 
 template <class Traits, class Arguments> TP_DEVICE GemmTile<Traits, Arguments> own_gemm_tile(const Arguments& g) {
-  Place place = banded_order(block_id(), g.tiles_m, g.tiles_n, Traits::band);
+  Place place = banded_order(block_id(), g.tiles_m, g.tiles_n, Traits::band, chiplets_of(g));
   constexpr int WIDTH = Traits::Fused::GATED ? Traits::block_n / 2 : Traits::block_n;
   return {g, place.batch, i64(place.down) * Traits::block_m, i64(place.across) * WIDTH};
 }

@@ -13,14 +13,20 @@ template <class T> TP_DEVICE Chunk<T> gather(const Span<T>& span) {
   return chunk;
 }
 
+template <class T> TP_DEVICE Span<T> only_if(bool wanted, const Span<T>& span) { return {span.address, wanted ? span.count : 0}; }
+
 // A chunk on its way from global memory. `fetch` only starts loads; `value` waits for them.
 template <class T, bool Aligned> struct Fetched {
   Vector<u32, 4> words;
 
   TP_DEVICE void fetch(const Span<T>& span) {
     if constexpr (Aligned) {
+#ifdef TP_HIP
+      words = bit_cast<Vector<u32, 4>>(load_or_zeros(span.address, span.count > 0));
+#else
       words = {};
       if (span.count > 0) words = *reinterpret_cast<const Vector<u32, 4>*>(span.address);
+#endif
     } else if (span.count >= int(16 / sizeof(T))) {
       // One wide load where the hardware allows it unaligned, as AMD GPUs and hosts do.
       struct Loose { T at[16 / sizeof(T)]; };
@@ -60,11 +66,16 @@ template <class T> requires(sizeof(T) == 2) struct Fetched<T, false> {
 };
 #endif
 
+// The shared tile in which an atom wants a view's elements.
+template <class Atom, class View, int Rows, int Depth> struct TileFor {
+  using type = SharedTile<typename View::Element, Rows, Depth, View::K_MAJOR>;
+};
+
 // One thread's share of the chunks of a tile. Neighbouring threads take neighbouring chunks.
 template <class View, class Tile, int Threads> struct TileLoader {
   using T = typename View::Element;
   static constexpr int WIDTH = 16 / sizeof(T), PER_LINE = Tile::LINE_BYTES / 16, CHUNKS = Tile::BYTES / 16;
-  static constexpr int COUNT = (CHUNKS + Threads - 1) / Threads;
+  static constexpr int COUNT = (CHUNKS + Threads - 1) / Threads, READS = COUNT, WRITES = COUNT;
   static_assert(View::K_MAJOR == Tile::K_MAJOR);
 
   const View& view;
@@ -85,8 +96,8 @@ template <class View, class Tile, int Threads> struct TileLoader {
   TP_DEVICE bool has(int i) const { return (i + 1) * Threads <= CHUNKS || thread + i * Threads < CHUNKS; }
   TP_DEVICE Span<T> locate(int i, i64 k0) const { return view.locate(rows[i], view.step(k0 + k(i))); }
 
-  TP_DEVICE void fetch(i64 k0) {
-    TP_UNROLL for (int i = 0; i < COUNT; ++i) if (has(i)) fetched[i].fetch(locate(i, k0));
+  TP_DEVICE void fetch(i64 k0, bool wanted = true) {
+    TP_UNROLL for (int i = 0; i < COUNT; ++i) if (has(i)) fetched[i].fetch(only_if(wanted, locate(i, k0)));
   }
   TP_DEVICE void store(const Tile& tile) const {
     TP_UNROLL for (int i = 0; i < COUNT; ++i) if (has(i)) tile.write(row(i), k(i), fetched[i].value());

@@ -7,8 +7,8 @@ namespace tile {
 
 // One K step's pair of shared tiles. Traits has block_m, block_n and block_k.
 template <class Traits, class ViewA, class ViewB> struct Stage {
-  using A = SharedTile<typename ViewA::Element, Traits::block_m, Traits::block_k, ViewA::K_MAJOR>;
-  using B = SharedTile<typename ViewB::Element, Traits::block_n, Traits::block_k, ViewB::K_MAJOR>;
+  using A = typename TileFor<typename Traits::Atom, ViewA, Traits::block_m, Traits::block_k>::type;
+  using B = typename TileFor<typename Traits::Atom, ViewB, Traits::block_n, Traits::block_k>::type;
   static constexpr int BYTES = A::BYTES + B::BYTES;
   static_assert(Traits::stages * BYTES <= Traits::shared_bytes);
 

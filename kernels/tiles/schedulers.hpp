@@ -8,10 +8,21 @@ struct Place {
   u32 batch, down, across;
 };
 
+// AMD's chiplets take blocks in turn, and each has an L2 cache of its own. This gives each one a run of adjacent tiles.
+TP_DEVICE u32 chiplet_order(u32 index, u32 count, u32 chiplets) {
+  u32 chiplet = index % chiplets;
+  return chiplet * (count / chiplets) + lesser(chiplet, count % chiplets) + index / chiplets;
+}
+
+TP_DEVICE u32 chiplets_of(const auto& arguments) {
+  if constexpr (requires { arguments.chiplets; }) return arguments.chiplets;
+  else return 1;
+}
+
 // Walks bands of `band` tile rows column by column, so that the blocks that run together share operands in the cache.
-TP_DEVICE Place banded_order(u32 index, u32 tiles_m, u32 tiles_n, u32 band) {
+TP_DEVICE Place banded_order(u32 index, u32 tiles_m, u32 tiles_n, u32 band, u32 chiplets = 1) {
   u32 batch = index / (tiles_m * tiles_n);
-  index -= batch * tiles_m * tiles_n;
+  index = chiplet_order(index - batch * tiles_m * tiles_n, tiles_m * tiles_n, chiplets);
   band = lesser(band, tiles_m);
   u32 first = index / (band * tiles_n) * band, height = lesser(band, tiles_m - first);
   index -= first * tiles_n;

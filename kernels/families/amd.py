@@ -1,0 +1,122 @@
+"""AMD's matrix cores: which target multiplies which dtype, and the tilings that suit them."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..dtypes import DTYPES
+from ..targets import Target
+from .tiling import Atom, Tiling
+
+
+class Generation(NamedTuple):
+    instruction: str
+    # By dtype, the bytes of K that one atom of side 16 takes; see matrix_core.hpp.
+    depth_bytes: dict[str, int]
+    sides: tuple[int, ...] = (16,)
+
+
+_CDNA = dict.fromkeys(("fp32", "fp16", "bf16", "int8"), 64)
+
+GENERATIONS = {
+    "cdna2": Generation("mfma", _CDNA, (16, 32)),
+    "cdna3": Generation("mfma", _CDNA | {"fp8_fnuz": 64}, (16, 32)),
+    # No side 32: with 64 banks its reads conflict under the swizzle that TMA and wgmma dictate.
+    "cdna4": Generation("mfma", _CDNA | {"fp8": 128}),
+    "rdna3": Generation("wmma", {"fp16": 32, "bf16": 32, "int8": 16}),
+    "rdna4": Generation("wmma", dict.fromkeys(("fp16", "bf16", "int8", "fp8"), 32)),
+}
+
+_FEW = (1, 2, 4)
+_SOME = (1, 2, 4, 8)
+_MANY = (1, 2, 4, 8, 16, 64)
+
+# Decode. Time goes to reading the weights, so steps are deep, and K is split until every unit has work.
+_SKINNY = (
+    Tiling(16, 32, 512, 1, 2, "interleaved", 2, _SOME),
+    Tiling(16, 64, 256, 1, 4, "interleaved", 2, _MANY),
+    Tiling(16, 64, 512, 1, 4, "prefetch", 1, _SOME),
+    Tiling(16, 128, 256, 1, 4, "prefetch", 1, _MANY),
+    Tiling(16, 256, 128, 1, 4, "prefetch", 1, _SOME),
+    Tiling(32, 32, 512, 2, 2, "interleaved", 2, _SOME),
+    Tiling(32, 64, 256, 1, 4, "interleaved", 2, _SOME),
+    Tiling(32, 128, 128, 1, 4, "interleaved", 2, _SOME),
+    Tiling(32, 128, 256, 1, 4, "prefetch", 1, _SOME),
+    Tiling(64, 32, 256, 2, 2, "interleaved", 2, _MANY),
+    Tiling(64, 64, 128, 2, 2, "interleaved", 2, _SOME),
+    Tiling(64, 64, 256, 2, 2, "interleaved", 2, _SOME),
+    Tiling(64, 96, 128, 2, 2, "interleaved", 2, _FEW),
+    Tiling(64, 128, 128, 2, 2, "interleaved", 2, _SOME),
+    Tiling(64, 128, 256, 2, 2, "prefetch", 1, _FEW),
+    Tiling(128, 32, 128, 4, 1, "interleaved", 2, _FEW),
+    Tiling(128, 64, 128, 2, 2, "interleaved", 2, _FEW),
+    Tiling(16, 64, 256, 1, 4, "prefetch", 2, _MANY, aligned=False),
+    Tiling(64, 64, 128, 2, 2, "prefetch", 2, (1, 4), aligned=False),
+    Tiling(128, 128, 128, 2, 4, "prefetch", 2, (1, 2), aligned=False),
+)
+
+# Widths that are no power of two fill the last wave of tiles on 104, 110, 228 or 304 units.
+_CDNA_LARGE = (
+    Tiling(128, 96, 128, 2, 2, "interleaved", 2, (1, 2)),
+    Tiling(128, 128, 128, 2, 2, "interleaved", 2, _FEW),
+    Tiling(128, 128, 128, 2, 2, "prefetch", 1, _FEW),
+    Tiling(128, 160, 128, 2, 2, "prefetch", 1, (1, 2)),
+    Tiling(128, 256, 128, 2, 4, "prefetch", 1, (1, 2)),
+    Tiling(256, 128, 128, 4, 2, "prefetch", 1, (1, 2)),
+    Tiling(256, 192, 128, 4, 2, "prefetch", 1),
+    Tiling(256, 256, 128, 2, 4, "prefetch", 1),
+)
+
+# Two stages of these fit 64 KiB only with half the depth.
+_CDNA_SHALLOW = (
+    Tiling(128, 256, 64, 2, 2, "interleaved", 2, (1, 2)),
+    Tiling(256, 128, 64, 2, 2, "interleaved", 2, (1, 2)),
+    Tiling(256, 256, 64, 2, 4, "interleaved", 2),
+)
+
+_CDNA4_DEEP = (
+    Tiling(128, 128, 256, 2, 2, "interleaved", 2, _FEW),
+    Tiling(128, 256, 128, 2, 4, "interleaved", 2, (1, 2)),
+    Tiling(256, 128, 128, 4, 2, "interleaved", 2, (1, 2)),
+    Tiling(192, 256, 128, 2, 4, "interleaved", 2),
+    Tiling(256, 256, 128, 2, 4, "interleaved", 2),
+)
+
+# Half the LDS reads a multiply, at a higher power draw.
+_SIDE_32 = (
+    Tiling(64, 128, 128, 2, 2, "interleaved", 2, _FEW),
+    Tiling(128, 128, 128, 2, 2, "interleaved", 2, _FEW),
+    Tiling(256, 128, 64, 2, 2, "interleaved", 2, (1, 2)),
+    Tiling(256, 256, 64, 2, 4, "interleaved", 2),
+)
+
+# A wave of 32 lanes has 256 registers, which hold a quarter of what a CDNA wave's can.
+_RDNA_LARGE = (
+    Tiling(64, 256, 64, 1, 8, "interleaved", 2, _FEW),
+    Tiling(128, 96, 64, 2, 2, "interleaved", 2, (1, 2)),
+    Tiling(128, 128, 64, 2, 4, "interleaved", 2, _FEW),
+    Tiling(128, 128, 128, 2, 4, "interleaved", 2, _FEW),
+    Tiling(128, 128, 128, 2, 4, "prefetch", 1, _FEW),
+    Tiling(128, 128, 64, 2, 2, "prefetch", 2, (1, 2)),
+    Tiling(128, 256, 64, 2, 4, "prefetch", 2, (1, 2)),
+    Tiling(256, 128, 64, 4, 2, "prefetch", 2, (1, 2)),
+)
+
+
+def _tilings(generation: str, side: int) -> tuple[Tiling, ...]:
+    if side == 32:
+        return _SIDE_32
+    if generation.startswith("rdna"):
+        return _SKINNY + _RDNA_LARGE
+    return _SKINNY + _CDNA_LARGE + (_CDNA4_DEEP if generation == "cdna4" else _CDNA_SHALLOW)
+
+
+def amd_atoms(target: Target, dtype: str) -> Iterator[Atom]:
+    for name in target.features & GENERATIONS.keys():
+        instruction, depth_bytes, sides = GENERATIONS[name]
+        if dtype not in depth_bytes:
+            return
+        for side in sides[:1] if dtype == "fp32" else sides:
+            k = depth_bytes[dtype] * 16 // side // DTYPES[dtype].bytes
+            cpp = f"MatrixCore<{DTYPES[dtype].cpp}, {side}>"
+            tilings = _tilings(name, side)
+            yield Atom(f"{instruction}{side}", "atoms/matrix_core.hpp", cpp, side, side, k, target.wave_size, tilings)

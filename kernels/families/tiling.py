@@ -1,0 +1,34 @@
+"""What describes an atom to the tiled family."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Tiling(NamedTuple):
+    """A tile and how it is fed. The depth is in bytes, so that one row serves every dtype."""
+
+    block_m: int
+    block_n: int
+    depth_bytes: int
+    warps_m: int
+    warps_n: int
+    pipeline: str
+    stages: int
+    splits: tuple[int, ...] = (1,)
+    aligned: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Atom:
+    name: str
+    header: str
+    cpp: str
+    m: int
+    n: int
+    k: int
+    lanes: int
+    tilings: Sequence[Tiling]
+    preamble: str = ""
+    # Whether it reads shared tiles whose lines run along M or N.
+    transposes: bool = True
