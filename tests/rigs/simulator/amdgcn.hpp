@@ -1,0 +1,108 @@
+// The compiler's AMD built-ins, for the host. With these the platform header and the atoms run as they are.
+#pragma once
+
+#include "simulator.hpp"
+
+#define SIM_INLINE __attribute__((always_inline)) inline
+
+namespace sim {
+
+#if defined(__gfx950__)
+constexpr Banks banks = Banks::cdna4;
+#elif defined(__GFX9__)
+constexpr Banks banks = Banks::cdna3;
+#elif defined(__GFX12__)
+constexpr Banks banks = Banks::rdna4;
+#else
+constexpr Banks banks = Banks::rdna3;
+#endif
+
+// One name for an instruction, two number formats.
+#if defined(__gfx942__)
+constexpr Format fp8 = Format::e4m3_fnuz;
+#else
+constexpr Format fp8 = Format::e4m3;
+#endif
+
+template <Lanes L, Format F, int Size, int K, class A, class D> SIM_INLINE D matrix(A a, A b, D d, int modifiers = 0) {
+  static_assert(sizeof(A) == bytes_of(F) * (L == Lanes::wmma_rdna3 ? K : Size * K / SIM_WAVE_SIZE));
+  static_assert(sizeof(D) == 4 * Size * Size / SIM_WAVE_SIZE);
+  static constexpr Instruction instruction{L, F, Size, Size, K};
+  if (modifiers) fault("a matrix instruction has modifiers that are not modelled");
+  multiply(instruction, &a, &b, &d);
+  return d;
+}
+
+}  // namespace sim
+
+#define SIM_MFMA(name, format, size, k)                                                           \
+  template <class A, class D> SIM_INLINE D __builtin_amdgcn_mfma_##name(A a, A b, D d, int cbsz, int abid, int blgp) { \
+    return sim::matrix<sim::Lanes::mfma, format, size, k>(a, b, d, cbsz | abid | blgp);           \
+  }
+#define SIM_WMMA(name, lanes, format)                                              \
+  template <class A, class D> SIM_INLINE D __builtin_amdgcn_wmma_##name(A a, A b, D d) { \
+    return sim::matrix<sim::Lanes::lanes, format, 16, 16>(a, b, d);                \
+  }
+#define SIM_WMMA_IU8(name, lanes)                                                                        \
+  template <class A, class D>                                                                            \
+  SIM_INLINE D __builtin_amdgcn_wmma_##name(bool a_signed, A a, bool b_signed, A b, D d, bool clamp) {   \
+    return sim::matrix<sim::Lanes::lanes, sim::Format::i8, 16, 16>(a, b, d, !a_signed || !b_signed || clamp); \
+  }
+
+SIM_MFMA(f32_16x16x16f16, sim::Format::f16, 16, 16)
+SIM_MFMA(f32_32x32x8f16, sim::Format::f16, 32, 8)
+SIM_MFMA(f32_16x16x16bf16_1k, sim::Format::bf16, 16, 16)
+SIM_MFMA(f32_32x32x8bf16_1k, sim::Format::bf16, 32, 8)
+SIM_MFMA(i32_16x16x16i8, sim::Format::i8, 16, 16)
+SIM_MFMA(i32_32x32x8i8, sim::Format::i8, 32, 8)
+SIM_MFMA(i32_16x16x32_i8, sim::Format::i8, 16, 32)
+SIM_MFMA(i32_32x32x16_i8, sim::Format::i8, 32, 16)
+SIM_MFMA(f32_16x16x32_fp8_fp8, sim::fp8, 16, 32)
+SIM_MFMA(f32_32x32x16_fp8_fp8, sim::fp8, 32, 16)
+
+// fp32, and CDNA4's own. Their layouts are not from the calculator, but from `mfma_type` in Composable Kernel.
+SIM_MFMA(f32_16x16x4f32, sim::Format::f32, 16, 4)
+SIM_MFMA(f32_16x16x32_f16, sim::Format::f16, 16, 32)
+SIM_MFMA(f32_16x16x32_bf16, sim::Format::bf16, 16, 32)
+SIM_MFMA(i32_16x16x64_i8, sim::Format::i8, 16, 64)
+
+// With every modifier zero, both operands are e4m3 and the compiler emits the form that has no scales.
+template <class A, class D> SIM_INLINE D __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(A a, A b, D d, auto... modifiers) {
+  return sim::matrix<sim::Lanes::mfma, sim::Format::e4m3, 16, 128>(a, b, d, (modifiers | ...));
+}
+
+SIM_WMMA(f32_16x16x16_f16_w32, wmma_rdna3, sim::Format::f16)
+SIM_WMMA(f32_16x16x16_bf16_w32, wmma_rdna3, sim::Format::bf16)
+SIM_WMMA_IU8(i32_16x16x16_iu8_w32, wmma_rdna3)
+SIM_WMMA(f32_16x16x16_f16_w32_gfx12, wmma_rdna4, sim::Format::f16)
+SIM_WMMA(f32_16x16x16_bf16_w32_gfx12, wmma_rdna4, sim::Format::bf16)
+SIM_WMMA(f32_16x16x16_fp8_fp8_w32_gfx12, wmma_rdna4, sim::Format::e4m3)
+SIM_WMMA_IU8(i32_16x16x16_iu8_w32_gfx12, wmma_rdna4)
+
+#define __builtin_amdgcn_workitem_id_x() sim::thread()
+#define __builtin_amdgcn_workgroup_id_x() sim::block(0)
+#define __builtin_amdgcn_workgroup_id_y() sim::block(1)
+#define __builtin_amdgcn_workgroup_id_z() sim::block(2)
+#define __builtin_amdgcn_wavefrontsize() SIM_WAVE_SIZE
+#define __builtin_amdgcn_s_barrier() sim::barrier()
+#define __builtin_amdgcn_wave_barrier() sim::wave_barrier()
+#define __builtin_amdgcn_ds_bpermute(address, value) sim::read_lane((address) / 4, value)
+#define __builtin_amdgcn_readfirstlane(value) sim::first_lane(value)
+#define __builtin_amdgcn_perm(high, low, selector) sim::pick_bytes(low, high, selector, 8)
+#define __builtin_amdgcn_exp2f(x) __builtin_exp2f(x)
+#define __builtin_amdgcn_logf(x) __builtin_log2f(x)
+#define __builtin_amdgcn_rcpf(x) (1.f / (x))
+
+// These order or hint, and change no value.
+#define __builtin_amdgcn_fence(...) (void)0
+#define __builtin_amdgcn_sched_barrier(mask) (void)0
+#define __builtin_amdgcn_sched_group_barrier(mask, count, group) (void)0
+#define __builtin_amdgcn_s_setprio(priority) (void)0
+
+#define address_space(space) may_alias
+#include "platform/hip.hpp"
+#undef address_space
+
+#undef TP_KERNEL
+#define TP_KERNEL(entry, threads, resident, shared_bytes) \
+  SIM_KERNEL(entry, threads, SIM_WAVE_SIZE, shared_bytes, sim::banks)

@@ -1,0 +1,27 @@
+// Takes the place of the sm80 instructions. The atom and the pipeline above them run as they are.
+#pragma once
+#include "core.hpp"
+
+namespace tile {
+
+template <bool Transpose> TP_DEVICE Vector<u32, 4> load_matrices(const void* row) {
+  Vector<u32, 4> registers;
+  sim::load_matrices(4, Transpose, row, registers.at);
+  return registers;
+}
+
+template <class T, class Value> TP_DEVICE void mma(Value* c, const Vector<u32, 4>& a, u32 b0, u32 b1) {
+  using enum sim::Format;
+  constexpr sim::Format format = same<T, tile::f16> ? f16 : same<T, tile::bf16> ? bf16 : same<T, tile::i8> ? i8 : same<T, fp8> ? e4m3 : tf32;
+  static constexpr sim::Instruction instruction{sim::Lanes::mma_sync, format, 16, 8, 32 / sizeof(T)};
+  u32 left[] = {a[0], a[1], a[2], a[3]}, right[] = {b0, b1};
+  Value sums[] = {c[0], c[1], c[2], c[3]};
+  sim::multiply(instruction, left, right, sums);
+  for (int i = 0; i < 4; ++i) c[i] = sums[i];
+}
+
+TP_DEVICE void copy_async(void* to, const void* from, bool wanted) { sim::copy_async(to, from, 16, wanted ? 16 : 0); }
+TP_DEVICE void commit_copies() { sim::commit_copies(); }
+template <int Pending> TP_DEVICE void await_copies() { sim::await_copies(Pending); }
+
+}  // namespace tile
