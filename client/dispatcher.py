@@ -1,0 +1,257 @@
+"""Selection inside the caller's process. The launch path is a dictionary look-up; the network is another thread's."""
+
+import os
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, Self, TypedDict, Unpack
+
+from ..dispatcher.selection import Constraints, NoInstance, Selection, select
+from ..dispatcher.snapshot import Snapshot
+from ..dispatcher.storage import dump_snapshot, load_snapshot
+from ..kernels.cache import CodeCache
+from ..kernels.device import Device, parse_device
+from ..kernels.errors import FieldError, TilepickError
+from ..kernels.problem import Problem, make_problem, operations
+from ..kernels.runtimes import local_devices
+from .subscription import Subscription, write_whole
+
+MAX_ANSWERS = 1 << 16
+MAX_UNREPORTED = 10_000
+
+# Held while an answer is worked out, and across a fork, so that a child inherits no half-built cache or held lock.
+_SELECTING = threading.RLock()
+_DISPATCHERS: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
+
+
+class Options(TypedDict, total=False):
+    library: str | Iterable[str] | None  # default: all
+    toolchain: str | None  # default: the bundle's, or else the device's current one
+    deterministic: bool
+    max_workspace: int | None
+    bundles: Iterable[Path | str]  # with no compiler here, our instances are limited to these
+    top: int  # the winner and its alternatives, in all; default 1
+
+
+class _Slot:
+    """An answer and its calls. Only callers write `calls` and only the reporter `reported`, so neither locks."""
+
+    __slots__ = ("calls", "reported", "selection")
+
+    def __init__(self, selection: Selection) -> None:
+        self.selection = selection
+        self.calls = self.reported = 0
+
+
+class Dispatcher:
+    """Answers from a snapshot with the service's own selection code. Safe across threads and fork."""
+
+    def __init__(self, snapshot: Snapshot, device: Device | str | None = None, **options: Unpack[Options]) -> None:
+        self.device = _device(device)
+        self.constraints = _constraints(self.device, options)
+        self._top = options.get("top", 1)
+        self._snapshot = snapshot
+        self._slots: dict[Hashable, _Slot] = {}
+        self._unreported: Counter[Problem] = Counter()
+        self._subscription: Subscription | None = None
+        self._pinned = False
+        _DISPATCHERS.add(self)
+
+    @classmethod
+    def connect(
+        cls,
+        url: str | None = None,
+        device: Device | str | None = None,
+        *,
+        token: str | None = None,
+        snapshot: str | None = None,
+        refresh_s: float = 10,
+        cache: Path | str | None = None,
+        **options: Unpack[Options],
+    ) -> Self:
+        """Follow a service, or the named `snapshot` of it. While it is away, the copy in `cache` serves."""
+        known = _device(device)
+        if not (url := url or os.environ.get("TILEPICK_URL")):
+            raise FieldError("url", "give the service's address, or set TILEPICK_URL")
+        subscription = Subscription(url, token or os.environ.get("TILEPICK_TOKEN"), known, snapshot, refresh_s, cache)
+        dispatcher = cls(subscription.first(), known, **options)
+        dispatcher._subscription = subscription
+        subscription.follow(dispatcher.refresh)
+        return dispatcher
+
+    @classmethod
+    def load(cls, path: Path | str, device: Device | str | None = None, **options: Unpack[Options]) -> Self:
+        """Answer from a saved snapshot, for good. The device defaults to the one that it was saved for."""
+        try:
+            snapshot = load_snapshot(Path(path).read_bytes())
+        except TilepickError as error:
+            raise TilepickError(f"{path}: {error}") from None
+        named = list(snapshot.policy.toolchains) or snapshot.devices
+        return cls(snapshot, device or (named[0] if len(named) == 1 else None), **options)
+
+    def gemm(self, m: int, n: int, k: int, dtype: str = "bf16", layout: str = "rcr", **fields: Any) -> Selection:
+        key = (m, n, k, dtype, layout, *fields.items()) if fields else (m, n, k, dtype, layout)
+        slot = self._slots.get(key)
+        if slot is None:
+            fields.update(m=m, n=n, k=k, dtype=dtype, layout=layout)
+            slot = self._answer(key, make_problem("gemm", fields))
+        slot.calls += 1
+        return slot.selection
+
+    def select(self, problem: Problem) -> Selection:
+        slot = self._slots.get(problem.key) or self._answer(problem.key, problem)
+        slot.calls += 1
+        return slot.selection
+
+    def operation(self, op: str, /, **fields: Any) -> Selection:
+        """Any operation by name; `dispatcher.conv(...)` is short for `dispatcher.operation("conv", ...)`."""
+        key = (op, *fields.items())
+        slot = self._slots.get(key) or self._answer(key, make_problem(op, fields))
+        slot.calls += 1
+        return slot.selection
+
+    def __getattr__(self, op: str) -> Callable[..., Selection]:
+        if op not in operations():
+            raise AttributeError(f"a Dispatcher has no attribute or operation {op!r}")
+        return partial(self.operation, op)
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self._snapshot
+
+    @property
+    def version(self) -> str:
+        """Dispatchers with one version and the same options give the same answers."""
+        return self._snapshot.version
+
+    def pin(self) -> str:
+        """Keep the present answers, and return their version. An instance that is barred later still goes."""
+        with _SELECTING:
+            self._pinned = True
+            return self.version
+
+    def save(self, path: Path | str) -> None:
+        write_whole(Path(path), dump_snapshot(self._snapshot.subset(self.device)))
+
+    def refresh(self) -> bool:
+        """Report the misses and fetch what is new, now. Returns whether the snapshot changed."""
+        if (subscription := self._subscription) is None:
+            return False
+        with subscription.lock:
+            latest = subscription.fetch()
+            changed = latest is not None and self._adopt(latest)
+            self._report(subscription)
+        return changed
+
+    def close(self) -> None:
+        """Report the last misses and stop following the service. The answers remain."""
+        if (subscription := self._subscription) is not None:
+            with subscription.lock:
+                self._report(subscription)
+                self._subscription = None
+                subscription.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _answer(self, key: Hashable, problem: Problem) -> _Slot:
+        with _SELECTING:
+            if self._subscription is not None and not self._subscription.following:
+                self._subscription.follow(self.refresh)
+            try:
+                slot = _Slot(select(self._snapshot, self.device, problem, self.constraints, self._top))
+            except NoInstance:
+                self._note(problem, 1)
+                raise
+            if len(self._slots) >= MAX_ANSWERS:
+                for oldest in list(islice(self._slots, 64)):
+                    self._collect(self._slots.pop(oldest))
+            return self._slots.setdefault(key, slot)
+
+    def _adopt(self, latest: Snapshot) -> bool:
+        with _SELECTING:
+            snapshot = self._snapshot.under(latest) if self._pinned else latest
+            if snapshot.version == self._snapshot.version:
+                return False
+            self._snapshot = snapshot
+            slots = list(self._slots.items())
+        # The known problems are answered again here, one at a time, so that no caller pays for the change.
+        for key, slot in slots:
+            with _SELECTING:
+                self._collect(slot)
+                try:
+                    slot.selection = select(snapshot, self.device, slot.selection.problem, self.constraints, self._top)
+                except NoInstance:
+                    self._slots.pop(key, None)
+        return True
+
+    def _collect(self, slot: _Slot) -> None:
+        calls = slot.calls
+        if calls > slot.reported and slot.selection.is_miss:
+            self._note(slot.selection.problem, calls - slot.reported)
+        slot.reported = calls
+
+    def _note(self, problem: Problem, calls: int) -> None:
+        if self._subscription is not None and (len(self._unreported) < MAX_UNREPORTED or problem in self._unreported):
+            self._unreported[problem] += calls
+
+    def _report(self, subscription: Subscription) -> None:
+        with _SELECTING:
+            slots = list(self._slots.values())
+        busy = [slot for slot in slots if slot.calls > slot.reported]
+        busy.sort(key=lambda slot: (slot.reported - slot.calls) * slot.selection.time_us)
+        for slot in busy:
+            with _SELECTING:
+                self._collect(slot)
+        with _SELECTING:
+            calls, self._unreported = self._unreported, Counter()
+        if calls and not subscription.report(calls, self.constraints.toolchain):
+            with _SELECTING:
+                for problem, count in calls.items():
+                    self._note(problem, count)
+
+    def _forked(self) -> None:
+        # The parent reports the calls so far. With no answers cached, the child's first call starts its own thread.
+        self._slots, self._unreported = {}, Counter()
+        if self._subscription is not None:
+            self._subscription.forked()
+
+
+def _device(device: Device | str | None) -> Device:
+    if device is None:
+        return local_devices()[0].device
+    return parse_device(device) if isinstance(device, str) else device
+
+
+def _constraints(device: Device, options: Mapping[str, Any]) -> Constraints:
+    for name in options.keys() - Options.__annotations__.keys():
+        raise FieldError(name, f"is not an option; known: {', '.join(Options.__annotations__)}")
+    library, toolchain, launchable = options.get("library"), options.get("toolchain"), None
+    if bundles := options.get("bundles"):
+        code = CodeCache([bundles] if isinstance(bundles, str | Path) else bundles)
+        manifests = [bundle.manifest for bundle in code.bundles if bundle.manifest.target == device.arch]
+        if not manifests:
+            raise FieldError("bundles", f"none is built for {device.arch}")
+        toolchain = toolchain or manifests[0].toolchain
+        if not code.can_compile(device.target):
+            launchable = frozenset(instance.id for manifest in manifests for instance in manifest.instances)
+    libraries = frozenset([library] if isinstance(library, str) else library) if library else None
+    return Constraints(
+        libraries, toolchain, options.get("deterministic", False), options.get("max_workspace"), launchable
+    )
+
+
+def _after_fork_in_child() -> None:
+    _SELECTING.release()
+    for dispatcher in _DISPATCHERS:
+        dispatcher._forked()
+
+
+os.register_at_fork(before=_SELECTING.acquire, after_in_parent=_SELECTING.release, after_in_child=_after_fork_in_child)

@@ -1,0 +1,127 @@
+"""A dispatcher's link to the service: the fetch, the copy on disk, and the thread that keeps both fresh."""
+
+import logging
+import random
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from ..dispatcher.refusals import Unavailable
+from ..dispatcher.snapshot import Snapshot
+from ..dispatcher.storage import load_snapshot
+from ..kernels.device import Device
+from ..kernels.errors import FieldError, TilepickError
+from ..kernels.instance import content_id
+from ..kernels.problem import Problem
+from .http import Client
+
+TIMEOUT_S = 10
+
+log = logging.getLogger(__name__)
+
+
+class Subscription:
+    def __init__(
+        self, url: str, token: str | None, device: Device, name: str | None, refresh_s: float, cache: Path | str | None
+    ) -> None:
+        if not 0 < refresh_s <= threading.TIMEOUT_MAX / 2:
+            raise FieldError("refresh_s", "must be a positive number of seconds")
+        self._connect = lambda: Client(url, token, TIMEOUT_S)
+        self._client: Client | None = self._connect()
+        self._device = device.name
+        self._name = name
+        self._refresh_s = refresh_s
+        self._etag: str | None = None
+        folder = Path(cache) if cache else user_cache_path("tilepick") / "snapshots"
+        self._copy = folder / f"{device.name}-{content_id(self._client.url, name)}.snapshot"
+        self._stop = threading.Event()
+        self.lock = threading.Lock()  # one exchange with the service at a time
+        self.following = False
+
+    def first(self) -> Snapshot:
+        try:
+            snapshot = self.fetch()
+        except Unavailable as error:
+            try:
+                snapshot = load_snapshot(self._copy.read_bytes())
+            except (OSError, TilepickError):
+                raise Unavailable(
+                    f"{error}; and there is no usable copy of its snapshot in {self._copy.parent}"
+                ) from None
+            log.warning("%s; using the copy of its snapshot until it is back", error)
+        assert snapshot is not None, "the first fetch has no ETag to match"
+        return snapshot
+
+    def fetch(self) -> Snapshot | None:
+        """None if nothing has changed."""
+        served = self._connected().snapshot(self._device, self._name, self._etag)
+        if served is None:
+            return None
+        snapshot = load_snapshot(served.content)
+        self._etag = served.etag
+        try:
+            self._copy.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(self._copy, served.content)
+        except OSError as error:
+            log.warning("cannot keep a copy of the snapshot: %s", error)
+        return snapshot
+
+    def report(self, calls: Mapping[Problem, int], toolchain: str | None) -> bool:
+        """False if the calls should be kept for another try."""
+        try:
+            self._connected().report_misses(self._device, calls, toolchain)
+        except Unavailable:
+            return False
+        except TilepickError as error:
+            log.warning("the service refused a report of misses: %s", error)
+        return True
+
+    def follow(self, refresh: Callable[[], object]) -> None:
+        """Call a bound method every so often, until its object is closed or collected."""
+        self.following = True
+        arguments = weakref.WeakMethod(refresh), self._stop
+        threading.Thread(target=self._follow, args=arguments, name="tilepick-refresh", daemon=True).start()
+
+    def forked(self) -> None:
+        """The thread is gone, and the connection is the parent's."""
+        self._client, self._etag, self.following = None, None, False
+        self._stop, self.lock = threading.Event(), threading.Lock()
+
+    def close(self) -> None:
+        self._stop.set()
+        if self._client is not None:
+            self._client.close()
+            self._client = None
+
+    def _connected(self) -> Client:
+        if self._client is None:
+            self._client = self._connect()
+        return self._client
+
+    def _follow(self, method: "weakref.WeakMethod[Callable[[], object]]", stop: threading.Event) -> None:
+        jitter = random.Random()  # ranks that start together should not all ask together
+        failing = False
+        while not stop.wait(self._refresh_s * jitter.uniform(0.8, 1.2)):
+            if (refresh := method()) is None:
+                self.close()
+                return
+            try:
+                refresh()
+                failing = False
+            except Exception as error:
+                if not failing:
+                    log.warning("keeping the present answers: %s", error, exc_info=not isinstance(error, TilepickError))
+                failing = True
+            del refresh
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """By rename, so that other ranks never read half a file."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        draft = Path(scratch, path.name)
+        draft.write_bytes(content)
+        draft.replace(path)
