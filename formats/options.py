@@ -14,5 +14,6 @@ class Options:
     aiter_table: str | None = None  # such as a8w8_blockscale, where the file's name does not say
     tensor_parallel: int = 1
     tokens: tuple[int, ...] = ()  # a model's batch sizes in tokens; default: powers of two
+    context: int = 4096  # the keys that a model attends to in decode
     max_bytes: int = MAX_BYTES  # after decompression
     progress: Callable[[int], None] | None = None  # called with the bytes of the file read so far

@@ -11,14 +11,41 @@ from typing import IO
 
 from ..kernels.measurement import Measurement
 from ..kernels.problem import Problem
-from . import shapes, timings, workload
+from . import (
+    aiter,
+    aiter_moe,
+    ckprofiler,
+    hipblaslt,
+    huggingface,
+    logs,
+    miopen,
+    shapes,
+    tile_engine,
+    timings,
+    tunableop,
+    workload,
+)
 from .format import Format
 from .options import Options
 from .report import FormatError, Report
 from .source import Source
 
 # The first that recognises a file reads it, so the particular come before the general.
-FORMATS = (workload.FORMAT, timings.FORMAT, shapes.FORMAT)
+FORMATS = (
+    workload.FORMAT,
+    huggingface.FORMAT,
+    miopen.FIND_DB,
+    tunableop.RESULTS,
+    tunableop.UNTUNED,
+    hipblaslt.FORMAT,
+    ckprofiler.FORMAT,
+    timings.FORMAT,
+    tile_engine.FORMAT,
+    aiter.FORMAT,
+    aiter_moe.FORMAT,
+    shapes.FORMAT,
+    logs.FORMAT,
+)
 
 File = str | PathLike[str] | IO[bytes]
 _NO_OPTIONS = Options()
@@ -40,7 +67,9 @@ class Results:
             source = Source(stream, report, options)
             kind = _recognise(source)
             if kind.results is None:
-                raise source.error(f"is a workload ({kind.title}), with no timings: give it to tune or coverage")
+                if kind is logs.FORMAT and not any(line.pattern.search(source.head_text) for line in logs.KINDS):
+                    raise _unknown(source)
+                raise source.error(f"is a workload ({kind.title}), with no timings to import: use tune or coverage")
             for measurement in kind.results(source):
                 report.taken += 1
                 report.failures += measurement.outcome != "ok"
@@ -98,15 +127,23 @@ def _recognise(source: Source) -> Format:
         raise source.error("is empty")
     if source.head_text[:400].count("\0") > 4:
         raise source.error("is not UTF-8 text: save a workbook or a UTF-16 file as CSV UTF-8, and unpack an archive")
-    kind = next((kind for kind in FORMATS if kind.recognise(source)), None)
-    if kind is None:
-        raise source.error(f"is none of the formats that tilepick reads: {', '.join(f.title for f in FORMATS)}")
+    kind = next(kind for kind in FORMATS if kind.recognise(source))
     source.report.format = kind.title
     return kind
 
 
+def _unknown(source: Source) -> FormatError:
+    first = next(line for line in source.head if line.strip())
+    return source.error(
+        f"is in no format that tilepick knows; it starts {first.strip()[:80]!r}. A table needs a header with the "
+        "columns M, N and K, and timings need dtype, instance and time_us too. See docs/formats.md"
+    )
+
+
 def _check_taken(source: Source) -> None:
     report = source.report
+    if not report.format:
+        raise _unknown(source)
     if report.left and not report.taken:
         line, reason = report.left[0]
-        raise source.error(f"no row of this {report.format} can be used; line {line}: {reason}")
+        raise source.error(f"nothing in it ({report.format}) can be used; line {line}: {reason}")

@@ -15,6 +15,7 @@ from ..kernels.device import Device, parse_device
 from ..kernels.errors import FieldError
 from .options import Options
 from .report import FormatError, Report, RowError
+from .values import native
 
 HEAD_CHARACTERS = 1 << 18
 MAX_LINE = 1 << 20
@@ -95,9 +96,14 @@ class Source:
             self._devices[arch, units] = self._resolve(_bare(arch), units)
         return self._devices[arch, units]
 
-    def arch(self, stated: str = "", units: int = 0) -> str:
-        """The architecture, or nothing if it is not known."""
-        return _bare(stated) or self.device(units=units).partition("-")[0]
+    def native(self, dtype: str, arch: str = "", units: int = 0) -> str:
+        """The type that AMD's tools mean by a bare fp8 or bf8, which depends on the GPU."""
+        if dtype not in ("fp8", "bf8"):
+            return dtype
+        known = _bare(arch) or self.device(units=units).partition("-")[0]
+        if not known:
+            self.report.note(f"took {dtype} for the OCP type; with --device gfx942-..., it is the FNUZ one")
+        return native(dtype, known)
 
     def _resolve(self, arch: str, units: int) -> str:
         matches: list[Device] = [d for d in self._given if arch in ("", d.arch) and units in (0, d.units)]

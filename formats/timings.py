@@ -33,7 +33,7 @@ def _problem(source: Source, row: Row) -> Problem:
 def _trait(row: Row, name: str) -> Trait:
     text = row.plain(name)
     if values.is_number(text) and math.isfinite(value := float(text)):
-        return int(value) if value.is_integer() else value
+        return int(value) if value.is_integer() and abs(value) < 1 << 53 else value
     return {"true": True, "false": False}.get(text.lower(), values.label(name, text))
 
 

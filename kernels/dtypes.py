@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 DtypeName = Literal[
-    "fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "bf8", "fp8_fnuz", "bf8_fnuz", "fp4", "int32", "int8",
+    "fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "bf8", "fp8_fnuz", "bf8_fnuz", "fp4", "int32", "int8", "int4",
     "complex64", "complex128",
 ]  # fmt: skip
 
@@ -36,6 +36,7 @@ DTYPES: dict[str, Dtype] = {
         Dtype("fp4", 4, "float4_e2m1fn", None),
         Dtype("int32", 32, "int32", "i32"),
         Dtype("int8", 8, "int8", "i8"),
+        Dtype("int4", 4, "int4", None),
         Dtype("complex64", 64, "complex64", None),
         Dtype("complex128", 128, "complex128", None),
     )

@@ -44,6 +44,9 @@ _BUILT_IN = (
     Fusion(
         "swiglu", "silu(x) * y", lambda t, x, y: t.nn.functional.silu(x) * y, reference="exact::silu(x) * y", gated=True
     ),
+    # hipBLASLt's: two more activations, their backward pass, a second output, the output's maximum, and scales of
+    # each column, of the residual and of the result.
+    *(Fusion(name, None) for name in ("sigmoid", "clamp", "gradient", "aux", "amax", "scale_n", "scale_c", "scale_d")),
 )
 
 

@@ -30,6 +30,6 @@ class Measurement:
     code_hash: str = ""
     node: str = ""
     date: datetime | None = None
-    detail: str = ""  # why it failed
+    detail: str = ""  # why it failed; or what a tool needs back in an export, as JSON
     # Of a wrong result: a second run gave a wrong result too, which bars the instance for all shapes.
     reproduced: bool = False

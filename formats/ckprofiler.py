@@ -1,0 +1,193 @@
+"""ckProfiler's output. Its Best line is not trusted: a kernel that failed verification can be named there."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..kernels.dtypes import DTYPES
+from ..kernels.errors import FieldError
+from ..kernels.instance import Instance
+from ..kernels.measurement import Measurement
+from ..kernels.problem import Problem, make_problem
+from . import values
+from .ck_commands import TYPES, input_types, parse_command
+from .ck_instances import ck_instance
+from .format import Format, imported
+from .report import RowError
+from .source import Source
+
+PROTOCOL = "ckprofiler"
+_COMMAND = re.compile(r"ckProfiler\s+([a-z]\w+(?:\s+-?\d[\d,]*(?!\S))+)")
+_TENSOR = re.compile(r"\b(\w{1,20}): dim \d+, lengths \{([\d, ]+)\}, strides \{([\d, ]+)\}")
+_PERF = re.compile(r"(?<!Best )Perf: +(\S+) ms, \S+ TFlops, (\S+) GB/s, (.*?)(?:, KBatch (\d{1,6}))?\s*$")
+_UNSUPPORTED = re.compile(r"(\w+<.*?),? does not support this")
+_FOUND = re.compile(r"found (\d{1,9}) instances")
+_FAILURE = re.compile(r"Incorrect results|max err:|wrong values|FAILED|verification failed", re.IGNORECASE)
+_BEST = re.compile(r"Best Perf|Best configuration")
+_OPERANDS = (("a_m_k", "b_k_n", "c_m_n"), ("a_g_m_k", "b_g_k_n", "c_g_m_n"))
+
+
+@dataclass(slots=True)
+class Timing:
+    line: int
+    name: str
+    time_ms: str
+    gb_per_s: str
+    split_k: int | None
+    seen: int  # earlier lines of the run with this name
+    failed: bool = False
+
+
+@dataclass(slots=True)
+class Run:
+    command: list[str] = field(default_factory=list)
+    tensors: dict[str, tuple[str, str]] = field(default_factory=dict)
+    timings: list[Timing] = field(default_factory=list)
+    names: Counter[str] = field(default_factory=Counter)
+    found: int = 0
+    best: str = ""
+    failure_pending: bool = False
+
+    def add(self, number: int, line: str) -> None:
+        if "Perf:" in line and (perf := _PERF.search(line)):
+            split_k = int(perf[4]) if perf[4] else None
+            timing = Timing(number, perf[3], perf[1], perf[2], split_k, self.names[perf[3]])
+            self.names[timing.name] += 1
+            # Operations that split K verify before they print the time; the others verify after.
+            timing.failed = self.failure_pending and split_k is not None
+            self.timings.append(timing)
+            self.failure_pending = False
+        elif "does not support" in line and (unsupported := _UNSUPPORTED.search(line[:2000])):
+            self.names[unsupported[1]] += 1
+        elif _FAILURE.search(line):
+            self.failure_pending = True
+            if self.timings and self.timings[-1].split_k is None:
+                self.timings[-1].failed = True
+        elif found := _FOUND.search(line):
+            self.found = int(found[1])
+
+    def instances(self, op: str) -> Iterator[tuple[Timing, Instance]]:
+        """An instance prints one line for each split that is tried, whether it supports the problem or not."""
+        lines = self.names.total()
+        whole = self.found and lines >= self.found and lines % self.found == 0
+        splits = lines // self.found if whole else len({timing.split_k for timing in self.timings})
+        used: set[tuple[str, int | None, int]] = set()
+        for timing in self.timings:
+            variant = timing.seen // splits
+            while (timing.name, timing.split_k, variant) in used:
+                variant += 1
+            used.add((timing.name, timing.split_k, variant))
+            yield timing, ck_instance(op, timing.name, timing.split_k or 1, variant)
+
+
+def runs(lines: Iterable[tuple[int, str]]) -> Iterator[Run]:
+    run = Run()
+    for number, line in lines:
+        command = _COMMAND.search(line) if "ckProfiler" in line else None
+        tensor = _TENSOR.search(line) if ": dim " in line else None
+        if (command and (run.command or run.tensors)) or ((command or tensor) and run.names):
+            yield run
+            run = Run()
+        if command:
+            run.command = command[1].split()
+        elif tensor:
+            run.tensors[tensor[1]] = tensor[2], tensor[3]
+        elif _BEST.search(line):
+            run.best = line
+            yield run
+            run = Run()
+        else:
+            run.add(number, line)
+    yield run
+
+
+def _geometry(run: Run) -> dict[str, Any]:
+    """From what was run, not from the command: gemm_universal may have swapped M and N."""
+    names = next((names for names in _OPERANDS if set(names) == set(run.tensors)), None)
+    if names is None:
+        known = ", ".join(TYPES)
+        raise RowError(f"the run is none of {known}, or lacks its first lines; the last two need their command echoed")
+    fields: dict[str, Any] = {"layout": ""}
+    stated = dict(re.findall(r"([AB])Layout = +([RC])", run.best))
+    for operand, name, sizes in zip("abc", names, ("mk", "kn", "mn"), strict=True):
+        lengths, strides = (
+            [values.integer(name, part.strip()) for part in text.split(",")] for text in run.tensors[name]
+        )
+        if len(lengths) != len(strides) or len(lengths) != name.count("_"):
+            raise RowError(f"{name} has the wrong number of dimensions")
+        # Both strides are 1 in a vector, whose layout is then only on the Best line.
+        by_rows = strides[-1] == 1 and (strides[-2] != 1 or lengths[-1] == 1)
+        order = stated.get(operand.upper(), "R" if by_rows else "C").lower()
+        fields["layout"] += order
+        fields |= {**dict(zip(sizes, lengths[-2:], strict=True)), f"ld{operand}": strides[-2 if order == "r" else -1]}
+        if len(lengths) == 3:
+            fields |= {"batch": lengths[0], f"stride_{operand}": strides[0]}
+    return fields
+
+
+def _types(source: Source, run: Run, sizes: dict[str, Any]) -> tuple[str, ...]:
+    """The Best line names only the output's type, but the bandwidth that was printed gives away the inputs' widths."""
+    stated = re.search(r"datatype = (\w+)", run.best)
+    output = values.dtype("datatype", stated[1]) if stated else ""
+    given = values.dtype("--dtype", source.options.dtype).removesuffix("_fnuz") if source.options.dtype else ""
+    known = dict.fromkeys(row for operation in ("gemm", "gemm_universal") for row in TYPES[operation].values())
+    candidates = [row for row in known if output in ("", row[2]) and given in ("", row[0])]
+    if not candidates or not (output or given):
+        raise RowError("the run's types are not named, or not those of --dtype: give --dtype, or echo the command")
+    first = run.timings[0]
+    moved = values.number("GB/s", first.gb_per_s) * values.number("time", first.time_ms) * 1e6 / sizes.get("batch", 1)
+    elements = [sizes[rows] * sizes[columns] for rows, columns in ("mk", "kn", "mn")]
+    misfits = {
+        row: abs(sum(count * DTYPES[name].bits / 8 for count, name in zip(elements, row, strict=True)) - moved)
+        for row in candidates
+    }
+    fitting = [row for row in candidates if misfits[row] <= 2e-5 * moved]  # both figures have six digits
+    if len(fitting) > 1 and fitting[0] != candidates[0]:
+        raise RowError("either input may be the 8-bit one: give A's type with --dtype, or echo the command")
+    return (fitting or candidates)[0]
+
+
+def _problem(source: Source, run: Run) -> Problem:
+    operation = run.command[0] if run.command else ""
+    if operation and (operation.startswith("grouped") or operation not in TYPES):
+        return parse_command(run.command, source.native)
+    fields = _geometry(run)
+    if min(fields.get("batch", 1), fields["m"], fields["n"], fields["k"]) < 1:
+        raise RowError("the run has a size of 0")
+    if operation:
+        return make_problem("gemm", fields | input_types(run.command, source.native))
+    types = map(source.native, _types(source, run, fields))
+    return make_problem("gemm", fields | dict(zip(("dtype", "b_dtype", "out_dtype"), types, strict=True)))
+
+
+def _read(source: Source) -> Iterator[Measurement]:
+    device = source.device()
+    for run in runs(source.lines()):
+        if not run.timings:
+            continue
+        try:
+            problem = _problem(source, run)
+            results = [
+                (instance, 1000 * values.number("time", timing.time_ms), timing.failed)
+                for timing, instance in run.instances(problem.op)
+            ]
+        except (RowError, FieldError) as error:
+            for timing in run.timings:
+                source.report.leave(timing.line, str(error))
+            continue
+        for instance, time_us, failed in results:
+            wrong = "ckProfiler's verification failed" if failed else ""
+            yield imported(device, problem, instance, PROTOCOL, time_us, wrong=wrong)
+
+
+def _recognise(source: Source) -> bool:
+    return any(
+        _PERF.search(line) or _UNSUPPORTED.search(line[:2000])
+        for line in source.head
+        if "Perf:" in line or "does not support this problem" in line
+    )
+
+
+FORMAT = Format("ckProfiler output", _recognise, results=_read)

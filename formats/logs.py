@@ -1,0 +1,49 @@
+"""Logs: any text in which some lines describe a call. The first such line may be far from the top."""
+
+import re
+from collections.abc import Iterator
+
+from . import aiter, blas_logs, miopen
+from .format import Call, Format
+from .source import Source
+
+KINDS = (blas_logs.COMMAND, blas_logs.PROFILE, miopen.COMMAND, aiter.MISS)
+_MARKS = ("-bench", "function:", "MIOpenDriver", "shape is")  # far quicker to look for than the patterns
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+
+
+def _joined(source: Source) -> Iterator[tuple[int, str]]:
+    """Scripts continue a command on the next line."""
+    start, parts = 0, []
+    for number, line in source.lines():
+        if line.endswith("\\") and len(parts) < 100:
+            start = start or number
+            parts.append(line[:-1])
+        elif parts:
+            yield start, " ".join([*parts, line])
+            start, parts = 0, []
+        else:
+            yield number, line
+
+
+def _read(source: Source) -> Iterator[Call]:
+    titles: dict[str, None] = {}
+    for number, line in _joined(source):
+        for mark in _MARKS:
+            if mark in line:
+                break
+        else:
+            continue
+        if line.lstrip().startswith("#"):
+            continue
+        text = _COLOUR.sub("", line)
+        for kind in KINDS:
+            if match := kind.pattern.search(text):
+                titles[kind.title] = None
+                with source.row(number):
+                    yield from list(kind.read(source, match))
+                break
+    source.report.format = ", ".join(titles)
+
+
+FORMAT = Format("log", lambda source: True, workload=_read)
