@@ -9,7 +9,7 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from .code import Code
-from .compiler import SUFFIXES, CompileError, Compiler, MissingCompiler, find_compiler
+from .compiler import SUFFIXES, CompileError, Compiler, MissingCompiler, find_compiler, has_compiler
 from .errors import TilepickError
 from .manifest import Bundle
 from .program import Program
@@ -34,22 +34,18 @@ class CodeCache:
         return find_compiler(target.platform)
 
     def can_compile(self, target: Target) -> bool:
-        try:
-            self.compiler(target)
-        except MissingCompiler:
-            return False
-        return True
+        return self._may_compile and has_compiler(target.platform)
 
     def toolchain(self, target: Target) -> str:
-        """Of the target's bundle, or else of its compiler."""
-        for bundle in self.bundles:
-            if bundle.manifest.target == target.arch:
-                return bundle.manifest.toolchain
-        return self.compiler(target).toolchain
+        """Of all that supplies the target's code, so that a change to a bundle or to the compiler shows."""
+        names = [bundle.manifest.toolchain for bundle in self.bundles if bundle.manifest.target == target.arch]
+        if not names or self.can_compile(target):
+            names.append(self.compiler(target).toolchain)
+        return "+".join(dict.fromkeys(names))
 
     def offers(self, program: Program) -> bool:
         """Whether `get` has a way to this program's code."""
-        return self.can_compile(program.target) or any(program.id in b.manifest.programs for b in self.bundles)
+        return any(program.id in b.manifest.programs for b in self.bundles) or self.can_compile(program.target)
 
     def find(self, program: Program) -> Code | None:
         """The code, if it needs no compiling."""

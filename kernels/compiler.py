@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -53,6 +54,8 @@ class Compiler:
                 )
             except subprocess.TimeoutExpired:
                 raise CompileError(f"{self.toolchain} did not finish in {DEADLINE_S} s") from None
+            if -run.returncode in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
+                raise TilepickError(f"{self.toolchain} was ended from outside, or for lack of memory")
             if run.returncode:
                 ending = f"was killed by signal {-run.returncode}" if run.returncode < 0 else "failed"
                 raise CompileError(f"{self.toolchain} {ending}: {run.stderr.strip()}")
@@ -89,6 +92,15 @@ def find_compiler(platform: Platform) -> Compiler:
     if platform == "cuda":
         return _nvrtc()
     return (platform == "hip" and _rocm_clang()) or _zig_clang()
+
+
+@cache
+def has_compiler(platform: Platform) -> bool:
+    try:
+        find_compiler(platform)
+    except MissingCompiler:
+        return False
+    return True
 
 
 def _nvrtc() -> Compiler:

@@ -12,7 +12,7 @@ from .instance import Trait
 MANIFEST = "manifest.json"
 VERSION = 1
 
-FileName = Annotated[str, Field(pattern=r"^\w[\w+.-]*$")]
+FileName = Annotated[str, Field(pattern=r"^(support/)?\w[\w+.-]*$")]
 
 
 class BundledProgram(BaseModel):

@@ -13,6 +13,7 @@ from .errors import TilepickError
 from .instance import Trait
 from .kernel import Kernel
 from .launch import Argument, Pointer, Step, ceil_div, round_up
+from .problem import Problem
 from .targets import Target
 from .tensor import Tensor
 
@@ -123,6 +124,16 @@ class Support(Kernel):
         for axis, (stride, size) in enumerate(merged + [(0, 1)] * (MAX_RANK - len(merged))):
             more[f"size{axis}"], more[f"stride{axis}"] = size, stride
         return self._over(entry, prod(size for _, size in merged), more)
+
+
+def find_reference(problem: Problem, target: Target) -> Kernel | None:
+    """None for a problem that cannot be verified, being keyed only for other tools' results."""
+    if any(tensor.dtype not in ELEMENTS for tensor in problem.tensors()):
+        return None
+    try:
+        return problem.reference(target)
+    except NotImplementedError:
+        return None
 
 
 @cache

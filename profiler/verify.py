@@ -8,8 +8,7 @@ from ..kernels.launch import WORKSPACE, round_up
 from ..kernels.measurement import Outcome
 from ..kernels.problem import Problem
 from ..kernels.runtimes.base import Runtime
-from ..kernels.support import ELEMENTS, LINE_BYTES, REPORT, painted_checksum, support
-from ..kernels.targets import Target
+from ..kernels.support import LINE_BYTES, REPORT, painted_checksum, support
 from .errors import NodeFault, NotEnoughMemory
 from .memory import Memory
 from .providers.base import Candidate, Unsupported
@@ -30,16 +29,6 @@ class Verdict:
     error: float | None = None  # the worst element's, as a share of its tolerance
     detail: str = ""
     reproduced: bool = False
-
-
-def find_reference(problem: Problem, target: Target) -> Kernel | None:
-    """None for a problem that is only keyed, for other tools' results."""
-    if any(tensor.dtype not in ELEMENTS for tensor in problem.tensors()):
-        return None
-    try:
-        return problem.reference(target)
-    except NotImplementedError:
-        return None
 
 
 class Workspace:
@@ -122,6 +111,11 @@ class Verifier:
             return self._condemn(candidate, 0, finding, confirm=False) if finding.damaged else Verdict("ok")
         finding = self.trials[0].inspect()
         return self._condemn(candidate, 0, finding, confirm=False) if finding.fault else Verdict("ok", finding.error)
+
+    def reset(self) -> None:
+        """Poison the first trial's outputs, after runs whose results nobody can be held to."""
+        if self.trials[0].inspect().damaged:
+            self._rebuild(self.trials[0])
 
     def close(self) -> None:
         self.workspace.close()

@@ -86,6 +86,11 @@ class Runtime(ABC):
         """The visible devices by ordinal, found without taking memory on them. Raises MissingDevice if none."""
 
     @classmethod
+    def driver(cls) -> str:
+        """Its name and version, once `devices` has found one."""
+        return ""
+
+    @classmethod
     def bus_id(cls, ordinal: int) -> str:
         """Where the device is in the machine, which unlike its ordinal is the same for every process."""
         return str(ordinal)

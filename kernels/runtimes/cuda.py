@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable
 from functools import cached_property
+from importlib.util import find_spec
 from typing import Any
 
 from ..device import Device
@@ -57,6 +58,11 @@ class CudaRuntime(GpuRuntime):
         return [_describe(_call(cu.cuDeviceGet, ordinal)) for ordinal in range(_call(cu.cuDeviceGetCount))]
 
     @classmethod
+    def driver(cls) -> str:
+        version = _call(cu.cuDriverGetVersion)
+        return f"CUDA {version // 1000}.{version % 1000 // 10}"
+
+    @classmethod
     def bus_id(cls, ordinal: int) -> str:
         return _text(_call(cu.cuDeviceGetPCIBusId, 32, _call(cu.cuDeviceGet, ordinal)))
 
@@ -96,6 +102,8 @@ class CudaRuntime(GpuRuntime):
         _call(cu.cuCtxSynchronize)
 
     def throttled(self) -> str | None:
+        if find_spec("pynvml") is None:  # cuda-bindings came with PyTorch, and not with our extra
+            return None
         import pynvml
 
         try:
@@ -114,15 +122,20 @@ class CudaRuntime(GpuRuntime):
     def encode_tensor_map(self, tensor_map: TensorMap, address: int) -> bytes:
         element = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}[tensor_map.element_bytes]
         swizzle = f"{tensor_map.swizzle_bytes}B" if tensor_map.swizzle_bytes > 16 else "NONE"
+        if tensor_map.lower_corner:
+            encode = cu.cuTensorMapEncodeIm2col
+            box = [list(tensor_map.lower_corner), list(tensor_map.upper_corner), *tensor_map.box]
+        else:
+            encode, box = cu.cuTensorMapEncodeTiled, [[cu.cuuint32_t(size) for size in tensor_map.box]]
         encoded = _call(
-            cu.cuTensorMapEncodeTiled,
+            encode,
             getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
             len(tensor_map.shape),
             address,
             [cu.cuuint64_t(size) for size in tensor_map.shape],
             [cu.cuuint64_t(stride) for stride in tensor_map.strides_bytes or (0,)],
-            [cu.cuuint32_t(size) for size in tensor_map.box],
-            [cu.cuuint32_t(1) for _ in tensor_map.box],
+            *box,
+            [cu.cuuint32_t(stride) for stride in tensor_map.element_strides or [1] * len(tensor_map.shape)],
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
             cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,

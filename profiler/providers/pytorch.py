@@ -10,6 +10,7 @@ from runpy import run_path
 from types import SimpleNamespace
 from typing import Any
 
+from ...dispatcher.selection import VENDOR_LIBRARY
 from ...kernels.dtypes import DTYPES
 from ...kernels.instance import foreign_instance
 from ...kernels.problem import Problem
@@ -17,8 +18,6 @@ from ...kernels.runtimes.base import OutOfMemory, Runtime, Work
 from ...kernels.targets import Platform
 from ...kernels.tensor import Tensor
 from .base import Candidate, Provider, Site, Unsupported
-
-VENDOR_LIBRARY = "vendor"
 
 
 class TorchCandidate(Candidate):
@@ -49,7 +48,9 @@ class TorchCandidate(Candidate):
         if runtime.target.platform == "host":
             return runtime.capture(works)
         # PyTorch's own capture, so that its allocator gives the graph memory that stays.
-        graph = _torch_on(runtime).cuda.CUDAGraph()
+        cuda = _torch_on(runtime).cuda
+        cuda.empty_cache()  # of earlier graphs
+        graph = cuda.CUDAGraph()
         graph.capture_begin(capture_error_mode="relaxed")
         try:
             results = [work() for work in works]  # all alive at once, so that no launch reuses a cached output
