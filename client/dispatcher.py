@@ -235,7 +235,7 @@ def _constraints(device: Device, options: Mapping[str, Any]) -> Constraints:
         raise FieldError(name, f"is not an option; known: {', '.join(Options.__annotations__)}")
     library, toolchain, launchable = options.get("library"), options.get("toolchain"), None
     if bundles := options.get("bundles"):
-        code = CodeCache([bundles] if isinstance(bundles, str | Path) else bundles)
+        code = CodeCache(map(Path, [bundles] if isinstance(bundles, str | Path) else bundles))
         manifests = [bundle.manifest for bundle in code.bundles if bundle.manifest.target == device.arch]
         if not manifests:
             raise FieldError("bundles", f"none is built for {device.arch}")

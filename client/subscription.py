@@ -6,6 +6,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -30,7 +31,7 @@ class Subscription:
     ) -> None:
         if not 0 < refresh_s <= threading.TIMEOUT_MAX / 2:
             raise FieldError("refresh_s", "must be a positive number of seconds")
-        self._connect = lambda: Client(url, token, TIMEOUT_S)
+        self._connect = partial(Client, url, token, TIMEOUT_S)
         self._client: Client | None = self._connect()
         self._device = device.name
         self._name = name

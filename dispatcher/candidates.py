@@ -2,16 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from ..kernels.device import Device, parse_device
 from ..kernels.instance import OWN_LIBRARY, Instance
 from ..kernels.kernel import Kernel
 from ..kernels.problem import Problem
 from .catalogue import catalogue
-from .features import identity
-from .model import LOCAL, Model, Range, Scorer
+from .model import Model, Range, Scorer
 from .physics import Traits
 from .snapshot import Snapshot
 
@@ -56,27 +56,18 @@ class Pool:
     verified: bool
     model: Model | None = None
     model_device: str = ""
-    protocol: str = LOCAL
+    protocol: str = ""
 
     @cached_property
     def scorer(self) -> Scorer:
-        named = [
-            (OWN_LIBRARY, "", each.traits)
-            if isinstance(each, Kernel)
-            else (each.instance.library, each.instance.name, each.instance.traits)
-            for each in self.candidates
-        ]
-        return make_scorer(named, self.spec, self.device, self.model, self.protocol)
+        named = [_Own(each.traits) if isinstance(each, Kernel) else each.instance for each in self.candidates]
+        return Scorer(named, self.spec, self.device, self.model.network if self.model else None, self.protocol)
 
 
-def make_scorer(
-    named: Sequence[tuple[str, str, Traits]], spec: Problem, device: Device, model: Model | None, protocol: str
-) -> Scorer:
-    """`named` holds each candidate's library, name and traits."""
-    network = model.network if model else None
-    identities = [identity(*each) for each in named] if network else []
-    traits = [{**traits, "library": library} for library, _, traits in named]
-    return Scorer(identities, traits, spec, device, network, protocol)
+class _Own(NamedTuple):
+    traits: Traits
+    library: str = OWN_LIBRARY
+    name: str = ""
 
 
 def models_for(snapshot: Snapshot, device: Device, op: str) -> list[tuple[str, Model]]:
@@ -110,13 +101,15 @@ def _verified(snapshot: Snapshot, device: Device, spec: Problem, constraints: Co
         return
     own = [kernel for kernel in _own(snapshot, device, spec, constraints) if kernel.id in passed]
     model = snapshot.models.get((device.name, spec.op))
-    ranges = model.ranges.get(spec.key, {}).get(LOCAL, ()) if model else ()
-    others = [each for each in _others(snapshot, ranges, constraints) if each.instance.id in passed]
-    if model and others and LOCAL in model.own_protocols:
-        yield Pool([*own, *others], spec, device, True, model, device.name)
-    else:
-        yield Pool(others, spec, device, True, model, device.name)
-        yield _own_pool(snapshot, device, spec, own, verified=True)
+    protocols = {
+        protocol: [each for each in _others(snapshot, ranges, constraints) if each.instance.id in passed]
+        for protocol, ranges in (model.ranges.get(spec.key, {}) if model else {}).items()
+    }
+    ours = _own_pool(snapshot, device, spec, own, verified=True)
+    if ours.model is model:
+        ours = replace(ours, candidates=[*own, *protocols.pop(ours.protocol, ())])
+    others = [Pool(ranges, spec, device, True, model, device.name, protocol) for protocol, ranges in protocols.items()]
+    yield from [ours, *others] if ours.model else [*others, ours]
 
 
 def _reported(snapshot: Snapshot, device: Device, spec: Problem, constraints: Constraints) -> Iterator[Pool]:
@@ -169,4 +162,4 @@ def model_of(
             for protocol, ranges in groups.items():
                 if any(each.instance.library == library for each in ranges):
                     return model, protocol
-    return None, LOCAL
+    return None, ""

@@ -28,6 +28,10 @@ def identity(library: str, name: str, traits: Traits) -> str:
     return content_id(library, "" if library == OWN_LIBRARY else name, dict(traits))
 
 
+def labelled(library: str, traits: Traits) -> Traits:
+    return {**traits, "library": library}
+
+
 @dataclass(frozen=True)
 class Vocabulary:
     sizes: Sequence[str]  # the problems' numeric fields

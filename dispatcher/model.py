@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from math import exp, hypot
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,10 +14,19 @@ from ..kernels.instance import Instance
 from ..kernels.problem import Problem
 from . import physics
 from .archive import instance_to_plain, pack, unpacked
-from .features import Vocabulary
+from .features import Vocabulary, identity, labelled
 from .physics import BASIS, Floats, Traits
 
-LOCAL = ""  # stands for the protocol of whatever our daemons measured; an import's is its tool's name
+
+class Named(Protocol):
+    """What a predictor sees of an instance. It needs no id, which for our own would cost a hash of the source."""
+
+    @property
+    def library(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def traits(self) -> Traits: ...
 
 
 class Range(NamedTuple):
@@ -54,16 +63,17 @@ class Network:
     time_error: float  # the typical error of a logarithm of time, on held-out shapes
     loss: float  # the mean share of the best that was lost on them
 
-    def embed(self, identities: Sequence[str], traits: Sequence[Traits]) -> Floats:
+    def embed(self, named: Sequence[Named]) -> Floats:
+        traits = [labelled(each.library, each.traits) for each in named]
         embeddings = self.vocabulary.of_traits(traits) @ self.weights["traits"] + self.weights["traits_bias"]
-        for embedding, name in zip(embeddings, identities, strict=True):
-            if (row := self._rows.get(name)) is not None:
+        for embedding, each in zip(embeddings, named, strict=True):
+            if (row := self._rows.get(identity(each.library, each.name, each.traits))) is not None:
                 embedding += self.weights["own"][row]
         return embeddings
 
     def uncertainty(self, problem: Problem) -> float:
         """A standard error, as a share of the time. It grows with the distance from the sizes that were seen."""
-        sizes = np.array(self.vocabulary.of_problem(problem, LOCAL)[:4])
+        sizes = np.array(self.vocabulary.of_problem(problem, "")[:4])
         low, high = self.weights["seen"]
         return hypot(self.time_error, 0.25 * float(np.linalg.norm(sizes - np.clip(sizes, low, high))))
 
@@ -79,6 +89,7 @@ class Model:
     ranges: Mapping[str, Mapping[str, Sequence[Range]]] = field(default_factory=dict)
     own_protocols: Sequence[str] = ()  # those under which our own instances were timed
     measurements: int = 0  # how many the device had of this operation at the time
+    sequence: int = 0  # of the newest measurement that the network has seen
     revocations: str = ""  # a digest of those in force at the time
 
     @cached_property
@@ -117,6 +128,7 @@ class Model:
             "ranges": ranges,
             "own_protocols": list(self.own_protocols),
             "measurements": self.measurements,
+            "sequence": self.sequence,
             "revocations": self.revocations,
         }
         return pack("model", header, blocks)
@@ -141,40 +153,49 @@ class Model:
                 }
                 for spec, groups in header["ranges"].items()
             }
-            return cls(network, ranges, header["own_protocols"], header["measurements"], header["revocations"])
+            history = header["measurements"], header["sequence"], header["revocations"]
+            return cls(network, ranges, header["own_protocols"], *history)
 
 
 class Scorer:
-    """Ranks a fixed list of candidates of one specialisation. With no network, by the analytical cost alone."""
+    """Ranks a fixed list of candidates of one specialisation. With no network, by the analytical cost alone.
+
+    This is on the path of every new shape, where each NumPy call costs about as much as its arithmetic.
+    """
 
     def __init__(
-        self,
-        identities: Sequence[str],
-        traits: Sequence[Traits],
-        spec: Problem,
-        device: Device,
-        network: Network | None = None,
-        protocol: str = LOCAL,
+        self, named: Sequence[Named], spec: Problem, device: Device, network: Network | None = None, protocol: str = ""
     ) -> None:
-        self.network = network
+        self._network = network
         self._protocol = protocol
-        self._described = physics.columns(traits, device, physics.element_bytes(spec))
-        if network is None:
-            self._blank = physics.blank_basis(self._described)
-            return
-        embeddings = network.embed(identities, traits).T
-        # Below the basis: the analytical cost, the embedding, and a row of ones that takes the problem tower's output.
+        self._described = physics.columns([each.traits for each in named], device, physics.element_bytes(spec))
+        embeddings = network.embed(named).T if network else np.empty((0, len(named)))
+        # Below the basis: the analytical cost, the embedding, and a row of ones that takes the tower's output.
         self._blank = physics.blank_basis(self._described, len(embeddings) + 2)
         self._blank[len(BASIS) + 1 : -1] = embeddings
         self._blank[-1] = 1
 
     def __call__(self, problem: Problem) -> Floats:
-        """Two rows of logarithms: the score, where less is better, and the expected time in microseconds."""
-        batch, m, n, k = problem.extents
+        """The logarithm of each candidate's expected time in microseconds."""
+        extents = batch, m, n, k = problem.extents
         basis = self._blank.copy()
         physics.fill_basis(basis, self._described, np.array(((m,), (n,), (k,), (batch,)), np.float32))
         cost = physics.log_cost(basis)
-        return np.stack((cost, cost)) / 2
+        if self._network is None:
+            return cost * np.float32(0.5)
+        basis[len(BASIS)] = cost
+        w = self._network.weights
+        features = np.array([*self._network.vocabulary.of_problem(problem, self._protocol), 1], np.float32)
+        tower = np.maximum(np.dot(w["tower1"], features), 0)
+        tower = np.maximum(np.dot(w["tower2"], tower) + w["tower2_bias"], 0)
+        heads = np.dot(w["heads"], np.concatenate((tower, features)))
+        first = w["first"].copy()
+        first[:, -1] = heads[: len(first)]
+        first[-1, len(BASIS) + 1 : -1] = heads[len(first) :]
+        joint = np.dot(first, basis)
+        second = np.dot(w["second"], np.maximum(joint[:-1], 0))
+        scores: Floats = np.dot(w["output"], np.maximum(second, 0)) + joint[-1]
+        return scores
 
 
 def time_us(log_time: float) -> float:

@@ -4,6 +4,7 @@ Every quantity is a logarithm, so that products are sums, and all candidates are
 """
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from math import log
 from typing import NamedTuple
 
@@ -81,6 +82,7 @@ def rates(device: Device) -> Rates:
     return _HOST if device.target.platform == "host" else _GPU
 
 
+@lru_cache(maxsize=1024)
 def element_bytes(problem: Problem) -> float:
     return DTYPES[problem.tensors()[0].dtype].bits / 8
 
@@ -88,7 +90,7 @@ def element_bytes(problem: Problem) -> float:
 def floor_us(problem: Problem, device: Device) -> float:
     """A roofline estimate, for when nothing is known of the instance."""
     unit = rates(device)
-    multiply_us = problem.flops * element_bytes(problem) / 2 / unit.flops_per_us
+    multiply_us = problem.flops * element_bytes(problem.specialisation) / 2 / unit.flops_per_us
     return unit.launch_us + max(multiply_us, problem.traffic_bytes / unit.memory_bytes_per_us) / device.units
 
 

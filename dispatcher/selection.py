@@ -223,9 +223,9 @@ def _outdated(
 
 
 def _guesses(pool: Pool, problem: Problem, constraints: Constraints, failed: set[str], top: int) -> list[Alternative]:
-    scores, log_times = pool.scorer(problem)
+    log_times = pool.scorer(problem)
     guesses: list[Alternative] = []
-    for index in _best_first(scores):
+    for index in _best_first(log_times):
         candidate = pool.candidates[index]
         if isinstance(candidate, Kernel):
             if _runs(candidate, problem, constraints) and candidate.id not in failed:

@@ -10,8 +10,9 @@ from math import log, pi, sqrt
 import numpy as np
 from numpy.typing import NDArray
 
-from ..dispatcher.candidates import make_scorer, model_of
-from ..dispatcher.features import trait_distances
+from ..dispatcher.candidates import model_of
+from ..dispatcher.features import labelled, trait_distances
+from ..dispatcher.model import Scorer
 from ..dispatcher.snapshot import Snapshot
 from ..kernels.device import Device
 from ..kernels.instance import Instance
@@ -82,14 +83,13 @@ def _expected_gain(lead: Doubles, variance: Doubles) -> Doubles:
 
 
 def prior(snapshot: Snapshot, device: Device, problem: Problem, candidates: Sequence[Instance]) -> Belief:
-    named = [(each.library, each.name, each.traits) for each in candidates]
     model, protocol = model_of(snapshot, device, problem.specialisation, candidates)
-    scorer = make_scorer(named, problem.specialisation, device, model, protocol)
-    mean = scorer(problem)[0].astype(np.float64)
+    scorer = Scorer(candidates, problem.specialisation, device, model.network if model else None, protocol)
+    mean = scorer(problem).astype(np.float64)
     spread = np.full(len(candidates), COLD_SPREAD)
     informed = False
     if model is not None and model.network is not None:
         spread[:] = np.clip(LEAST_SPREAD + 3 * model.network.loss, 0, COLD_SPREAD)
         informed = model.network.loss < 0.03
-    places = trait_distances([{**each.traits, "library": each.library} for each in candidates])
+    places = trait_distances([labelled(each.library, each.traits) for each in candidates])
     return Belief(mean, spread, places, informed=informed)

@@ -142,7 +142,8 @@ def _earlier_winners(
     """The incumbents, and what else did well before. A name outlives an edit of the source, which an id does not."""
     places = {(each.library, each.name): index for index, each in enumerate(candidates)}
     ids = {each.id: index for index, each in enumerate(candidates)}
-    incumbents, seeds = [], []
+    incumbents: list[int] = []
+    seeds: list[int] = []
     for ranking in findings(snapshot, device, problem).rankings[:4]:
         for rank, entry in enumerate(ranking.entries[:SEEDS]):
             index = ids.get(entry.instance.id, places.get((entry.instance.library, entry.instance.name)))

@@ -1,0 +1,99 @@
+"""A snapshot's rankings as what a predictor learns from and is scored on."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ..kernels.device import Device
+from ..kernels.errors import FieldError
+from ..kernels.instance import OWN_LIBRARY, Instance
+from ..kernels.problem import Problem, parse_key
+from .model import Range
+from .ranking import Entry, findings
+from .snapshot import Snapshot
+
+# No kernel asks for more alignment than this, so a size that is a multiple of it says nothing against another.
+MAX_MULTIPLE = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """One problem's times under one protocol."""
+
+    problem: Problem
+    protocol: str
+    entries: Sequence[Entry]  # fastest first
+    sequence: int
+
+    @property
+    def kin(self) -> tuple[int, int]:
+        """Problems that differ only in M flatter any model, so they are held out together."""
+        _, _, n, k = self.problem.extents
+        return n, k
+
+
+def examples(snapshot: Snapshot, device: Device, op: str) -> Iterator[Example]:
+    """The device's own, in order of key. Of one protocol's rankings the preferred counts, stale or not."""
+    for key in sorted(key for key in snapshot.keys(device.name) if key.startswith(f"{op}:")):
+        try:
+            problem = parse_key(key)
+        except FieldError:
+            continue  # stored by a later release, with a field that this one lacks
+        protocols = set()
+        for ranking in findings(snapshot, device, problem).rankings:
+            if ranking.device == device.name and ranking.protocol not in protocols:
+                protocols.add(ranking.protocol)
+                entries = sorted(ranking.entries, key=lambda entry: (entry.time_us, entry.instance.id))
+                yield Example(problem, ranking.protocol, entries, ranking.sequence)
+
+
+class Coverage:
+    """Gathers where each of other libraries' instances has run."""
+
+    def __init__(self, seen: Iterable[Example] = ()) -> None:
+        self._fields: dict[tuple[str, str], dict[Instance, int]] = {}
+        self._numbers: dict[str, int] = {}
+        self._problems: Counter[str] = Counter()
+        self._own: dict[str, int] = {}
+        for example in seen:
+            self.add(example)
+
+    def add(self, example: Example) -> None:
+        # One lane of bits a field, so that a problem joins an instance's record in one OR. Bit 0 says that the field
+        # was set, and the rest hold its lowest bits. Lane 0 is for the workspace.
+        problem, bits = example.problem, 0
+        given = problem.fields
+        for name, value in problem.__dict__.items():
+            if name in given or type(value) is int:
+                low = value % MAX_MULTIPLE if type(value) is int else 0
+                bits |= (low << 1 | (name in given)) << _LANE * self._numbers.setdefault(name, len(self._numbers) + 1)
+        records = self._fields.setdefault((problem.specialisation.key, example.protocol), {})
+        self._problems[example.protocol] += 1
+        for entry in example.entries:
+            if entry.instance.library == OWN_LIBRARY:
+                self._own[example.protocol] = max(example.sequence, self._own.get(example.protocol, 0))
+            else:
+                records[entry.instance] = records.get(entry.instance, 0) | bits | (entry.workspace_bytes != 0)
+
+    @property
+    def own_protocols(self) -> list[str]:
+        """The latest first."""
+        return sorted(self._own, key=self._own.__getitem__, reverse=True)
+
+    @property
+    def ranges(self) -> dict[str, dict[str, list[Range]]]:
+        ranges: dict[str, dict[str, list[Range]]] = {}
+        for spec, protocol in sorted(self._fields, key=lambda scope: (-self._problems[scope[1]], scope)):
+            if records := sorted(self._fields[spec, protocol].items(), key=lambda record: record[0].id):
+                ranges.setdefault(spec, {})[protocol] = [self._range(*record) for record in records]
+        return ranges
+
+    def _range(self, instance: Instance, bits: int) -> Range:
+        lanes = {name: bits >> _LANE * number & (1 << _LANE) - 1 for name, number in self._numbers.items()}
+        lows = {name: lane >> 1 for name, lane in lanes.items()}
+        given = frozenset(name for name, lane in lanes.items() if lane & 1)
+        multiples = {name: low & -low or MAX_MULTIPLE for name, low in lows.items() if not low & 1 and lanes[name]}
+        return Range(instance, multiples, given, bool(bits & 1))
+
+
+_LANE = MAX_MULTIPLE.bit_length()
