@@ -276,7 +276,8 @@ class Attention(Problem):
             # More queries than keys, so the first rows are fully masked.
             {"batch": 1, "seq_q": 203, "seq_kv": 139, "heads": 2, "kv_heads": 1, "causal": True},
             {"batch": 3, "seq_q": 3, "seq_kv": 531, "heads": 6, "kv_heads": 2, "layout": "bhsd"},
-            {"batch": 2, "seq_q": 67, "seq_kv": 405, "heads": 1, "window": 150, "scale": 0.3},
+            # A large scale makes the peaks move, and with them the earlier sums.
+            {"batch": 2, "seq_q": 67, "seq_kv": 405, "heads": 1, "window": 150, "scale": 2},
             {"batch": 1, "seq_q": 1, "seq_kv": 1, "heads": 1},
         ]
         for shape, page_size in zip(shapes, (16, 64, 256, 1), strict=True):
@@ -289,7 +290,21 @@ class Attention(Problem):
         return [type(self)(**shape, **compiled) for shape in shapes]
 
     def space(self, target: Target) -> Iterable[Kernel]:
-        return ()
+        from ..families.attention import TiledAttention, has_kernels
+        from ..families.attention_hopper import HopperAttention
+
+        if has_kernels(self):
+            if "wgmma" in target.features:
+                yield from HopperAttention.space(self, target)
+            yield from TiledAttention.space(self, target)
+
+    def reference(self, target: Target) -> Kernel:
+        from ..families.attention import AttentionReference, is_plain
+
+        reference = AttentionReference(target=target, spec=self.specialisation)
+        if not (is_plain(self) and self.dtype in ("fp16", "bf16", "fp32") and reference.rows):
+            raise NotImplementedError
+        return reference
 
     def vendor(self, torch: Any, tensors: Mapping[str, Any]) -> Callable[[], Any] | None:
         """PyTorch's scaled_dot_product_attention, which takes dense operands and returns no log-sum-exp."""

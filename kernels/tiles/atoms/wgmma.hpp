@@ -23,10 +23,17 @@ template <class Tile> TP_DEVICE Descriptor<Tile::K_MAJOR> describe(const Tile& t
 // Makes ordinary writes to shared memory visible to wgmma and TMA.
 TP_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Four 8x8 blocks of 16-bit results. Each lane names one row of 16 bytes.
+TP_DEVICE void store_matrices(void* row, u32 a, u32 b, u32 c, u32 d) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :: "r"(shared_address(row)), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+
 template <class T, int Columns> struct Wgmma : TensorCoreLayout {
   static constexpr int M = 64, N = Columns, K = 32 / sizeof(T), LANES = 128, VALUES = N / 2;
   using Value = accumulator_of<T>;
   using Accumulator = Vector<Value, VALUES>;
+  using Fragment = Vector<u32, 4>;
 
   template <class Tile> static TP_DEVICE auto load_a(const Tile& tile, int first, int k, int) { return describe(tile, first, k); }
   template <class Tile> static TP_DEVICE auto load_b(const Tile& tile, int first, int k, int) { return describe(tile, first, k); }

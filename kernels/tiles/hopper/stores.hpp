@@ -149,12 +149,6 @@ template <class Traits> struct AsyncStore {
       }
   }
   TP_DEVICE void drain() const { await_stores<0>(); }
-
- private:
-  static TP_DEVICE void store_matrices(void* row, u32 a, u32 b, u32 c, u32 d) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                 :: "r"(shared_address(row)), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
-  }
 };
 
 // Unfinished sums, straight from the registers: four lanes fill a sector.

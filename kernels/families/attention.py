@@ -1,0 +1,291 @@
+"""What attention's kernels have in common, the portable one, and the reference."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
+
+from ..device import Device
+from ..dtypes import DTYPES
+from ..instance import Trait
+from ..kernel import Kernel, trait
+from ..launch import WORKSPACE, Argument, Pointer, Step, ceil_div
+from ..ops.attention import Attention, Axes
+from ..targets import Target
+from .atoms import find_atoms
+from .reference import Reference
+from .tiled import MAX_WORKSPACE_BYTES, PIPELINES
+from .tiling import Atom
+
+# Of Q and K, and of V.
+HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
+ELEMENT_BYTES = 2
+LOG2_E = 1.4426950408889634
+
+
+def is_plain(spec: Attention) -> bool:
+    """Whether it has none of the features that are keyed for other libraries only."""
+    return not (spec.kv_dtype or spec.softcap or spec.sinks)
+
+
+def has_kernels(spec: Attention) -> bool:
+    return is_plain(spec) and spec.dtype in ("fp16", "bf16") and (spec.head_dim, spec.width("v")) in HEAD_SIZES
+
+
+def _members(spec: Attention) -> dict[str, Trait]:
+    return {
+        "T": str(DTYPES[spec.dtype].cpp),
+        "head_dim": spec.head_dim,
+        "v_dim": spec.width("v"),
+        "varlen": spec.varlen,
+        "cached": spec.kv_cache != "none",
+        "paged": spec.kv_cache == "paged",
+        "lse": spec.lse,
+    }
+
+
+def _sizes(problem: Attention, operands: Sequence[str]) -> dict[str, Argument]:
+    before, after = problem.reach
+    sizes: dict[str, Argument] = {
+        name: getattr(problem, name) for name in ("batch", "seq_q", "seq_kv", "heads", "group")
+    }
+    sizes |= {"tokens": problem.sizes("q").token, "before": before, "after": after}
+    if problem.kv_cache == "paged":
+        sizes |= {"page_size": problem.sizes("k").token, "pages": problem.pages}
+    for name in operands:
+        sizes |= {f"{name}_{axis}": stride for axis, stride in zip(Axes._fields, problem.strides(name), strict=True)}
+    return sizes
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionKernel(Kernel):
+    """A tile is block_m rows of queries, which meet block_k keys a step; see attention_tile.hpp."""
+
+    block_m: int = trait("{}")
+    block_k: int = trait("x{}")
+    stages: int = trait("s{}")
+    warps: int = trait("w{}")
+    split_k: int = trait("k{}", compiled=False, default=1)
+
+    @abstractmethod
+    def main_step(self, problem: Attention, device: Device) -> Step: ...
+
+    @property
+    def key_bytes(self) -> int:
+        """Of one key and its value."""
+        return int(self.spec.head_dim + self.spec.width("v")) * ELEMENT_BYTES
+
+    @property
+    def query_bytes(self) -> int:
+        return int(self.block_m * self.spec.head_dim * ELEMENT_BYTES)
+
+    @property
+    def _merge(self) -> tuple[int, int]:
+        """Threads of a block that joins the parts of a split, and the columns of each."""
+        return (1, self.spec.width("v")) if self.target.platform == "host" else (64, 4)
+
+    def pack(self, problem: Attention) -> int:
+        """Query heads in a tile: the divisor of the group that takes the fewest tiles, and of those the largest."""
+        if self.block_m % problem.group == 0:
+            return problem.group
+        divisors = [d for d in range(min(problem.group, self.block_m), 0, -1) if problem.group % d == 0]
+        return min(divisors, key=lambda d: ceil_div(problem.seq_q, self.block_m // d) * (problem.group // d))
+
+    def tiles(self, problem: Attention) -> int:
+        pack = self.pack(problem)
+        return problem.batch * problem.heads // pack * ceil_div(problem.seq_q, self.block_m // pack) * self.split_k
+
+    def members(self) -> Mapping[str, Trait]:
+        threads, columns = self._merge
+        return {**_members(self.spec), "split": self.split_k > 1, "merge_threads": threads, "merge_columns": columns}
+
+    def arguments(self, problem: Attention, operands: Sequence[str]) -> dict[str, Argument]:
+        """What attention_tile.hpp reads, with the address and strides of the given ones among q, k and v."""
+        pack = self.pack(problem)
+        names = [t.name for t in problem.tensors() if t.name in operands or t.name not in ("q", "k", "v")]
+        # As many heads go together as keep their keys and values in a third of the cache.
+        kv_heads = max(1, self.target.cache_bytes // 3 // (problem.seq_kv * self.key_bytes))
+        return {
+            **{name: Pointer(name) for name in names},
+            **_sizes(problem, [*operands, "out"]),
+            "log2_scale": problem.softmax_scale * LOG2_E,
+            "pack": pack,
+            "pack_reciprocal": ceil_div(1 << 16, pack),
+            "tile_tokens": self.block_m // pack,
+            "query_tiles": ceil_div(problem.seq_q, self.block_m // pack),
+            "band": min(kv_heads * problem.group // pack * self.split_k, 1 << 30),
+            "key_alignment": 1,
+            "rows": _rows(problem),
+            "split_k": self.split_k,
+            "partial_sums": Pointer(WORKSPACE),
+            "normalisers": Pointer(WORKSPACE, _rows(problem) * self.split_k * problem.width("v") * 4),
+        }
+
+    def workspace(self, problem: Attention) -> int:
+        return 0 if self.split_k == 1 else _rows(problem) * self.split_k * (problem.width("v") + 2) * 4
+
+    def limit(self, problem: Attention) -> str | None:
+        if any(problem.strides(name)[axis] % 8 for name in "qkv" for axis in range(3)):
+            return "it needs the strides of Q, K and V to be multiples of 16 bytes"
+        if max(problem.sizes("q").token, problem.sizes("k").token, problem.seq_q, problem.seq_kv) >= 1 << 28:
+            return "it counts tokens in 32 bits, and takes fewer than 2^28"
+        # HIP counts a grid's threads in 32 bits.
+        if self.tiles(problem) * self.warps * 64 >= 1 << 32:
+            return "the grid would be too large"
+        if self.workspace(problem) > MAX_WORKSPACE_BYTES:
+            return "splitting the keys would take over 1 GiB of workspace"
+        return None
+
+    def steps(self, problem: Attention, device: Device) -> Sequence[Step]:
+        main = self.main_step(problem, device)
+        if self.split_k == 1:
+            arguments = {k: v for k, v in main.arguments.items() if k not in ("partial_sums", "normalisers")}
+            return [replace(main, arguments=arguments)]
+        threads, columns = self._merge
+        grid = (ceil_div(_rows(problem) * problem.width("v"), threads * columns), 1, 1)
+        return [main, Step("attention_merge", grid, threads, self.arguments(problem, ()), overlap=main.overlap)]
+
+
+def _rows(problem: Attention) -> int:
+    batches, tokens, heads = problem.sizes("q")
+    return batches * tokens * heads
+
+
+class Shape(NamedTuple):
+    block_m: int
+    block_k: int
+    warps: int
+    pipeline: str
+    stages: int
+    splits: tuple[int, ...] = (1,)
+
+
+_SPLITS = (1, 2, 4, 8, 16, 32, 64)
+
+# By atom. Decode has a handful of rows, so its blocks are a single wave, and several share a compute unit.
+_SHAPES = {
+    "simd": (Shape(8, 64, 1, "direct", 1, (1, 4, 16)), Shape(64, 64, 1, "direct", 1)),
+    "fma": (Shape(16, 16, 2, "prefetch", 1, (1, 4, 16, 64)), Shape(32, 32, 4, "prefetch", 1)),
+    "mma": (
+        Shape(16, 32, 1, "async", 3, _SPLITS),
+        Shape(64, 32, 4, "async", 2, (1, 4)),
+        Shape(64, 64, 4, "async", 2, (1, 4)),
+        Shape(128, 64, 4, "async", 2),
+        Shape(128, 64, 8, "async", 2),
+    ),
+    "mfma16": (
+        Shape(16, 32, 1, "prefetch", 1, _SPLITS),
+        Shape(32, 32, 2, "prefetch", 1, _SPLITS),
+        Shape(64, 32, 4, "prefetch", 1, (1, 4)),
+        Shape(64, 64, 4, "prefetch", 1, (1, 4)),
+        Shape(128, 32, 4, "prefetch", 2),
+        Shape(128, 64, 4, "prefetch", 1),
+        Shape(256, 64, 8, "prefetch", 2),
+    ),
+    "wmma16": (
+        Shape(32, 16, 2, "prefetch", 1, _SPLITS),
+        Shape(64, 16, 4, "prefetch", 1, _SPLITS),
+        Shape(64, 32, 4, "prefetch", 1, (1, 4)),
+        Shape(128, 32, 8, "prefetch", 1),
+        Shape(128, 64, 8, "prefetch", 1),
+    ),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TiledAttention(AttentionKernel):
+    family: ClassVar[str] = "tiled"
+
+    atom: str = trait("{}")
+    pipeline: str = trait("{}")
+
+    @classmethod
+    def space(cls, spec: Attention, target: Target) -> Iterator[Kernel]:
+        """On the target's best atom only: nothing else could win."""
+        atom = next(name for name in find_atoms(target, spec.dtype) if name in _SHAPES)
+        for shape in _SHAPES[atom]:
+            traits = shape._asdict()
+            for split_k in traits.pop("splits"):
+                kernel = cls(target=target, spec=spec, atom=atom, split_k=split_k, **traits)
+                if kernel.legal():
+                    yield kernel
+
+    @property
+    def atom_type(self) -> Atom:
+        return find_atoms(self.target, self.spec.dtype)[self.atom]
+
+    @property
+    def threads(self) -> int:
+        return self.warps * self.target.wave_size
+
+    @property
+    def chained(self) -> bool:
+        """Whether the weights can stay in the lanes that have the scores. RDNA3 wants a whole row in each lane."""
+        return self.atom not in ("simd", "fma") and "rdna3" not in self.target.features
+
+    @property
+    def ring_bytes(self) -> int:
+        return self.stages * self.block_k * self.key_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.ring_bytes + self.query_bytes + (0 if self.chained else self.block_m * self.block_k * ELEMENT_BYTES)
+
+    def legal(self) -> bool:
+        words = self.block_m * (self.spec.width("v") + self.block_k)
+        if self.pipeline == "prefetch":
+            words += self.block_k * self.key_bytes // 4
+        fits = self.threads == 1 or words // self.threads <= 192
+        return fits and self.shared_bytes <= self.target.shared_bytes
+
+    def headers(self) -> Sequence[str]:
+        return [self.atom_type.header, PIPELINES[self.pipeline][0], "attention.hpp"]
+
+    def members(self) -> Mapping[str, Trait]:
+        return {
+            **super().members(),
+            "Atom": self.atom_type.cpp,
+            "Pipeline": PIPELINES[self.pipeline][1],
+            "threads": self.threads,
+            "chained": self.chained,
+            "ring_bytes": self.ring_bytes,
+            "shared_bytes": self.shared_bytes,
+        }
+
+    def main_step(self, problem: Attention, device: Device) -> Step:
+        grid, arguments = (self.tiles(problem), 1, 1), self.arguments(problem, ("q", "k", "v"))
+        return Step(
+            "attention", grid, self.threads, arguments, self.shared_bytes, overlap="wgmma" in self.target.features
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionReference(Reference):
+    CHUNK: ClassVar[int] = 64
+    MAX_SHARED_BYTES: ClassVar[int] = 60_000
+
+    @property
+    def _row_bytes(self) -> int:
+        return int(8 * (self.spec.head_dim + 2 * self.spec.width("v") + self.CHUNK + 4))
+
+    @property
+    def rows(self) -> int:
+        """Of a block; none if a head is too large."""
+        return min(8, self.MAX_SHARED_BYTES // self._row_bytes)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.rows * self._row_bytes + 8 * self.CHUNK
+
+    def headers(self) -> Sequence[str]:
+        return ["attention_reference.hpp"]
+
+    def members(self) -> Mapping[str, Trait]:
+        shape = {"rows": self.rows, "chunk": self.CHUNK, "shared_bytes": self.shared_bytes}
+        return {**super().members(), **_members(self.spec), **shape}
+
+    def steps(self, problem: Attention, device: Device) -> Sequence[Step]:
+        blocks = ceil_div(problem.seq_q * problem.group, self.rows)
+        sizes = {**_sizes(problem, ("q", "k", "v")), "scale": problem.softmax_scale, "blocks": blocks}
+        threads = problem.batch * problem.key_heads * blocks * self.threads
+        return [replace(self.step("attention_reference", problem, threads, sizes), shared_bytes=self.shared_bytes)]

@@ -1,0 +1,125 @@
+"""Attention's instances for Hopper; see attention_hopper.hpp."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from math import gcd
+from typing import Any, ClassVar
+
+from ..device import Device
+from ..instance import Trait
+from ..kernel import Kernel, trait
+from ..launch import Pointer, Step, TensorMap
+from ..ops.attention import Attention
+from ..targets import Target
+from .attention import ELEMENT_BYTES, AttentionKernel
+from .wgmma import wgmma_source
+
+_PANEL = 64  # elements of a line that one box holds
+_STRIP_BYTES = 16 * _PANEL * ELEMENT_BYTES
+_SMALL_BYTES = 1024  # barriers and the tiles' descriptions
+
+# By head size of Q: block_m, block_k, stages of K and V, stages of Q.
+_PREFILL = {
+    64: ((192, 128, 3, 2), (128, 128, 3, 2), (128, 192, 3, 2)),
+    128: ((128, 128, 2, 2), (128, 176, 2, 1), (128, 64, 4, 2), (128, 96, 3, 2), (192, 64, 3, 2)),
+    192: ((128, 128, 2, 1), (128, 64, 2, 2)),
+    256: ((128, 64, 2, 1),),
+}
+_DECODE = {
+    64: ((64, 128, 3, 1),),
+    128: ((64, 128, 3, 1), (64, 64, 6, 1), (64, 64, 2, 1)),
+    192: ((64, 64, 4, 1),),
+    256: ((64, 64, 2, 1),),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class HopperAttention(AttentionKernel):
+    """`warps` counts the consumers' warps."""
+
+    family: ClassVar[str] = "hopper"
+
+    q_stages: int = trait("q{}")
+    pingpong: bool = trait("pingpong")
+    slack: int = trait("slack{}", default=0)
+    # One block a multiprocessor, dealt its tiles in advance. Otherwise the hardware deals, which suits uneven lengths.
+    persistent: bool = trait("persistent", compiled=False)
+
+    @classmethod
+    def space(cls, spec: Attention, target: Target) -> Iterator[Kernel]:
+        def kernel(block_m: int, block_k: int, stages: int, q_stages: int, **traits: Any) -> Kernel:
+            shape = {"block_m": block_m, "block_k": block_k, "stages": stages, "q_stages": q_stages}
+            return cls(target=target, spec=spec, warps=block_m // 16, **shape, **traits)
+
+        for at, shape in enumerate(_PREFILL[spec.head_dim]):
+            yield kernel(*shape, persistent=True, pingpong=True, slack=8)
+            if at == 0:
+                yield kernel(*shape, persistent=False, pingpong=True, slack=8)
+                yield kernel(*shape, persistent=True, pingpong=False, slack=8)
+                yield kernel(*shape, persistent=True, pingpong=True)
+        for shape in _DECODE[spec.head_dim]:
+            for split_k in (1, 2, 4, 8, 16, 32):
+                for persistent in (False, True):
+                    yield kernel(*shape, split_k=split_k, persistent=persistent, pingpong=False, slack=8)
+
+    @property
+    def registers(self) -> int:
+        """What consumers raise their registers to, taking the producer's; 0 where they have enough as launched."""
+        return {4: 0, 8: 232, 12: 160}[self.warps]
+
+    @property
+    def shared_bytes(self) -> int:
+        tiles = self.q_stages * self.query_bytes + self.stages * self.block_k * self.key_bytes
+        return tiles + (self.warps * _STRIP_BYTES if self.split_k == 1 else 0) + _SMALL_BYTES
+
+    def box_keys(self, problem: Attention) -> int:
+        """Keys of one copy: a whole step, or a power of two that no page's edge cuts."""
+        if problem.page_size is None:
+            return self.block_k
+        common = gcd(problem.page_size, self.block_k)
+        return common & -common
+
+    def headers(self) -> Sequence[str]:
+        return ["attention_hopper.hpp"]
+
+    def preamble(self) -> str:
+        return "\n".join(wgmma_source(self.spec.dtype, n) for n in sorted({self.block_k, self.spec.width("v")}))
+
+    def members(self) -> Mapping[str, Trait]:
+        sizes = {"registers": self.registers, "shared_bytes": self.shared_bytes, "small_bytes": _SMALL_BYTES}
+        return {**super().members(), **sizes}
+
+    def limit(self, problem: Attention) -> str | None:
+        if self.box_keys(problem) < 8:
+            return "it needs pages of a multiple of 8 keys"
+        if not all(0 < stride < 1 << 39 for name in "qkv" for stride in problem.strides(name)):
+            return "TMA takes strides above zero and under 1 TiB"
+        return super().limit(problem)
+
+    def _map(self, problem: Attention, name: str, box: Mapping[str, int]) -> TensorMap:
+        """`box` names the outer axes, innermost first."""
+        sizes, strides = problem.sizes(name)._asdict(), problem.strides(name)._asdict()
+        if name != "q" and problem.page_size:
+            sizes["batch"] = (1 << 31) - 1  # the caller's pool may be of any size
+        shape = (problem.width(name), *(sizes[axis] for axis in box))
+        strides_bytes = tuple(strides[axis] * ELEMENT_BYTES for axis in box)
+        return TensorMap(Pointer(name), ELEMENT_BYTES, shape, strides_bytes, (_PANEL, *box.values()), 128)
+
+    def main_step(self, problem: Attention, device: Device) -> Step:
+        tiles, pack, box_keys = self.tiles(problem), self.pack(problem), self.box_keys(problem)
+        resident = 2 if 2 * self.shared_bytes < self.target.shared_bytes and self.warps == 4 else 1
+        workers = min(tiles, device.units * resident) if self.persistent else tiles
+        key_box = {"token": box_keys, "head": 1, "batch": 1}
+        arguments = self.arguments(problem, ()) | {
+            "q_map": self._map(problem, "q", {"head": pack, "token": self.block_m // pack, "batch": 1}),
+            "k_map": self._map(problem, "k", key_box),
+            "v_map": self._map(problem, "v", key_box),
+            "box_keys": box_keys,
+            "key_alignment": box_keys if problem.page_size else 1,
+            "tiles": tiles,
+            "workers": workers,
+        }
+        # Only a whole warpgroup can give up its registers.
+        threads = 32 * self.warps + (128 if self.registers else 32)
+        grid = (workers, 1, 1)
+        return Step("attention_hopper", grid, threads, arguments, self.shared_bytes, overlap=True, resident=resident)

@@ -1,0 +1,80 @@
+// Attention on any target, as in FlashAttention-2: the queries stay, and a pipeline brings keys and values past them.
+#pragma once
+#include "attention_tile.hpp"
+#include "paged_view.hpp"
+#include "pipelines.hpp"
+
+namespace tile {
+
+template <class Traits, class Arguments> struct QueryView {
+  using Element = typename Traits::T;
+  static constexpr bool K_MAJOR = true, ALIGNED = true;
+
+  const Arguments& a;
+  const AttentionTile<Traits>& tile;
+
+  TP_DEVICE Span<Element> row(int r) const {
+    auto row = tile.row(a, r);
+    i64 offset = tile.queries.batch * a.q_batch + row.token * a.q_token + row.head * a.q_head;
+    return {static_cast<const Element*>(a.q) + offset, row.exists ? Traits::head_dim : 0};
+  }
+  TP_DEVICE i64 step(i64 k) const { return k; }
+  TP_DEVICE Span<Element> locate(const Span<Element>& row, i64 k) const { return {row.address + k, row.count}; }
+};
+
+// K or V, with the keys as its depth. Those past the tile's last read as zero, whatever the memory holds.
+template <class Traits, int Width>
+TP_DEVICE auto key_view(const auto& a, const AttentionTile<Traits>& tile, const void* tensor, i64 batch, i64 token, i64 head) {
+  using T = typename Traits::T;
+  const T* origin = static_cast<const T*>(tensor) + tile.kv_head * head;
+  if constexpr (Traits::paged) {
+    const i32* table = static_cast<const i32*>(a.page_table) + tile.keys.batch * a.pages;
+    return PagedView<T>{origin, table, batch, token, u32(a.page_size), u32(tile.end_key)};
+  } else {
+    return StridedView<T, false, true>(origin + tile.keys.batch * batch + tile.keys.start * token, token, 0, Width, tile.end_key);
+  }
+}
+
+// K is multiplied along its lines, so no pipeline should transpose it.
+template <class View> struct AsStored : View {
+  static constexpr bool AS_STORED = true;
+};
+
+// To a pipeline, K and V are the two operands of a contraction over the keys.
+template <class Traits> struct KeyStages : Traits {
+  static constexpr int block_m = Traits::head_dim, block_n = Traits::v_dim;
+};
+
+template <class Traits, class Arguments> TP_DEVICE void attention(const Arguments& a, char* shared) {
+  using T = typename Traits::T;
+  using Scores = Product<typename Traits::Atom, Traits::block_m, Traits::block_k, Traits::warps, 1>;
+  using Sums = Product<typename Traits::Atom, Traits::block_m, Traits::v_dim, Traits::warps, 1>;
+  using Queries = SharedTile<T, Traits::block_m, Traits::head_dim>;
+  using Keys = SharedTile<T, Traits::block_k, Traits::head_dim>;
+
+  await_previous_kernel();
+  auto tile = AttentionTile<Traits>::find(a, block_id());
+  if (!tile.exists()) return;
+  Queries queries{shared + Traits::ring_bytes};
+  load_tile<Traits::threads>(QueryView<Traits, Arguments>{a, tile}, queries, 0);
+  auto k = key_view<Traits, Traits::head_dim>(a, tile, a.k, a.k_batch, a.k_token, a.k_head);
+  auto v = onward_view<typename Traits::Atom, Traits::chained>(
+      key_view<Traits, Traits::v_dim>(a, tile, a.v, a.v_batch, a.v_token, a.v_head), tile.first_key);
+
+  Sums sums;
+  Softmax<Scores> softmax;
+  auto unmasked = tile.unmasked(a);
+  auto consume = [&](const auto& keys, const auto& values, i64 key) {
+    Scores scores;
+    scores.multiply(queries, Keys{keys.base});
+    tile.mask(a, scores, key, unmasked);
+    softmax.absorb(scores, a.log2_scale);
+    softmax.rescale(sums);
+    multiply_onward<T, Traits::chained>(sums, scores, values, queries.base + Queries::BYTES);
+  };
+  Traits::Pipeline::template run<KeyStages<Traits>>(AsStored<decltype(k)>{k}, v, tile.first_key, tile.steps, shared, consume);
+  admit_next_kernel();
+  store_attention(a, tile, sums, softmax);
+}
+
+}  // namespace tile
