@@ -28,6 +28,10 @@ class TensorMap:
     strides_bytes: tuple[int, ...]  # of all axes but the innermost
     box: tuple[int, ...]
     swizzle_bytes: int
+    # With these it is cuTensorMapEncodeIm2col, whose box is the channels of a pixel by the pixels.
+    lower_corner: tuple[int, ...] = ()
+    upper_corner: tuple[int, ...] = ()
+    element_strides: tuple[int, ...] = ()
 
 
 Argument = int | float | Pointer | TensorMap

@@ -23,6 +23,9 @@ Padding = Annotated[int, Field(ge=0, le=MAX_REACH)]
 Layout = Literal["nhwc", "nchw"]
 Direction = Literal["forward", "backward_data", "backward_weight"]
 
+# The sides and strides that have depthwise instances compiled for them.
+DEPTHWISE_FILTERS = ((3, 1), (3, 2), (5, 1), (5, 2), (7, 1))
+
 _OUTPUT = {"forward": "y", "backward_data": "x", "backward_weight": "w"}
 _SHORTHANDS = ("filter", "stride", "pad", "dilation", "out_pad")
 _AXIS_FIELDS = tuple((axis, *(f"{name}_{axis}" for name in _SHORTHANDS[:4])) for axis in "dhw")
@@ -43,7 +46,7 @@ class Axis(NamedTuple):
 
     @property
     def out(self) -> int:
-        return (self.size + 2 * self.pad - self.reach) // self.stride + 1
+        return max(self.size + 2 * self.pad - self.reach, 0) // self.stride + 1
 
 
 UNUSED_AXIS = Axis(1, 1, 1, 0, 1)
@@ -52,8 +55,8 @@ UNUSED_AXIS = Axis(1, 1, 1, 0, 1)
 class Conv(Problem):
     op: ClassVar[str] = "conv"
     compiled: ClassVar[tuple[str, ...]] = (
-        "direction", "dtype", "out_dtype", "layout", "filter_layout", "out_layout", "epilogue",
-        "cast_in", "cast_filter", "cast_out",
+        "direction", "dims", "dtype", "out_dtype", "layout", "filter_layout", "out_layout", "epilogue",
+        "cast_in", "cast_filter", "cast_out", "overhang",
     )  # fmt: skip
 
     n: Annotated[Size, Field(description="Batch")]
@@ -85,7 +88,8 @@ class Conv(Problem):
     cast_in: Annotated[DtypeName | None, Field(description="MIOpen's cast types of x, w and y")] = None
     cast_filter: DtypeName | None = None
     cast_out: DtypeName | None = None
-    flat_3d: Annotated[bool, Field(description="A 3D call with no depth, for which MIOpen has other solvers")] = False
+    dims: Annotated[int, Field(ge=1, le=3, description="Spatial; 3 if a depth is used, and 1 counts as 2")] = 2
+    overhang: Annotated[bool, Field(description="As in MIOpen, a filter that does not fit gives one output")] = False
 
     # Other spellings, which no key holds.
     filter: Annotated[Reach | None, Field(description="Short for filter_*, on each of d, h and w that is given")] = None
@@ -109,10 +113,13 @@ class Conv(Problem):
             if self.__dict__[name] % self.groups:
                 raise FieldError(name, f"must be a multiple of groups ({self.groups})")
         inputs = taps = outputs = 1
+        values["overhang"] = False
         for size, filter_, stride, pad, dilation in _AXIS_FIELDS:
             slack = values[size] + 2 * values[pad] - values[dilation] * (values[filter_] - 1) - 1
             if slack < 0:
-                raise FieldError(filter_, f"reaches further than the padded {size}")
+                if not self.overhang:
+                    raise FieldError(filter_, f"reaches further than the padded {size}")
+                values["overhang"], slack = True, 0
             inputs *= values[size]
             taps *= values[filter_]
             outputs *= slack // values[stride] + 1
@@ -125,8 +132,9 @@ class Conv(Problem):
         for name, default in (("filter_layout", "layout"), ("out_layout", "layout"), ("out_dtype", "dtype")):
             if values[name] == values[default]:
                 values[name] = None
-        if self.flat_3d:
-            values["flat_3d"] = tuple([values[name] for name in _AXIS_FIELDS[0]]) == UNUSED_AXIS
+        # A 3D call with no depth stays apart, since MIOpen has other solvers for it.
+        deep = self.dims == 3 or tuple([values[name] for name in _AXIS_FIELDS[0]]) != UNUSED_AXIS
+        values["dims"] = 3 if deep else 2
         return values
 
     def _expand(self, values: dict[str, Any]) -> None:
@@ -147,11 +155,6 @@ class Conv(Problem):
     def axes(self) -> tuple[Axis, ...]:
         """Depth, height and width."""
         return tuple(Axis(*(self.__dict__[name] for name in names)) for names in _AXIS_FIELDS)
-
-    @property
-    def spatial_dims(self) -> int:
-        """As the vendors count: one dimension is two, with a height of 1."""
-        return 3 if self.flat_3d or self.axes[0] != UNUSED_AXIS else 2
 
     @property
     def layouts(self) -> tuple[Layout, Layout, Layout]:
@@ -186,7 +189,7 @@ class Conv(Problem):
 
     def tensors(self) -> Sequence[Tensor]:
         """x, w and y (or the gradients in their places), always indexed with the channels last."""
-        axes = self.axes[-self.spatial_dims :]
+        axes = self.axes[-self.dims :]
         shapes = (
             (self.n, *(axis.size for axis in axes), self.c),
             (self.k, *(axis.filter for axis in axes), self.c // self.groups),
@@ -215,19 +218,48 @@ class Conv(Problem):
 
     def probes(self) -> Sequence[Self]:
         compiled = {name: getattr(self, name) for name in self.compiled}
-        return [type(self)(**shape, **compiled) for shape in _PROBES]
+        depth = {"d": 3, "filter_d": 2, "pad_d": 1, "stride_d": 2} if self.dims == 3 else {}
+        unstrided = {**depth, "stride_d": 1} if depth else {}
+        return [type(self)(**shape, **compiled, **(depth if "stride" in shape else unstrided)) for shape in _PROBES]
+
+    @property
+    def _plain(self) -> bool:
+        return not (self.out_dtype or self.cast_in or self.cast_filter or self.cast_out or self.overhang)
+
+    @property
+    def _ours(self) -> bool:
+        """Whether we have kernels and a reference for it."""
+        channels_last = self.layouts == ("nhwc",) * 3
+        # MIOpen's bias flag on a weight gradient means a second output, which we do not compute.
+        biased_weights = self.direction == "backward_weight" and any(s.operand == "column" for s in self.fused.stages)
+        known = self.dtype in ("fp16", "bf16") and self.fused.compilable
+        return self._plain and channels_last and known and not biased_weights
 
     def space(self, target: Target) -> Iterable[Kernel]:
-        return ()
+        from ..families.conv import tiled_convs
+        from ..families.conv_depthwise import depthwise_convs
+        from ..families.conv_hopper import hopper_convs
+
+        if not self._ours:
+            return ()
+        return [*hopper_convs(self, target), *tiled_convs(self, target), *depthwise_convs(self, target)]
+
+    def reference(self, target: Target) -> Kernel:
+        from ..families.conv import ConvReference
+
+        if not self._ours:
+            raise NotImplementedError
+        return ConvReference(target=target, spec=self.specialisation)
 
     def vendor(self, torch: Any, tensors: Mapping[str, Any]) -> Callable[[], Any] | None:
         fused = self.fused
-        plain = not (self.out_dtype or self.cast_in or self.cast_filter or self.cast_out)
-        if not plain or self.dtype not in ("fp16", "bf16", "fp32") or any(s.torch is None for s in fused.stages):
+        if not self._plain or self.dtype not in ("fp16", "bf16", "fp32") or any(s.torch is None for s in fused.stages):
             return None
+        # Without this cuDNN and MIOpen guess at an algorithm, which would flatter us.
+        torch.backends.cudnn.benchmark = True
         x, w, y = (tensors[name].movedim(-1, 1) for name in "xwy")
-        _, _, stride, pad, dilation = (list(values) for values in zip(*self.axes[-self.spatial_dims :], strict=True))
-        geometry = (stride, pad, dilation, False, [0] * self.spatial_dims, self.groups)
+        _, _, stride, pad, dilation = (list(values) for values in zip(*self.axes[-self.dims :], strict=True))
+        geometry = (stride, pad, dilation, False, [0] * self.dims, self.groups)
         if self.direction == "forward":
             has_bias = self.epilogue.partition("+")[0] == "bias"
             bias = tensors["bias"] if has_bias else None
@@ -271,14 +303,15 @@ def _take_adjoint(values: dict[str, Any]) -> None:
 
 
 _PROBES: tuple[dict[str, Any], ...] = (
-    # Odd everything, in three dimensions.
-    {"n": 2, "c": 10, "d": 4, "h": 7, "w": 9, "k": 14, "groups": 2, "filter": 3, "filter_d": 2, "pad": 1, "stride_h": 2,
-     "dilation_w": 2},
+    # Odd everything.
+    {"n": 2, "c": 10, "h": 7, "w": 9, "k": 14, "groups": 2, "filter": 3, "pad": 1, "stride_h": 2, "dilation_w": 2},
     # The raggedest that 16-byte loads allow, then whole blocks of channels.
     {"n": 3, "c": 40, "h": 13, "w": 11, "k": 72, "filter": 3, "pad": 1, "stride_w": 2},
     {"n": 3, "c": 128, "h": 9, "w": 7, "k": 192, "filter": 3, "pad": 1},
     # A stem, and depthwise layers.
     {"n": 2, "c": 3, "h": 21, "w": 24, "k": 40, "filter": 7, "pad": 3, "stride": 2},
-    {"n": 2, "c": 24, "h": 11, "w": 13, "k": 24, "groups": 24, "filter": 3, "pad": 1},
-    {"n": 2, "c": 24, "h": 11, "w": 14, "k": 24, "groups": 24, "filter": 3, "pad": 1, "stride": 2},
+    *(
+        {"n": 2, "c": 40, "h": 6, "w": 17, "k": 40, "groups": 40, "filter": side, "pad": side // 2, "stride": stride}
+        for side, stride in DEPTHWISE_FILTERS
+    ),
 )  # fmt: skip

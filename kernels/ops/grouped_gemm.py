@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
-from ..dtypes import DtypeName
+from ..dtypes import DTYPES, DtypeName
 from ..epilogue import Epilogue, parse_epilogue
 from ..errors import FieldError
 from ..kernel import Kernel
@@ -15,6 +15,7 @@ from ..launch import ceil_div
 from ..problem import Extents, Problem, Size, check_bytes
 from ..targets import Target
 from ..tensor import Tensor
+from .gemm import Scaling
 
 MAX_GROUPS = 4096
 MAX_ROWS = (1 << 31) - 1  # the offsets are int32, as PyTorch's are
@@ -22,7 +23,7 @@ MAX_ROWS = (1 << 31) - 1  # the offsets are int32, as PyTorch's are
 
 class GroupedGemm(Problem):
     op: ClassVar[str] = "grouped_gemm"
-    compiled: ClassVar[tuple[str, ...]] = ("dtype", "layout", "epilogue")
+    compiled: ClassVar[tuple[str, ...]] = ("dtype", "layout", "b_dtype", "out_dtype", "scale_a", "scale_b", "epilogue")
 
     groups: Annotated[int, Field(ge=1, le=MAX_GROUPS)]
     m: Annotated[int, Field(ge=1, le=MAX_ROWS, description="Rows of A and C, which bounds the sum of the groups' rows")]
@@ -30,6 +31,10 @@ class GroupedGemm(Problem):
     k: Size
     dtype: DtypeName
     layout: Annotated[Literal["rcr", "rrr"], Field(description="Each B is stored [N,K] (rcr) or [K,N] (rrr)")] = "rcr"
+    b_dtype: DtypeName | None = None
+    out_dtype: Annotated[DtypeName | None, Field(description="Default: dtype, or bf16 for types under 16 bits")] = None
+    scale_a: Scaling = "none"
+    scale_b: Scaling = "none"
     epilogue: Annotated[str, Field(max_length=200, description="Stages such as bias+swiglu; a bias is per group")] = ""
     load: Annotated[
         Literal["even", "skewed"], Field(description="The spread of rows to tune for; results are right for any")
@@ -39,7 +44,16 @@ class GroupedGemm(Problem):
         if self.epilogue and self.fused.gated and self.n % 2:
             raise FieldError("n", "must be even under a gated epilogue")
         check_bytes(self, max(self.m * self.k, self.groups * self.n * self.k, self.m * self.columns), self.dtype)
-        return {"epilogue": self.fused.name, "load": self.load if self.groups > 1 else "even"}
+        return {
+            "b_dtype": None if self.b_dtype == self.dtype else self.b_dtype,
+            "out_dtype": None if self.out_dtype == self._default_out else self.out_dtype,
+            "epilogue": self.fused.name,
+            "load": self.load if self.groups > 1 else "even",
+        }
+
+    @property
+    def _default_out(self) -> str:
+        return "bf16" if DTYPES[self.dtype].bits < 16 else self.dtype
 
     @property
     def fused(self) -> Epilogue:
@@ -60,7 +74,7 @@ class GroupedGemm(Problem):
         return 2 * self.m * self.n * self.k
 
     def offsets(self, seed: int) -> list[int]:
-        """Where each group ends. Seed 0 is the load that is timed; the others leave groups empty."""
+        """Where each group ends. Seed 0 is the load that is timed; the others leave groups empty, or rows over."""
         random = Random(seed)
         if seed == 0:
             # Zipf's law, under which the busiest of 64 experts gets a fifth of the tokens.
@@ -69,15 +83,21 @@ class GroupedGemm(Problem):
             shares = [1.0] + [random.choice((0, 0, 0.01, random.random())) for _ in range(self.groups - 1)]
         random.shuffle(shares)
         ends = list(accumulate(shares))
-        return [round(self.m * end / ends[-1]) for end in ends]
+        rows = self.m if seed == 0 or seed % 2 else random.randint(0, self.m)
+        return [round(rows * end / ends[-1]) for end in ends]
 
     def tensors(self) -> Sequence[Tensor]:
         groups, m, n, k = self.groups, self.m, self.n, self.k
-        c = Tensor.packed("c", self.dtype, (m, self.columns), "output")
+        c = Tensor.packed("c", self.out_dtype or self._default_out, (m, self.columns), "output")
         by_group = {stage.name for stage in self.fused.stages if stage.operand == "column"}
         return [
             Tensor.packed("a", self.dtype, (m, k)),
-            Tensor("b", self.dtype, (groups, k, n), (n * k, 1, k) if self.layout == "rcr" else (n * k, n, 1)),
+            Tensor(
+                "b",
+                self.b_dtype or self.dtype,
+                (groups, k, n),
+                (n * k, 1, k) if self.layout == "rcr" else (n * k, n, 1),
+            ),
             Tensor.packed("offsets", "int32", (groups,), "index", self.offsets),
             *(
                 Tensor.packed(operand.name, operand.dtype, (groups, *operand.shape))
@@ -105,14 +125,32 @@ class GroupedGemm(Problem):
             type(self)(groups=groups, m=m, n=n * width, k=k, load="skewed", **compiled) for groups, m, n, k in shapes
         ]
 
+    @property
+    def _plain(self) -> bool:
+        return not (self.b_dtype or self.out_dtype) and self.scale_a == self.scale_b == "none"
+
+    @property
+    def _ours(self) -> bool:
+        """Whether we have kernels and a reference for it."""
+        return self._plain and self.dtype in ("fp16", "bf16") and self.fused.compilable
+
     def space(self, target: Target) -> Iterable[Kernel]:
-        return ()
+        from ..families.grouped_gemm import grouped_space
+
+        return grouped_space(self, target) if self._ours else ()
+
+    def reference(self, target: Target) -> Kernel:
+        from ..families.grouped_gemm import GroupedReference
+
+        if not self._ours:
+            raise NotImplementedError
+        return GroupedReference(target=target, spec=self.specialisation)
 
     def vendor(self, torch: Any, tensors: Mapping[str, Any]) -> Callable[[], Any] | None:
         fused = self.fused
         a, b, offsets = tensors["a"], tensors["b"], tensors["offsets"]
-        aligned = self.k % 8 == 0 and self.n % 8 == 0
-        if any(stage.torch is None for stage in fused.stages) or not aligned or not hasattr(torch, "_grouped_mm"):
+        known = self._plain and self.dtype in ("fp16", "bf16", "fp32") and self.k % 8 == self.n % 8 == 0
+        if not known or any(stage.torch is None for stage in fused.stages) or not hasattr(torch, "_grouped_mm"):
             return None
         by_group = [stage.name for stage in fused.stages if stage.operand == "column"]
         rows = torch.arange(self.m, dtype=offsets.dtype, device=offsets.device)

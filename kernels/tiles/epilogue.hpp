@@ -24,6 +24,7 @@ TP_DEVICE f32 gelu(f32 x) {
 struct Position {
   i64 offset, column;
   i64 gate_distance;  // from a column to its partner, before a gated stage
+  i64 group = 0;      // which row of the column operands, where each group has its own
 };
 
 template <class... List> struct Stages {
@@ -41,8 +42,9 @@ template <class First, class... Rest> struct Stages<First, Rest...> {
     if constexpr (First::operand == Operand::gate) {
       TP_UNROLL for (int i = 0; i < W; ++i) x[i] = First::apply(x[i], partner[i]);
     } else {
-      first<C>(arguments, at.offset, at.column, x);
-      if constexpr (GATED) first<C>(arguments, at.offset, at.column + at.gate_distance, partner);
+      i64 column = at.column + at.group * at.gate_distance * (GATED ? 2 : 1);
+      first<C>(arguments, at.offset, column, x);
+      if constexpr (GATED) first<C>(arguments, at.offset, column + at.gate_distance, partner);
     }
     Stages<Rest...>::template apply<C>(arguments, at, x, partner);
   }
@@ -99,7 +101,8 @@ struct StridedRows {
   TP_DEVICE i64 offset(int row) const { return origin + row * ld; }
 };
 
-// One tile of the output, with all that is fused into it. Rows maps a tile's row to memory.
+// One tile of the output, with all that is fused into it. Rows maps a tile's row to memory; those that it
+// has come first.
 // Factors has whole(row of the tile, column), and block(row of the tile, column, k) if BY_BLOCK.
 template <class Traits, class Arguments, class Rows = StridedRows, class Factors = Unscaled> struct Output {
   using C = typename Traits::C;
@@ -112,6 +115,7 @@ template <class Traits, class Arguments, class Rows = StridedRows, class Factors
   i64 first_column, end_column;
   bool aligned;  // all rows and operands, and both columns, are multiples of 16 bytes
   Factors factors = {};
+  u32 group = 0;
 
   TP_DEVICE bool has(int row, int column) const { return rows.has(row) && first_column + column < end_column; }
 
@@ -127,14 +131,13 @@ template <class Traits, class Arguments, class Rows = StridedRows, class Factors
         x[i] = f32(sums[i]) * factors.whole(row, at + i);
         if constexpr (GATED) partner[i] = f32(partners[i]) * factors.whole(row, at + i + end_column);
       }
-      Fused::template apply<C>(arguments, Position{rows.offset(row) + at, at, end_column}, x, partner);
+      Fused::template apply<C>(arguments, Position{rows.offset(row) + at, at, end_column, group}, x, partner);
       return narrow<C>(x);
     }
   }
 
-  template <int W, class Value>
-  TP_DEVICE void store(int row, int column, const Vector<Value, W>& sums, const Vector<Value, W>& partners) const {
-    *reinterpret_cast<Vector<C, W>*>(values + rows.offset(row) + first_column + column) = finish(row, column, sums, partners);
+  template <int W> TP_DEVICE void write(int row, int column, const Vector<C, W>& finished) const {
+    *reinterpret_cast<Vector<C, W>*>(values + rows.offset(row) + first_column + column) = finished;
   }
 
   // The block factor of a column of the product, whose right half is the partners under a gate.

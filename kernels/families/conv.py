@@ -1,0 +1,213 @@
+"""Convolution as an implicit GEMM on any target, and its reference."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, get_args
+
+from ..device import Device
+from ..dtypes import DTYPES
+from ..instance import Trait
+from ..kernel import trait
+from ..launch import WORKSPACE, Argument, Pointer, Step, ceil_div, round_up
+from ..ops.conv import Conv, Direction
+from ..targets import Target
+from .conv_geometry import CHUNK, MAX_COUNT, Geometry, Rows, divisor, range_limit, repack
+from .reference import Reference
+from .tiled import MAX_WORKSPACE_BYTES, Contraction, Tiled
+
+# Wider pixels are read well enough where they lie.
+STEM_CHANNELS = 24
+_REPACK_CHUNKS = 256
+# A filter is a few tiles, and its sum runs over every pixel of the batch.
+_WEIGHT_SPLITS = (1, 4, 16, 64, 256)
+
+
+def direction_member(spec: Conv) -> dict[str, Trait]:
+    return {"direction": get_args(Direction).index(spec.direction), "dims": spec.dims}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvContraction(Contraction):
+    """The arguments of conv/tile.hpp, and the steps of conv/repack.hpp around the family's own."""
+
+    stem: bool = trait("stem", default=False)  # for few channels: first copies x with its padding into the workspace
+
+    @property
+    def granule(self) -> int:
+        """What each tap's channels are padded to a multiple of."""
+        return CHUNK
+
+    @property
+    def tile_rows(self) -> int:
+        return self.block_m
+
+    def stem_layout(self, problem: Conv) -> tuple[int, int]:
+        """The channels of a pixel in the copy of x, and what a filter row is padded to a multiple of."""
+        return problem.c, 1
+
+    def geometry(self, problem: Conv) -> Geometry:
+        geometry = Geometry.of(problem)
+        return geometry.folded(*self.stem_layout(problem)) if self.stem else geometry
+
+    def _padded(self, problem: Conv, geometry: Geometry) -> int:
+        if problem.direction == "backward_weight":
+            return geometry.c if geometry.c % self.granule == 0 else round_up(geometry.c, self.block_n)
+        return round_up(geometry.c if problem.direction == "forward" else problem.k // problem.groups, self.granule)
+
+    def _grid(self, problem: Conv, geometry: Geometry) -> tuple[int, int]:
+        k = problem.k // problem.groups
+        if problem.direction == "backward_weight":
+            rows, columns = k, geometry.taps * self._padded(problem, geometry)
+        else:
+            rows, columns = geometry.pixels, k if problem.direction == "forward" else geometry.c
+        return ceil_div(rows, self.tile_rows), ceil_div(columns, self.block_n)
+
+    def tiles(self, problem: Conv) -> int:
+        geometry = self.geometry(problem)
+        down, across = self._grid(problem, geometry)
+        return problem.groups * geometry.phases * down * across
+
+    def _copies(self, problem: Conv) -> tuple[Rows, Rows, int]:
+        """Where a stem keeps x and w, after the family's own workspace, and where they end."""
+        geometry, (channels, _) = self.geometry(problem), self.stem_layout(problem)
+        x = Rows(Pointer(WORKSPACE, super().workspace(problem)), geometry.sweeps[0].size * geometry.x_pitch, channels)
+        end = x.pointer.offset_bytes + round_up(2 * problem.in_pixels // problem.w * x.length, 256)
+        if (geometry.c, channels) == (problem.filter_w * problem.c, problem.c):
+            return x, Rows(Pointer("w"), geometry.c, channels), end
+        return x, Rows(Pointer(WORKSPACE, end), geometry.c, channels), end + 2 * problem.k * geometry.taps * geometry.c
+
+    def pointers(self, problem: Conv) -> dict[str, Pointer]:
+        pointers = {name: Pointer(name) for name in "xwy"}
+        if self.stem:
+            x, w, _ = self._copies(problem)
+            pointers |= {"x": x.pointer, "w": w.pointer}
+        return pointers
+
+    def workspace(self, problem: Conv) -> int:
+        return self._copies(problem)[2] if self.stem else super().workspace(problem)
+
+    def limit(self, problem: Conv) -> str | None:
+        if self.stem:
+            if problem.c > STEM_CHANNELS or problem.groups > 1 or problem.dilation_w > 1:
+                return f"it is for at most {STEM_CHANNELS} channels, one group and no dilation along the width"
+            if max(self.workspace(problem), 2 * problem.in_pixels * problem.c) > MAX_WORKSPACE_BYTES:
+                return "the padded copy of x would take over 1 GiB of workspace"
+        geometry = self.geometry(problem)
+        if max(geometry.taps * self._padded(problem, geometry), self.tiles(problem)) > MAX_COUNT:
+            return "it counts tiles and the elements of a filter in 31 bits"
+        return range_limit(problem) or super().limit(problem)
+
+    def headers(self) -> Sequence[str]:
+        return [*super().headers(), *(["conv/repack.hpp"] if self.stem else [])]  # type: ignore[safe-super]
+
+    @property
+    def _repack_threads(self) -> int:
+        return 1 if self.target.platform == "host" else _REPACK_CHUNKS
+
+    def members(self) -> Mapping[str, Trait]:
+        sizes = {"repack_threads": self._repack_threads, "repack_chunks": _REPACK_CHUNKS}
+        return {**super().members(), **direction_member(self.spec), **sizes}
+
+    def arguments(self, problem: Conv) -> Mapping[str, Argument]:
+        geometry = self.geometry(problem)
+        down, across = self._grid(problem, geometry)
+        return {
+            **self.pointers(problem),
+            **geometry.arguments(),
+            **divisor("padded", self._padded(problem, geometry)),
+            **divisor("tiles_m", down),
+            **divisor("tiles_n", across),
+            "tiles": self.tiles(problem),
+            "c": geometry.c,
+            "k": problem.k // problem.groups,
+            "x_pitch": geometry.x_pitch,
+            "w_pitch": geometry.taps * geometry.c,
+            "y_pitch": problem.k,
+        }
+
+    def steps(self, problem: Conv, device: Device) -> Sequence[Step]:
+        steps = list(super().steps(problem, device))  # type: ignore[safe-super]
+        if not self.stem:
+            return steps
+
+        def step(entry: str, blocks: int, arguments: Mapping[str, Argument]) -> Step:
+            return Step(entry, (blocks, 1, 1), self._repack_threads, arguments, overlap=steps[0].overlap)
+
+        x, w, _ = self._copies(problem)
+        x_rows, w_rows = problem.in_pixels // problem.w, problem.k * problem.taps // problem.filter_w
+        given_x = Rows(Pointer("x"), problem.w * problem.c, problem.c)
+        given_w = Rows(Pointer("w"), problem.filter_w * problem.c, problem.c)
+        x_blocks = ceil_div(x_rows * x.length, CHUNK * _REPACK_CHUNKS)
+        w_blocks = ceil_div(w_rows * w.length, CHUNK * _REPACK_CHUNKS) if w != given_w else 0
+        packing = repack("x", x_rows, given_x, x, problem.pad_w) | repack("w", w_rows, given_w, w)
+        forward = problem.direction == "forward"
+        steps.insert(0, step("conv_pack", x_blocks + forward * w_blocks, packing | {"x_blocks": x_blocks}))
+        if not forward and w_blocks:
+            steps.append(step("conv_unpack", w_blocks, repack("w", w_rows, w, given_w)))
+        return steps
+
+    def legal(self) -> bool:
+        # A gradient that is unpacked afterwards has no place for an epilogue.
+        suits_stem = self.spec.direction == "forward" or (
+            self.spec.direction == "backward_weight" and not self.fused.stages
+        )
+        return (suits_stem or not self.stem) and bool(super().legal())  # type: ignore[misc]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TiledConv(ConvContraction, Tiled):
+    entry: ClassVar[str] = "conv"
+
+    def limit(self, problem: Conv) -> str | None:
+        c, k = problem.c // problem.groups, problem.k // problem.groups
+        if self.aligned and (c % CHUNK or (k % CHUNK and problem.direction != "forward")):
+            return f"it needs a group's channels to be a multiple of {CHUNK}"
+        return super().limit(problem)
+
+
+def tiled_convs(spec: Conv, target: Target) -> Iterator[TiledConv]:
+    for kernel in TiledConv.space(spec, target):
+        # GEMM's tiles for a few rows by a long K suit no convolution but one of very few channels.
+        if kernel.aligned and (kernel.block_m < 32 or kernel.block_k > 128):
+            continue
+        variants = [kernel] if kernel.aligned else [kernel, replace(kernel, stem=True)]
+        for variant in filter(TiledConv.legal, variants):
+            if spec.direction != "backward_weight":
+                yield from [variant] if variant.split_k <= (1 if variant.stem else 8) else []
+            elif variant.split_k == 1:
+                yield from (replace(variant, split_k=split_k) for split_k in _WEIGHT_SPLITS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvReference(Reference):
+    @property
+    def shares(self) -> int:
+        return 16 if self.spec.direction == "backward_weight" and self.target.platform != "host" else 1
+
+    @property
+    def threads(self) -> int:
+        return max(super().threads, 16 * self.shares) if self.shares > 1 else super().threads
+
+    def headers(self) -> Sequence[str]:
+        return ["conv_reference.hpp"]
+
+    def preamble(self) -> str:
+        return str(self.spec.fused.source(exact=True))
+
+    def members(self) -> Mapping[str, Trait]:
+        types = {"T": str(DTYPES[self.spec.dtype].cpp), "Fused": "tile::Fused"}
+        return {**super().members(), **direction_member(self.spec), **types, "shares": self.shares}
+
+    def steps(self, problem: Conv, device: Device) -> Sequence[Step]:
+        output = problem.tensors()[-1]
+        sizes: dict[str, Argument] = {
+            f"{field}_{name}": value
+            for name, axis in zip("dhw", problem.axes, strict=True)
+            for field, value in {**axis._asdict(), "out": axis.out}.items()
+        }
+        sizes |= {name: getattr(problem, name) for name in ("n", "c", "k", "groups")}
+        sizes |= {"elements": output.elements, "columns": output.shape[-1], "depth": problem.extents.k}
+        # The definition names all three tensors, though it never reads the one that it computes.
+        sizes |= dict.fromkeys((output.name, "expected"), Pointer(f"{output.name}_expected"))
+        step = self.step("conv_reference", problem, output.elements * self.shares, sizes)
+        return [replace(step, shared_bytes=8 * self.threads)]

@@ -1,0 +1,84 @@
+// Convolution on Hopper: the same tile, with TMA in place of the views.
+#pragma once
+#include "conv/tile.hpp"
+#include "hopper/contraction.hpp"
+
+namespace tile {
+
+// TMA's im2col mode: consecutive pixels from `at` on, across rows and images, each moved by `offset`.
+template <int Dims>
+TP_DEVICE void load_window(void* to, const tensor_map& map, Mbarrier full, int channel, const int (&at)[Dims], int image, const u16 (&offset)[Dims]) {
+  if constexpr (Dims == 2)
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
+                 :: "r"(shared_address(to)), "l"(&map), "r"(full.address), "r"(channel), "r"(at[0]), "r"(at[1]), "r"(image),
+                    "h"(offset[0]), "h"(offset[1]) : "memory");
+  else
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};"
+                 :: "r"(shared_address(to)), "l"(&map), "r"(full.address), "r"(channel), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(image),
+                    "h"(offset[0]), "h"(offset[1]), "h"(offset[2]) : "memory");
+}
+
+template <class Traits, class Arguments> struct TmaConvTile : ConvTile<Traits, Arguments> {
+  using Base = ConvTile<Traits, Arguments>;
+  using Base::g, Base::group, Base::row, Base::column, Base::window, Base::DIMS;
+
+  // All phases share one map, whose windows start at the lowest of their origins.
+  TP_DEVICE int shift(int a) const {
+    if constexpr (DIMS == 3) if (a == 2) return window.axes[a].origin - int(g.lower_d);
+    return window.axes[a].origin - int(a == 0 ? g.lower_w : g.lower_h);
+  }
+
+  TP_DEVICE void load_pixels(void* to, u32 pixel, u32 tap, u32 channel, Mbarrier full) const {
+    Point<DIMS> corner = window.corner(pixel), reach = window.reach(tap);
+    u16 offset[DIMS];
+    TP_UNROLL for (int a = 0; a < DIMS; ++a) {
+      int moved = Base::DATA ? shift(a) : 0;
+      corner.at[a] -= moved, offset[a] = reach.at[a] + moved;
+    }
+    load_window(to, g.window_map, full, group * this->channels() + channel, corner.at, pixel, offset);
+  }
+
+  template <class A, class B> TP_DEVICE void load(const A& a, const B& b, int k, Mbarrier full) const {
+    using Windows = choose<Base::WEIGHT, B, A>;
+    constexpr int PANELS = Windows::LINE_BYTES / Windows::PANEL_BYTES, WIDTH = Windows::PANEL_BYTES / 2;
+    int first_k = group * u32(g.k);
+    if constexpr (Base::WEIGHT) {
+      TmaView<>{g.matrix_map, 0, first_k + int(row)}.load(a, k, full);
+      TP_UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+        u32 tap = column + panel * WIDTH, channel = this->padded().take(tap);
+        load_pixels(b.base + panel * (B::BYTES / PANELS), k, lesser(tap, window.taps() - 1), channel, full);
+      }
+    } else {
+      u32 tap = k, channel = this->padded().take(tap);
+      TmaView<Traits::cluster_m> filter{g.matrix_map, int(Base::DATA ? window.in_filter(tap) : tap), int(column) + (Base::DATA ? 0 : first_k)};
+      filter.load(b, channel + (Base::DATA ? first_k : 0), full);
+      TP_UNROLL for (int panel = 0; panel < PANELS; ++panel) load_pixels(a.base + panel * (A::BYTES / PANELS), row, tap, channel + panel * WIDTH, full);
+    }
+  }
+
+  TP_DEVICE void store_box(const void* strip, int down, int across) const {
+    tile::store_box(strip, g.out_map, column + across, row + down, group);
+  }
+};
+
+template <class Traits, class Arguments> struct ConvPlan {
+  const Arguments& g;
+
+  TP_DEVICE u32 tiles() const { return g.tiles; }
+  TP_DEVICE TmaConvTile<Traits, Arguments> work(u32 index) const {
+    auto tile = ConvTile<Traits, Arguments>::at(g, index);
+    tile.row = tile.row * Traits::cluster_m + block_id() % Traits::cluster_m * Traits::block_m;
+    return {tile};
+  }
+  TP_DEVICE void warm_up() const { prefetch_map(g.matrix_map), prefetch_map(g.window_map); }
+};
+
+template <class Traits, class Arguments> TP_DEVICE void conv_hopper(const Arguments& arguments, char* shared) {
+  contract_by_tma<Traits>(ConvPlan<Traits, Arguments>{arguments}, arguments, shared);
+}
+
+template <class Traits, class Arguments> TP_DEVICE void conv_hopper_reduce(const Arguments& arguments, char*) {
+  reduce_streamed<Traits>(ConvPlan<Traits, Arguments>{arguments}, arguments);
+}
+
+}  // namespace tile
