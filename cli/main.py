@@ -23,6 +23,11 @@ COMMANDS = {
     "coverage": ("coverage:coverage", "Rank what is unmeasured or stale by GPU time at stake."),
     "evaluate": ("evaluate:evaluate", "Score selection on held-out shapes."),
     "codegen": ("codegen:codegen", "Generate a C++ selector and launcher."),
+    "status": ("status:status", "Show the devices, the queue and the workers."),
+    "tokens": ("tokens:app", "Create, list and revoke access tokens."),
+    "snapshots": ("snapshots:app", "Keep, compare, promote and roll back named snapshots."),
+    "regressions": ("snapshots:regressions", "Compare the results under two toolchains."),
+    "revoke": ("revoke:revoke", "Stop serving an instance, or all that a node reported."),
     "doctor": ("doctor:doctor", "Check this machine's drivers, compilers and kernels."),
 }
 

@@ -19,6 +19,9 @@ Db = Annotated[
 DeviceName = Annotated[
     str | None, typer.Option("--device", help="ARCH-UNITS[-MODEL], such as gfx942-304-mi300x, or cpu.")
 ]
+DevicesHere = Annotated[
+    str | None, typer.Option("--device", help="gpu, cpu or a device's name. Default: every visible GPU, else the cpu.")
+]
 Bundles = Annotated[
     list[Path] | None,
     typer.Option("--bundle", envvar="TILEPICK_BUNDLE", exists=True, file_okay=False, help="Precompiled instances."),

@@ -1,18 +1,29 @@
-"""What commands and daemons ask of tilepick. `client.http.Client` does it over HTTP, `api.service.Service` in process."""
+"""What commands and daemons ask of tilepick. `http.Client` does it over HTTP, `api.service.Service` in process."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any, Protocol
 
 from ..dispatcher.records import (
+    Comparison,
     DeviceStatus,
     Ending,
     Filters,
+    Imported,
+    ImportOptions,
     Job,
+    JobState,
     Lease,
     MeasurementQuery,
+    NewToken,
+    Promoted,
     QueueStatus,
+    Revocation,
+    Scope,
     Served,
+    SnapshotInfo,
     Stored,
+    TokenInfo,
     Worker,
     WorkerStatus,
 )
@@ -21,13 +32,23 @@ from ..kernels.problem import Problem
 
 
 class Backend(Protocol):
-    """Calls raise FieldError, a `Refused`, or `Unavailable`. All are safe to repeat, and to make from any thread."""
+    """Calls raise FieldError, a `Refused`, or `Unavailable`. Any thread may make them.
+
+    All but `create_token` and `roll_back` are safe to repeat.
+    """
+
+    address: str  # the URL of the service or the database, with no password
 
     def select(self, device: str, problems: Sequence[Problem], filters: Filters | None = None) -> list[dict[str, Any]]:
-        """The answers' JSON, in order. Misses are counted and queued."""
+        """The answers' JSON, in order. Where nothing can run a problem, `instance` is None and `detail` says why."""
 
-    def snapshot(self, device: str, name: str | None = None, etag: str | None = None) -> Served | None:
-        """What selection on this device needs, or None if `etag` is still current. `live` ignores a promotion."""
+    def snapshot(
+        self, device: str, name: str | None = None, etag: str | None = None, problem: Problem | None = None
+    ) -> Served | None:
+        """What selection on this device (of this one problem) needs, or None if `etag` is still current.
+
+        The name `live` ignores a promotion.
+        """
 
     def report_misses(self, device: str, calls: Mapping[Problem, int], toolchain: str | None = None) -> None: ...
 
@@ -43,6 +64,11 @@ class Backend(Protocol):
         """One job a problem, in order. A job that is already done stays so, unless `retune` is set."""
 
     def jobs(self, ids: Sequence[int]) -> list[Job]: ...
+
+    def list_jobs(
+        self, device: str | None = None, state: JobState | None = None, offset: int = 0, limit: int = 100
+    ) -> list[Job]:
+        """The most urgent first. Those that are not `requested` came from misses."""
 
     def queue(self) -> list[QueueStatus]: ...
 
@@ -69,5 +95,38 @@ class Backend(Protocol):
 
     def add(self, measurements: Iterable[Measurement], source: str = "") -> Stored:
         """Store results from outside the queue, leaving out those that are stored already."""
+
+    def import_file(
+        self, path: Path, options: ImportOptions | None = None, progress: Callable[[int], None] | None = None
+    ) -> Imported:
+        """All of another tool's file or of an exported database, or none of it. `progress` gets the bytes read."""
+
+    def export_database(self, out: IO[bytes]) -> None: ...
+
+    def create_token(self, name: str, scope: Scope) -> NewToken: ...
+
+    def revoke_token(self, name: str) -> None: ...
+
+    def tokens(self) -> list[TokenInfo]: ...
+
+    def revoke(self, revocation: Revocation) -> None: ...
+
+    def reinstate(self, revocation: Revocation) -> None: ...
+
+    def revocations(self) -> list[Revocation]: ...
+
+    def create_snapshot(self, name: str) -> SnapshotInfo: ...
+
+    def snapshots(self) -> list[SnapshotInfo]: ...
+
+    def promote(self, name: str) -> Promoted: ...
+
+    def roll_back(self) -> Promoted: ...
+
+    def compare_snapshots(self, before: str, after: str, device: str | None = None, limit: int = 100) -> Comparison: ...
+
+    def compare_toolchains(
+        self, before: str, after: str, device: str | None = None, limit: int = 100
+    ) -> Comparison: ...
 
     def close(self) -> None: ...

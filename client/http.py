@@ -1,25 +1,38 @@
 """The service over HTTP. `Backend` describes the calls."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, Self, TypeVar
 
 import httpx
 from pydantic import BaseModel
 
 from ..dispatcher.records import (
     MAX_BATCH,
+    Comparison,
     Demand,
     DeviceStatus,
     Ending,
     Filters,
+    Imported,
+    ImportOptions,
     Job,
+    JobState,
     Lease,
     MeasurementPage,
     MeasurementQuery,
+    NewToken,
+    Promoted,
     QueueStatus,
     Result,
+    Revocation,
+    Scope,
     Served,
+    SnapshotInfo,
     Stored,
+    TokenInfo,
     Worker,
     WorkerStatus,
     write_problem,
@@ -32,6 +45,10 @@ from ..kernels.problem import Problem
 from . import wire
 
 T = TypeVar("T")
+
+# How long a replica may take to learn of what was written through another.
+LAG_S = 2
+LONG_S = 1800  # for calls that go through a whole file or database
 
 _REFUSALS = {kind.status: kind for kind in Refused.__subclasses__()}
 
@@ -48,7 +65,8 @@ class Client:
             self._http = httpx.Client(base_url=url, headers=headers, timeout=timeout_s, verify=url.startswith("https"))
         except httpx.InvalidURL as error:
             raise FieldError("url", str(error)) from None
-        self.url = str(self._http.base_url.copy_with(userinfo=b"")).rstrip("/")
+        self.address = self.url = str(self._http.base_url.copy_with(userinfo=b"")).rstrip("/")
+        self._changed_at = -float("inf")
 
     def close(self) -> None:
         self._http.close()
@@ -60,24 +78,26 @@ class Client:
         self.close()
 
     def select(self, device: str, problems: Sequence[Problem], filters: Filters | None = None) -> list[dict[str, Any]]:
-        request = {
-            "device": parse_device(device).name,
-            **(filters.model_dump(exclude_defaults=True) if filters else {}),
-        }
-        return [
-            selection
-            for part in _parts([write_problem(problem) for problem in problems])
-            for selection in self._send("POST", "/v1/select", json={**request, "problems": part}).json()["selections"]
-        ]
+        options = filters.model_dump(exclude_defaults=True) if filters else {}
+        headers = self._freshness()
+        selections = []
+        for part in _parts([write_problem(problem) for problem in problems]):
+            request = {"device": parse_device(device).name, **options, "problems": part}
+            selections += self._send("POST", "/v1/select", json=request, headers=headers).json()["selections"]
+        return selections
 
-    def snapshot(self, device: str, name: str | None = None, etag: str | None = None) -> Served | None:
-        query = {"device": parse_device(device).name} | ({"name": name} if name else {})
-        response = self._send("GET", "/v1/snapshot", params=query, headers={"If-None-Match": etag} if etag else {})
+    def snapshot(
+        self, device: str, name: str | None = None, etag: str | None = None, problem: Problem | None = None
+    ) -> Served | None:
+        query = _given(device=parse_device(device).name, name=name, problem=problem and problem.key)
+        headers = self._freshness() | ({"If-None-Match": etag} if etag else {})
+        response = self._send("GET", "/v1/snapshot", params=query, headers=headers)
         return None if response.status_code == 304 else Served(etag=response.headers["ETag"], content=response.content)
 
     def report_misses(self, device: str, calls: Mapping[Problem, int], toolchain: str | None = None) -> None:
         for part in _demands(calls):
-            self._post("/v1/misses", wire.Misses(device=parse_device(device).name, toolchain=toolchain, demands=part))
+            misses = wire.Misses(device=device, toolchain=toolchain or None, demands=part)
+            self._send("POST", "/v1/misses", json=misses.model_dump())
 
     def submit(
         self,
@@ -88,7 +108,6 @@ class Client:
         exhaustive: bool = False,
         toolchain: str | None = None,
     ) -> list[Job]:
-        device = parse_device(device).name
         submissions = (
             wire.Submission(device=device, toolchain=toolchain, demands=part, retune=retune, exhaustive=exhaustive)
             for part in _demands(calls)
@@ -97,6 +116,12 @@ class Client:
 
     def jobs(self, ids: Sequence[int]) -> list[Job]:
         return [Job(**job) for part in _parts(ids) for job in self._post("/v1/jobs/find", wire.JobIds(ids=part)).json()]
+
+    def list_jobs(
+        self, device: str | None = None, state: JobState | None = None, offset: int = 0, limit: int = 100
+    ) -> list[Job]:
+        query = _given(device=device and parse_device(device).name, state=state, offset=offset, limit=limit)
+        return [Job(**job) for job in self._send("GET", "/v1/jobs", params=query).json()]
 
     def queue(self) -> list[QueueStatus]:
         return [QueueStatus(**status) for status in self._send("GET", "/v1/queue").json()]
@@ -140,19 +165,96 @@ class Client:
         stored = [self._post("/v1/measurements", wire.Additions(source=source, results=part)).json() for part in parts]
         return Stored(added=sum(s["added"] for s in stored), duplicates=sum(s["duplicates"] for s in stored))
 
-    def _post(self, path: str, body: BaseModel) -> httpx.Response:
-        return self._send("POST", path, content=body.model_dump_json(), headers={"Content-Type": "application/json"})
+    def import_file(
+        self, path: Path, options: ImportOptions | None = None, progress: Callable[[int], None] | None = None
+    ) -> Imported:
+        def blocks(file: IO[bytes]) -> Iterator[bytes]:
+            sent = 0
+            while block := file.read(1 << 20):
+                yield block
+                sent += len(block)
+                if progress:
+                    progress(sent)
+
+        query = {"name": path.name, **(options.model_dump(exclude_defaults=True) if options else {})}
+        # With the length known, a file over the limit is refused before it is sent.
+        headers = {"Content-Length": str(path.stat().st_size)} if path.is_file() else {}
+        with path.open("rb") as file:
+            response = self._send(
+                "POST", "/v1/imports", params=query, content=blocks(file), headers=headers, timeout=LONG_S
+            )
+        self._changed_at = time.monotonic()
+        return Imported(**response.json())
+
+    def export_database(self, out: IO[bytes]) -> None:
+        with self._reaching(), self._http.stream("GET", "/v1/export", timeout=LONG_S) as response:
+            self._check(response)
+            out.writelines(response.iter_bytes())
+
+    def create_token(self, name: str, scope: Scope) -> NewToken:
+        return NewToken(**self._post("/v1/tokens", wire.TokenRequest(name=name, scope=scope)).json())
+
+    def revoke_token(self, name: str) -> None:
+        self._send("DELETE", "/v1/tokens", params={"name": name})
+
+    def tokens(self) -> list[TokenInfo]:
+        return [TokenInfo(**token) for token in self._send("GET", "/v1/tokens").json()]
+
+    def revoke(self, revocation: Revocation) -> None:
+        self._post("/v1/revocations", revocation)
+
+    def reinstate(self, revocation: Revocation) -> None:
+        self._send("DELETE", "/v1/revocations", params=revocation.model_dump(exclude={"reason"}))
+        self._changed_at = time.monotonic()
+
+    def revocations(self) -> list[Revocation]:
+        return [Revocation(**revocation) for revocation in self._send("GET", "/v1/revocations").json()]
+
+    def create_snapshot(self, name: str) -> SnapshotInfo:
+        return SnapshotInfo(**self._post("/v1/snapshots", wire.SnapshotRequest(name=name)).json())
+
+    def snapshots(self) -> list[SnapshotInfo]:
+        return [SnapshotInfo(**snapshot) for snapshot in self._send("GET", "/v1/snapshots").json()]
+
+    def promote(self, name: str) -> Promoted:
+        return Promoted(**self._post("/v1/promotion", Promoted(name=name)).json())
+
+    def roll_back(self) -> Promoted:
+        return Promoted(**self._post("/v1/promotion/rollback").json())
+
+    def compare_snapshots(self, before: str, after: str, device: str | None = None, limit: int = 100) -> Comparison:
+        return self._compare("snapshots", before, after, device, limit)
+
+    def compare_toolchains(self, before: str, after: str, device: str | None = None, limit: int = 100) -> Comparison:
+        return self._compare("toolchains", before, after, device, limit)
+
+    def _compare(self, kind: str, before: str, after: str, device: str | None, limit: int) -> Comparison:
+        query = _given(before=before, after=after, device=device and parse_device(device).name, limit=limit)
+        response = self._send("GET", f"/v1/compare/{kind}", params=query, headers=self._freshness(), timeout=LONG_S)
+        return Comparison(**response.json())
+
+    def _freshness(self) -> dict[str, str]:
+        """Just after it has changed something or seen a job end, a client has the replica catch up first."""
+        return {"Cache-Control": "no-cache"} if time.monotonic() - self._changed_at < LAG_S else {}
+
+    def _post(self, path: str, body: BaseModel | None = None) -> httpx.Response:
+        content = body and body.model_dump_json()
+        response = self._send("POST", path, content=content, headers={"Content-Type": "application/json"})
+        self._changed_at = time.monotonic()
+        return response
 
     def _send(self, method: str, path: str, **options: Any) -> httpx.Response:
-        try:
+        with self._reaching():
             response = self._http.request(method, path, **options)
-        except httpx.RequestError as error:
-            raise self._unreachable(error) from None
         self._check(response)
         return response
 
-    def _unreachable(self, error: httpx.RequestError) -> Unavailable:
-        return Unavailable(f"cannot reach the service at {self.url}: {error or type(error).__name__}")
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except httpx.RequestError as error:
+            raise Unavailable(f"cannot reach the service at {self.url}: {str(error) or type(error).__name__}") from None
 
     def _check(self, response: httpx.Response) -> None:
         status = response.status_code
@@ -164,9 +266,13 @@ class Client:
         detail = body.get("detail", f"{self.url} answered {status} {response.reason_phrase}")
         if status >= 500 or status in (408, 429):
             raise Unavailable(detail)
-        if "field" in body:
+        if status == 422 and "field" in body:
             raise FieldError(body["field"], detail.removeprefix(f"{body['field']}: "))
-        raise (_REFUSALS.get(status, Refused) if ours else Refused)(detail)
+        raise (_REFUSALS.get(status, Refused) if ours else Refused)(detail, field=body.get("field"))
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _parts(items: Sequence[T]) -> Iterator[list[T]]:

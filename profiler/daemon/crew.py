@@ -9,7 +9,7 @@ from .worker import DeviceWorker
 
 
 class Crew:
-    """Entering starts the workers. Leaving stops them, waits, and raises what any of them raised."""
+    """Entering starts the workers. Leaving finishes them."""
 
     def __init__(
         self, workers: Sequence[DeviceWorker], *, exit_when_empty: bool = False, only: Sequence[int] | None = None
@@ -27,8 +27,13 @@ class Crew:
         self.stop()
         self._threads.shutdown()
         if kind is None:
-            for run in self._runs:
-                run.result()
+            self.finish()
+
+    def finish(self) -> None:
+        """Stop the workers, wait for them, and raise what any of them raised."""
+        self.stop()
+        for run in self._runs:
+            run.result()
 
     def stop(self) -> None:
         for worker in self.workers:

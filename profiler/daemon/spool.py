@@ -6,10 +6,10 @@ skips a batch number that it has stored, so after a restart the whole journal is
 
 import fcntl
 import os
-import tempfile
 import threading
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -25,6 +25,10 @@ HEADER = b"tilepick spool 1\n"
 BATCH_RESULTS = 500  # keeps a report far below the service's limit on a body
 
 
+class SpoolTaken(TilepickError):
+    """Another process works on this device for this service."""
+
+
 class _Entry(Record):
     lease: Lease | None = None
     results: list[Result] = []  # noqa: RUF012
@@ -34,19 +38,22 @@ class _Entry(Record):
 
 
 class Spool:
-    """Holds one job at a time. One thread may add while another delivers. With no path it is temporary."""
+    """Holds one job at a time. One thread may add while another delivers."""
 
-    def __init__(self, path: Path | None = None) -> None:
-        self._file = tempfile.TemporaryFile("a+b") if path is None else _open_alone(path)  # noqa: SIM115
+    def __init__(self, path: Path) -> None:
+        self._file = _open_alone(path)
+        self._path = path
         self._lock = threading.Lock()
         self._forget()
         try:
             self._recover(path)
         except BaseException:
-            self.close()
+            self._file.close()
             raise
 
     def close(self) -> None:
+        if self.lease is None:
+            self._path.unlink(missing_ok=True)
         self._file.close()
 
     def begin(self, lease: Lease) -> None:
@@ -118,7 +125,7 @@ class Spool:
         if entry.ending:
             self.ending = (entry.ending, entry.reason)
 
-    def _recover(self, path: Path | None) -> None:
+    def _recover(self, path: Path) -> None:
         self._file.seek(0)
         header = self._file.readline()
         if header != HEADER:
@@ -144,9 +151,9 @@ def _open_alone(path: Path) -> IO[bytes]:
     path.parent.mkdir(parents=True, exist_ok=True)
     # Private, since whoever reads the lease can report on its job.
     file = open(path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
-    try:
+    with suppress(BlockingIOError):
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        raise TilepickError(f"another daemon already works on this device for this service: it holds {path}") from None
-    return file
+        if os.fstat(file.fileno()).st_nlink:  # or its last holder removed it a moment ago
+            return file
+    file.close()
+    raise SpoolTaken(f"another tilepick process works on this device for this service: it holds {path}")

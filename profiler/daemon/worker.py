@@ -3,7 +3,7 @@
 import logging
 import random
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from time import monotonic
@@ -33,7 +33,7 @@ class Station(Protocol):
 
     def tune(
         self, problem: Problem, snapshot: Snapshot, exhaustive: bool, stop: threading.Event
-    ) -> Iterator[Sequence[Measurement]]:
+    ) -> Generator[Sequence[Measurement], None, None]:
         """Results in groups that belong together. Raises Stopped soon after `stop` is set."""
 
     def close(self) -> None:
@@ -142,32 +142,20 @@ class DeviceWorker:
     def _work(self, lease: Lease) -> None:
         started = monotonic()
         self._spool.begin(lease)
-        self._abandon.clear()
-        if self._stopping.is_set():
-            self._abandon.set()
         self.job = lease.job
         with closing(Courier(self._service, self._spool, self._abandon, self._pace.gather_s)):
             ending, reason = self._attempt(lease.job)
             self._spool.end(ending, reason)
         self.job = None
+        self._abandon.clear()
+        if self._stopping.is_set():
+            self._abandon.set()
         text = f"{lease.job.problem} {ending} after {monotonic() - started:.1f} s" + (f": {reason}" if reason else "")
         self._log(logging.WARNING if ending == "failed" else logging.INFO, text, job=lease.job.id, ending=ending)
 
     def _attempt(self, job: Job) -> tuple[Ending, str]:
-        timed, complaint = False, "no instance is installed for it"
         try:
-            served = self._service.snapshot(job.device, "live", problem=job.problem)
-            snapshot = load_snapshot(served.content) if served else Snapshot()
-            for group in self._station.tune(job.problem, snapshot, job.exhaustive, self._abandon):
-                # A signal to the whole process group can kill a candidate, which says nothing about it.
-                if self._abandon.is_set():
-                    raise Stopped
-                self._spool.add(group)
-                self.results += len(group)
-                for result in group:
-                    timed |= result.time_us is not None
-                    if result.outcome != "ok":
-                        complaint = f"no instance passed; {result.instance.name}: {result.outcome} {result.detail}"
+            return self._tune(job)
         except Stopped:
             return "released", "the daemon is stopping" if self._stopping.is_set() else "the service took it back"
         except Unavailable as error:
@@ -187,6 +175,22 @@ class DeviceWorker:
             log.exception("%s: %s", self.identity.name, job.problem)
             self._station.close()
             return "failed", f"{type(error).__name__}: {error}"
+
+    def _tune(self, job: Job) -> tuple[Ending, str]:
+        served = self._service.snapshot(job.device, "live", problem=job.problem)
+        snapshot = load_snapshot(served.content) if served else Snapshot()
+        timed, complaint = False, "no instance is installed for it"
+        with closing(self._station.tune(job.problem, snapshot, job.exhaustive, self._abandon)) as groups:
+            for group in groups:
+                # A signal to the whole process group can kill a candidate, which says nothing about it.
+                if self._abandon.is_set():
+                    raise Stopped
+                self._spool.add(group)
+                self.results += len(group)
+                for result in group:
+                    timed |= result.time_us is not None
+                    if result.outcome != "ok":
+                        complaint = f"no instance passed; {result.instance.name}: {result.outcome} {result.detail}"
         return ("done", "") if timed else ("failed", complaint)
 
     def _deliver(self) -> None:

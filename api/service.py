@@ -1,0 +1,371 @@
+"""Everything that the service does, with no HTTP in it. The routes call this, and so do commands with no service.
+
+`client.backend.Backend` describes the calls.
+"""
+
+import json
+import logging
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import IO, Any, Self
+
+from sqlalchemy import Connection
+
+from ..client import wire
+from ..dispatcher.records import (
+    MAX_BATCH,
+    Comparison,
+    DeviceStatus,
+    Ending,
+    Filters,
+    Imported,
+    ImportOptions,
+    Job,
+    JobState,
+    Lease,
+    MeasurementQuery,
+    NewToken,
+    Promoted,
+    QueueStatus,
+    Result,
+    Revocation,
+    Scope,
+    Served,
+    SnapshotInfo,
+    Stored,
+    TokenInfo,
+    Worker,
+    WorkerStatus,
+    read_problem,
+    storable,
+)
+from ..dispatcher.refusals import Forbidden, Unavailable
+from ..dispatcher.storage import dump_snapshot
+from ..kernels.device import parse_device
+from ..kernels.instance import content_id
+from ..kernels.measurement import Measurement
+from ..kernels.problem import Problem
+from ..tuning_db import archive, decisions, feed, fleet, queue, results, tokens
+from ..tuning_db.database import Database
+from . import comparison, upkeep
+from .answers import Answers
+from .chores import Chores
+from .misses import Misses, stake_us
+from .replica import Replica
+from .settings import Settings
+
+ANNOUNCE_S = 5  # a worker that polls faster than this is not written down each time
+SETTLE_S = 60  # how long a write waits for this replica's own answers to show it
+
+log = logging.getLogger("tilepick.service")
+
+
+class Service:
+    def __init__(self, database: Database, settings: Settings | None = None) -> None:
+        self.database = database
+        self.address = database.name
+        self.settings = settings or Settings.from_environment()
+        self.replica = Replica(database)
+        self.misses = Misses()
+        self.answers = Answers(self.replica, self.misses)
+        self._chores: Chores | None = None
+        self._announced: dict[str, tuple[Worker, float]] = {}
+        self._dumped: Served | None = None
+        self._stored_results = False
+
+    @classmethod
+    def open(cls, db: str | None = None, *, background: bool = False, settings: Settings | None = None) -> Self:
+        """With `background`, threads keep it current. Without, each read catches up, and `close` does the rest."""
+        service = cls(Database(db), settings)
+        if background:
+            service.start()
+        return service
+
+    def start(self) -> None:
+        if self._chores is None:
+            self.replica.start()
+            self._chores = Chores(self.database, self.replica, self.misses, self.settings)
+
+    def close(self) -> None:
+        if self._chores is not None:
+            self._chores.stop()
+            self.replica.stop()
+        try:
+            self.flush_misses()
+            if self._stored_results and self._chores is None:
+                self._stored_results = False
+                feed.number_batches(self.database)
+                if self.settings.refit:
+                    upkeep.perform(self.database)
+        except Unavailable as error:
+            log.warning("misses were not queued, or models not refitted: %s", error)
+        finally:
+            self.database.close()
+
+    @contextmanager
+    def _changing(self, *, long: bool = False) -> Iterator[Connection]:
+        """A transaction whose effect this replica serves by the time it returns."""
+        with self.database.write(long=long) as connection:
+            yield connection
+        self._settle()
+
+    def _settle(self) -> None:
+        if self.replica.following:
+            self.replica.catch_up(SETTLE_S)
+
+    # Selection.
+
+    def select(self, device: str, problems: Sequence[Problem], filters: Filters | None = None) -> list[dict[str, Any]]:
+        self.replica.catch_up()
+        answers = self.answers.many(parse_device(device), [problem.key for problem in problems], filters or Filters())
+        return [json.loads(answer.body) for answer in answers]
+
+    def snapshot(
+        self, device: str, name: str | None = None, etag: str | None = None, problem: Problem | None = None
+    ) -> Served | None:
+        self.replica.catch_up()
+        return self.snapshot_in_memory(device, name, etag, problem and problem.key)
+
+    def snapshot_in_memory(self, device: str, name: str | None, etag: str | None, key: str | None) -> Served | None:
+        subset = self.replica.snapshot(name).subset(device, None if key is None else [key])
+        current = f'"{subset.version}"' if key is None else f'"{subset.version}-{content_id(key)}"'
+        # A proxy that compresses makes the tag weak.
+        if etag and current in (tag.strip().removeprefix("W/") for tag in etag.split(",")):
+            return None
+        if (served := self._dumped) is None or served.etag != current:
+            served = Served(etag=current, content=dump_snapshot(subset))
+            if key is None:
+                self._dumped = served  # every rank of a job asks for the same one
+        return served
+
+    def report_misses(self, device: str, calls: Mapping[Problem, int], toolchain: str | None = None) -> None:
+        name = parse_device(device).name
+        for problem, count in calls.items():
+            self.misses.add((name, toolchain or None, problem.key), count)
+
+    def flush_misses(self) -> None:
+        self.misses.flush(self.database, self.replica.live, self.settings.max_misses)
+
+    # The queue.
+
+    def submit(
+        self,
+        device: str,
+        calls: Mapping[Problem, int],
+        *,
+        retune: bool = False,
+        exhaustive: bool = False,
+        toolchain: str | None = None,
+    ) -> list[Job]:
+        self.replica.catch_up()
+        known, live = parse_device(device), self.replica.live
+        needs = {
+            problem.key: queue.Need(count, count * stake_us(live, known, problem, toolchain))
+            for problem, count in calls.items()
+        }
+        with self.database.write(long=len(needs) > 1000) as connection:
+            rows = queue.enqueue(
+                connection, known.name, toolchain, needs, requested=True, retune=retune, exhaustive=exhaustive
+            )
+        return [queue.read_job(rows[key]) for key in needs]
+
+    def jobs(self, ids: Sequence[int]) -> list[Job]:
+        with self.database.read() as connection:
+            return queue.find(connection, ids)
+
+    def list_jobs(
+        self, device: str | None = None, state: JobState | None = None, offset: int = 0, limit: int = 100
+    ) -> list[Job]:
+        with self.database.read() as connection:
+            return queue.listing(connection, device and parse_device(device).name, state, offset, limit)
+
+    def queue(self) -> list[QueueStatus]:
+        with self.database.read() as connection:
+            return queue.status(connection)
+
+    def announce(self, worker: Worker) -> None:
+        with self.database.write() as connection:
+            fleet.announce(connection, worker)
+        if len(self._announced) > MAX_BATCH:
+            self._announced.clear()
+        self._announced[worker.name] = worker, time.monotonic()
+
+    def claim(self, worker: Worker, only: Sequence[int] | None = None) -> Lease | None:
+        last, at = self._announced.get(worker.name, (None, 0))
+        if last != worker or time.monotonic() - at > ANNOUNCE_S:
+            self.announce(worker)
+        with self.database.write() as connection:
+            if self._chores is None:
+                queue.reap(connection, self.settings.max_attempts)
+            return queue.claim(connection, worker, self.settings.lease_s, only)
+
+    def heartbeat(self, lease: Lease) -> None:
+        self.extend(lease.job.id, lease.fence)
+
+    def extend(self, job: int, fence: str) -> None:
+        with self.database.write() as connection:
+            if queue.extend(connection, job, fence, self.settings.lease_s) is None:
+                raise queue.lost(job)
+
+    def report(self, lease: Lease, sequence: int, measurements: Sequence[Measurement]) -> Stored:
+        report = wire.Report(fence=lease.fence, sequence=sequence, results=[Result.of(m) for m in measurements])
+        return self.take_report(lease.job.id, report)
+
+    def take_report(self, job: int, report: wire.Report) -> Stored:
+        key = f"{job}:{report.fence}:{report.sequence}"
+        count, now = len(report.results), datetime.now(UTC)
+        with self.database.write(long=count > 1000) as connection:
+            # The job is locked first, so that a repeat sent while the original is in flight waits and then sees it.
+            held = queue.extend(connection, job, report.fence, self.settings.lease_s, count)
+            if results.has_batch(connection, key):
+                return Stored(added=0, duplicates=count)
+            if held is None:
+                raise queue.lost(job)
+            _check_belongs(report.results, held.device, read_problem(held.key))
+            taken = [result.plain(node=held.node, date=result.date or now) for result in report.results]
+            results.append(connection, results.RowIds().rows(connection, taken)[0], f"job {job}", key)
+        self._stored_results = True
+        return Stored(added=count, duplicates=0)
+
+    def finish(self, lease: Lease, ending: Ending = "done", reason: str = "") -> None:
+        self.end(lease.job.id, wire.Finish(fence=lease.fence, ending=ending, reason=storable(reason)))
+
+    def end(self, job: int, finish: wire.Finish) -> None:
+        with self.database.write() as connection:
+            queue.finish(connection, job, finish.fence, finish.ending, finish.reason, self.settings.max_attempts)
+
+    def workers(self) -> list[WorkerStatus]:
+        with self.database.read() as connection:
+            return fleet.listing(connection)
+
+    # Results.
+
+    def devices(self) -> list[DeviceStatus]:
+        self.replica.catch_up()
+        live = self.replica.live
+        return [
+            DeviceStatus(
+                name=name,
+                toolchain=live.toolchain(name),
+                toolchains=comparison.toolchains(live, name),
+                problems=len(live.keys(name)),
+            )
+            for name in sorted({*live.devices, *live.policy.toolchains})
+        ]
+
+    def measurements(self, query: MeasurementQuery) -> Iterator[Measurement]:
+        after = 0
+        while page := self.measurement_page(query, after, MAX_BATCH):
+            yield from (measurement for _, measurement in page)
+            after = page[-1][0]
+
+    def measurement_page(self, query: MeasurementQuery, after: int, limit: int) -> list[tuple[int, Measurement]]:
+        with self.database.read() as connection:
+            return results.page(connection, query, after, limit)
+
+    def add(self, measurements: Iterable[Measurement], source: str = "") -> Stored:
+        return self.add_checked((Result.of(measurement).plain() for measurement in measurements), source)
+
+    def add_checked(self, measurements: Iterable[Measurement], source: str) -> Stored:
+        with self._changing(long=True) as connection:
+            stored = results.add(connection, measurements, storable(source))
+        self._stored_results |= stored.added > 0
+        return stored
+
+    def import_file(
+        self, path: Path, options: ImportOptions | None = None, progress: Callable[[int], None] | None = None
+    ) -> Imported:
+        with ExitStack() as stack:
+            file: IO[bytes] = stack.enter_context(path.open("rb"))
+            if not file.seekable():
+                pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(pipe, file)
+                file.seek(0)
+            return self.import_stream(file, str(path), options or ImportOptions(), progress)
+
+    def import_stream(
+        self, file: IO[bytes], name: str, options: ImportOptions, progress: Callable[[int], None] | None = None
+    ) -> Imported:
+        if archive.recognise(file):
+            imported = archive.read(self.database, file, name, options.with_tokens)
+            self._stored_results = True
+            self._settle()
+            return imported
+        from ..formats.options import Options
+        from ..formats.reading import read_results
+
+        told = options.model_dump(include=set(ImportOptions.model_fields) - {"with_tokens"})
+        reading = read_results(file, Options(**told, progress=progress), name=name)
+        stored = self.add_checked(reading, Path(name).name)
+        report = reading.report
+        copied = {field: getattr(report, field) for field in Imported.model_fields if hasattr(report, field)}
+        return Imported(**dict(stored), **copied, summary=report.lines())
+
+    def export_database(self, out: IO[bytes]) -> None:
+        archive.write(self.database, out)
+
+    # Operators' decisions.
+
+    def create_token(self, name: str, scope: Scope) -> NewToken:
+        with self._changing() as connection:
+            return tokens.create(connection, **dict(wire.TokenRequest(name=name, scope=scope)))
+
+    def revoke_token(self, name: str) -> None:
+        with self._changing() as connection:
+            tokens.revoke(connection, name)
+
+    def tokens(self) -> list[TokenInfo]:
+        with self.database.read() as connection:
+            return tokens.listing(connection)
+
+    def revoke(self, revocation: Revocation) -> None:
+        with self._changing() as connection:
+            if decisions.revoke(connection, revocation) and revocation.kind == "node":
+                queue.redo_node(connection, revocation.name)
+
+    def reinstate(self, revocation: Revocation) -> None:
+        with self._changing() as connection:
+            decisions.reinstate(connection, revocation)
+
+    def revocations(self) -> list[Revocation]:
+        with self.database.read() as connection:
+            return decisions.revoked(connection)
+
+    def create_snapshot(self, name: str) -> SnapshotInfo:
+        self.replica.refresh()
+        decisions.save_snapshot(self.database, wire.SnapshotRequest(name=name).name, self.replica.live)
+        return next(snapshot for snapshot in self.snapshots() if snapshot.name == name)
+
+    def snapshots(self) -> list[SnapshotInfo]:
+        with self.database.read() as connection:
+            return decisions.list_snapshots(connection)
+
+    def promote(self, name: str) -> Promoted:
+        with self._changing() as connection:
+            decisions.promote(connection, name)
+        return Promoted(name=name)
+
+    def roll_back(self) -> Promoted:
+        with self._changing() as connection:
+            return Promoted(name=decisions.roll_back(connection))
+
+    def compare_snapshots(self, before: str, after: str, device: str | None = None, limit: int = 100) -> Comparison:
+        self.replica.catch_up()
+        snapshots = self.replica.snapshot(before), self.replica.snapshot(after)
+        return comparison.of_snapshots(*snapshots, device and parse_device(device).name, limit)
+
+    def compare_toolchains(self, before: str, after: str, device: str | None = None, limit: int = 100) -> Comparison:
+        self.replica.catch_up()
+        return comparison.of_toolchains(self.replica.live, before, after, device and parse_device(device).name, limit)
+
+
+def _check_belongs(reported: Sequence[Result], device: str, problem: Problem) -> None:
+    for index, result in enumerate(reported):
+        probe = result.stage == "probe" and result.problem.specialisation == problem.specialisation
+        if result.device != device or result.instance.op != problem.op or not (probe or result.problem == problem):
+            raise Forbidden(f"result {index} is not of this job, which is {problem} on {device}")

@@ -1,0 +1,50 @@
+"""tilepick daemon."""
+
+import logging.config
+from contextlib import closing
+from typing import Annotated
+
+import typer
+
+from ..client import logs
+from ..kernels.runtimes import local_devices
+from ..profiler.daemon.crew import Crew
+from ..profiler.daemon.node import Node
+from ..profiler.daemon.worker import Pace
+from .connection import connect
+from .node import stop_requests, takes_node
+from .options import Db, DevicesHere, Token, Url
+
+log = logging.getLogger(__name__)
+
+# Short, so that a service that hangs cannot hold up a stop past the usual 30 s of grace.
+TIMEOUT_S = 10
+
+
+@takes_node
+def daemon(
+    node: Node,
+    device: DevicesHere = None,
+    exit_when_empty: Annotated[
+        bool, typer.Option("--exit-when-empty", help="Exit once no job is queued for these devices.")
+    ] = False,
+    url: Url = None,
+    token: Token = None,
+    db: Db = None,
+) -> None:
+    """Profile queued problems, one worker a device, until SIGTERM or Ctrl-C.
+
+    HIP_VISIBLE_DEVICES, ROCR_VISIBLE_DEVICES and CUDA_VISIBLE_DEVICES choose among the GPUs.
+    """
+    logging.config.dictConfig(logs.CONFIG)
+    devices = local_devices(device)
+    with (
+        stop_requests() as stop,
+        closing(connect(url, token, db, timeout_s=TIMEOUT_S, background=True)) as service,
+        node.workers(service, devices, Pace()) as workers,
+        Crew(workers, exit_when_empty=exit_when_empty) as crew,
+    ):
+        for worker in workers:
+            log.info("%s: %s with %s", worker.identity.name, worker.identity.device, worker.identity.toolchain)
+        while not stop.is_set() and not crew.wait(0.2):
+            pass

@@ -1,0 +1,83 @@
+"""Why an answer is what it is: its evidence, the ranking behind it, and what failed."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from rich.table import Column, Table
+
+from ..client.backend import Backend
+from ..dispatcher.physics import floor_us
+from ..dispatcher.records import MeasurementQuery
+from ..kernels.device import parse_device
+from ..kernels.measurement import Measurement
+from ..kernels.problem import Problem
+from .answers import Answer, instance_label, printable, source_label
+from .terminal import plain_console
+
+SHOWN_FAILURES = 10
+
+SOURCES = {
+    "measured": "verified and timed on this device, with the current toolchain",
+    "imported": "another tool's timing",
+    "stale": "timed under an older toolchain or source; a retune is queued",
+    "predicted": "from a model of other results; queued for tuning",
+    "default": "from an analytical model, as nothing has been learned yet; queued for tuning",
+}
+
+
+def show_explanation(service: Backend, device: str, problem: Problem, answer: Answer) -> None:
+    evidence = answer["evidence"]
+    history = list(service.measurements(MeasurementQuery(device=evidence.get("device", device), problem=problem.key)))
+    console = plain_console()
+    console.print(f"{problem} on {device}", style="bold")
+    facts = Table.grid(Column(style="dim"), Column(overflow="fold"), padding=(0, 2))
+    for name, text in _facts(device, problem, answer):
+        facts.add_row(name, printable(text))
+    console.print(facts, "", _ranking(answer, history), "")
+    if failures := [each for each in history if each.outcome != "ok"]:
+        counts = Counter(each.outcome for each in failures)
+        console.print("Failures: " + ", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
+        for each in sorted(failures, key=lambda each: each.outcome == "unsupported")[:SHOWN_FAILURES]:
+            console.print(printable(f"  {each.outcome}  {each.instance.library}/{each.instance.name}  {each.detail}"))
+        console.print()
+
+
+def _facts(device: str, problem: Problem, answer: Answer) -> Iterator[tuple[str, str]]:
+    evidence, time_us = dict(answer["evidence"]), answer["time_us"]
+    yield "instance", instance_label(answer["instance"])
+    yield "traits", " ".join(f"{name}={value}" for name, value in answer["instance"]["traits"].items())
+    yield "source", f"{source_label(answer)}: {SOURCES[answer['source']]}"
+    tflops, gigabytes = problem.flops / time_us / 1e6, problem.traffic_bytes / time_us / 1e3
+    yield "time", f"{time_us:.2f} us, {tflops:.3g} TFLOP/s, {gigabytes:.4g} GB/s"
+    floor = floor_us(problem, parse_device(device))
+    yield "floor", f"about {floor:.2f} us, from the device's nominal compute and memory rates"
+    if gain := evidence.pop("gain_over_vendor", None):
+        yield "vendor default", f"{evidence.pop('vendor_time_us'):.2f} us, so a gain of {gain:.2f}x"
+    for other in evidence.pop("other_protocols", []):
+        winner = f"{instance_label(other['instance'])}, {other['time_us']:.2f} us ({other['source']})"
+        yield "not comparable", f"under {other['protocol']}: {winner}"
+    if uncertainty := evidence.pop("uncertainty", None):
+        yield "uncertainty", f"{uncertainty:.1%}"
+    yield from ((name.replace("_", " "), str(value)) for name, value in evidence.items() if value)
+
+
+def _ranking(answer: Answer, history: Sequence[Measurement]) -> Table:
+    evidence = answer["evidence"]
+    # Oldest first, finals last: what remains for an instance is its newest final, else its newest screening.
+    timings = {
+        each.instance.id: each
+        for each in sorted(history, key=lambda each: each.stage == "final")
+        if each.samples_us and each.protocol == evidence.get("protocol") and "stage" in evidence
+    }
+    numbers = [Column(title, justify="right", no_wrap=True) for title in ("us", "x winner", "samples' range")]
+    table = Table(Column("instance", overflow="fold"), *numbers, "stage", box=None, pad_edge=False)
+    for entry in [answer, *answer["alternatives"]]:
+        timing = timings.get(entry["instance"]["id"])
+        table.add_row(
+            instance_label(entry["instance"]),
+            f"{entry['time_us']:.2f}",
+            f"{entry['time_us'] / answer['time_us']:.2f}",
+            f"{min(timing.samples_us):.2f}-{max(timing.samples_us):.2f}" if timing else "",
+            timing.stage if timing else "",
+        )
+    return table

@@ -1,0 +1,116 @@
+"""tilepick tune."""
+
+import json
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from time import monotonic
+from typing import Annotated
+
+import typer
+
+from ..client.backend import Backend
+from ..dispatcher.records import Filters, Job
+from ..kernels.errors import TilepickError
+from ..kernels.runtimes import LocalDevice, local_devices
+from ..profiler.daemon.crew import Crew
+from ..profiler.daemon.node import Node
+from ..profiler.daemon.spool import SpoolTaken
+from ..profiler.daemon.worker import Pace
+from .answers import choose_device
+from .connection import connect
+from .node import stop_requests, takes_node
+from .options import Db, DeviceName, Json, Token, Url
+from .progress import Watch, complain, follow, show_winners, watch_crew
+from .workload import Workload, require_problems, takes_workload
+
+DAEMON_WAIT_S = 15
+QUEUE_POLL_S = 2
+
+
+@takes_workload
+@takes_node
+def tune(
+    workload: Workload,
+    node: Node,
+    device: DeviceName = None,
+    exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Time every instance; do not search.")] = False,
+    retune: Annotated[bool, typer.Option("--retune", help="Also the problems that are tuned already.")] = False,
+    here: Annotated[bool, typer.Option("--here", help="With --url: use this machine's devices too.")] = False,
+    wait: Annotated[bool, typer.Option(help="--no-wait only queues the problems, for daemons to take.")] = True,
+    as_json: Json = False,
+    url: Url = None,
+    token: Token = None,
+    db: Db = None,
+) -> None:
+    """Tune a workload, and print the winners. Run it again to go on after an interruption.
+
+    With --url the service's daemons do the work. Otherwise this machine does, on every visible device of that name.
+    """
+    require_problems(workload)
+    device = choose_device(device)
+    devices = local_devices(device) if wait and (here or not url) else []
+    with closing(connect(url, token, db, background=wait)) as service:
+        toolchain = None
+        if devices:
+            # The service decides which jobs are out of date from the toolchain of the workers that it knows.
+            identity = node.identity(devices[0])
+            device, toolchain = identity.device, identity.toolchain
+            service.announce(identity)
+        jobs = service.submit(device, workload, retune=retune, exhaustive=exhaustive, toolchain=toolchain)
+        if tuned := sum(job.state == "done" for job in jobs):
+            print(f"{tuned} of {len(jobs)} problems are tuned already; --retune does them again", file=sys.stderr)
+        if not wait:
+            print(f"{len(jobs) - tuned} problems are queued for {device}")
+            return
+        with stop_requests() as stop, ExitStack() as stack:
+            watch = _work_here(service, node, devices, jobs, stack) if devices else _watch_fleet(service, device)
+            jobs = follow(service, jobs, watch, stop)
+        done = [job.problem for job in jobs if job.state == "done"]
+        answers = service.select(device, done, Filters(snapshot="live", toolchain=toolchain))
+    if as_json:
+        print(*map(json.dumps, answers), sep="\n")
+    else:
+        show_winners(device, done, answers)
+    complain(jobs)
+
+
+def _work_here(
+    service: Backend, node: Node, devices: Sequence[LocalDevice], jobs: Sequence[Job], stack: ExitStack
+) -> Watch:
+    """Two processes timing on one device would spoil each other's results, so one that is at it already goes first."""
+    crew: Crew | None = None
+
+    def watch() -> str:
+        nonlocal crew
+        if crew is None:
+            try:
+                workers = stack.enter_context(node.workers(service, devices, Pace(idle_s=0.5)))
+            except SpoolTaken:
+                return "another tilepick process is tuning on this device; waiting for it"
+            crew = stack.enter_context(Crew(workers, only=[job.id for job in jobs]))
+        return watch_crew(crew)
+
+    return watch
+
+
+def _watch_fleet(service: Backend, device: str) -> Watch:
+    attended = looked = monotonic()
+    holdup = ""
+
+    def watch() -> str:
+        nonlocal attended, looked, holdup
+        if monotonic() - looked < QUEUE_POLL_S:
+            return holdup
+        absent_s = looked - attended
+        served = {worker.device for worker in service.workers() if worker.alive}
+        holdup = "".join(status.starved for status in service.queue() if status.device == device)
+        looked = monotonic()
+        if device in served:
+            attended = looked
+        elif absent_s > DAEMON_WAIT_S:
+            others = f"; there are daemons for {', '.join(sorted(served))} (--device)" if served else ""
+            raise TilepickError(f"the problems stay queued, but no daemon is running for {device}{others}")
+        return holdup
+
+    return watch

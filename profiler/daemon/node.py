@@ -1,0 +1,48 @@
+"""This machine as a part of the fleet: a worker for each of its devices."""
+
+import hashlib
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from platformdirs import user_state_path
+
+from ...client.backend import Backend
+from ...dispatcher.records import Worker
+from ...kernels.cache import CodeCache
+from ...kernels.runtimes import LocalDevice
+from ..providers import installed_providers
+from ..tuner import Tuner
+from .spool import Spool
+from .worker import DeviceWorker, Pace
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str | None = None  # default: the host's
+    bundles: Sequence[Path] = ()
+    libraries: Sequence[str] = ()  # default: every installed provider
+    spool_folder: Path | None = None
+
+    def identity(self, local: LocalDevice) -> Worker:
+        # By bus address, since two processes with different visible devices both have an ordinal 0.
+        node = self.name or socket.gethostname()
+        toolchain = CodeCache(self.bundles).toolchain(local.device.target)
+        return Worker(name=f"{node}/{local.bus_id or 'cpu'}", node=node, device=local.device.name, toolchain=toolchain)
+
+    @contextmanager
+    def workers(self, service: Backend, devices: Sequence[LocalDevice], pace: Pace) -> Iterator[list[DeviceWorker]]:
+        """Raises SpoolTaken if a device has its worker."""
+        cache = CodeCache(self.bundles)
+        folder = self.spool_folder or user_state_path("tilepick") / "spool"
+        with ExitStack() as stack:
+            workers = []
+            for local in devices:
+                identity = self.identity(local)
+                digest = hashlib.sha256(f"{service.address}\n{identity.name}".encode()).hexdigest()[:20]
+                spool = stack.enter_context(closing(Spool(folder / f"{digest}.spool")))
+                tuner = Tuner(local, cache, providers=installed_providers(self.libraries))
+                workers.append(DeviceWorker(service, tuner, identity, spool, pace))
+            yield workers
