@@ -129,7 +129,7 @@ class Service:
         self, device: str, name: str | None = None, etag: str | None = None, problem: Problem | None = None
     ) -> Served | None:
         self.replica.catch_up()
-        return self.snapshot_in_memory(device, name, etag, problem and problem.key)
+        return self.snapshot_in_memory(device, name, etag, problem.key if problem else None)
 
     def snapshot_in_memory(self, device: str, name: str | None, etag: str | None, key: str | None) -> Served | None:
         subset = self.replica.snapshot(name).subset(device, None if key is None else [key])

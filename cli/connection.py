@@ -5,18 +5,28 @@ from contextlib import closing
 from functools import wraps
 from typing import Any
 
+from pydantic import ValidationError
+
 from ..client.backend import Backend
+from ..dispatcher.records import field_error
 from .options import Command, Db, Token, Url, option_group
 
 
-def connect(url: Url = None, token: Token = None, db: Db = None) -> Backend:
+def connect(
+    url: str | None, token: str | None, db: str | None, *, timeout_s: float = 30, background: bool = False
+) -> Backend:
+    """`background` is for a command that keeps a database open for long; see `Service.open`."""
     if url:
         from ..client.http import Client
 
-        return Client(url, token)
+        return Client(url, token, timeout_s)
     from ..api.service import Service
 
-    return Service.open(db)
+    return Service.open(db, background=background)
+
+
+def _connect(url: Url = None, token: Token = None, db: Db = None) -> Backend:
+    return connect(url, token, db)
 
 
 def takes_service(command: Callable[..., None]) -> Command:
@@ -24,7 +34,11 @@ def takes_service(command: Callable[..., None]) -> Command:
 
     @wraps(command)
     def closed(*, service: Backend, **values: Any) -> None:
-        with closing(service):
-            command(service=service, **values)
+        try:
+            with closing(service):
+                command(service=service, **values)
+        except ValidationError as error:
+            # An option's value that one of the service's records refuses.
+            raise field_error(error.errors()[0]) from None
 
-    return option_group("service", connect)(closed)
+    return option_group("service", _connect)(closed)

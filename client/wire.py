@@ -1,37 +1,41 @@
 """The bodies of requests."""
 
+from collections import Counter
 from typing import Annotated
 
 from pydantic import Field
 
 from ..dispatcher.records import (
     MAX_BATCH,
-    AnyProblem,
     Demand,
     Detail,
     DeviceName,
     Ending,
-    Filters,
     Label,
     Name,
     Record,
     Result,
     RowId,
+    Scope,
+    SnapshotName,
     Worker,
 )
+from ..kernels.problem import Problem
 
 Batch = Field(max_length=MAX_BATCH)
-
-
-class SelectRequest(Filters):
-    device: DeviceName
-    problems: Annotated[list[AnyProblem], Batch]
 
 
 class Misses(Record):
     device: DeviceName
     toolchain: Name | None = None
     demands: Annotated[list[Demand], Batch]
+
+    @property
+    def calls(self) -> Counter[Problem]:
+        calls: Counter[Problem] = Counter()
+        for demand in self.demands:
+            calls[demand.problem] += demand.calls
+        return calls
 
 
 class Submission(Misses):
@@ -65,3 +69,12 @@ class Finish(Heartbeat):
 class Additions(Record):
     source: Label = ""
     results: Annotated[list[Result], Batch]
+
+
+class TokenRequest(Record):
+    name: Name
+    scope: Scope
+
+
+class SnapshotRequest(Record):
+    name: SnapshotName

@@ -1,11 +1,21 @@
 """The plain values that the database, the service and its clients exchange. Their JSON is the wire format."""
 
 import hashlib
-from datetime import datetime
+from collections.abc import Mapping
+from datetime import UTC, datetime
 from functools import cache, lru_cache
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    AwareDatetime,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    WithJsonSchema,
+)
 
 from ..kernels.device import parse_device
 from ..kernels.errors import FieldError
@@ -17,8 +27,11 @@ from ..kernels.program import TILES
 MAX_BATCH = 10_000  # problems or results in one request
 MAX_SAMPLES = 1_000
 MAX_DETAIL = 4_000
+MAX_TOOLCHAIN = 2_000
 MAX_CALLS = 10**12
 MAX_ID = (1 << 63) - 1
+
+LIVE = "live"  # in place of a snapshot's name: the current results
 
 _parse_key = lru_cache(maxsize=4096)(parse_key)
 
@@ -45,6 +58,11 @@ def installed_release() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 
+def storable(text: str) -> str:
+    """A tool's output as both databases can keep it."""
+    return text[:MAX_DETAIL].encode(errors="replace").decode().replace("\0", "?")
+
+
 def _text(longest: int, shortest: int = 0) -> Any:
     # PostgreSQL stores no NUL.
     return Field(min_length=shortest, max_length=longest, pattern=r"^[^\x00]*$")
@@ -52,12 +70,12 @@ def _text(longest: int, shortest: int = 0) -> Any:
 
 Name = Annotated[str, _text(200, 1)]
 Label = Annotated[str, _text(200)]
-Detail = Annotated[
-    str, AfterValidator(lambda text: text[:MAX_DETAIL].encode(errors="replace").decode().replace("\0", "\ufffd"))
-]
+Detail = Annotated[str, AfterValidator(storable)]
 SnapshotName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
 RowId = Annotated[int, Field(ge=0, le=MAX_ID)]
-Time = Annotated[float, Field(gt=0, le=1e15)]
+Time = Annotated[float, Field(ge=1e-6, le=1e15)]
+Toolchain = Annotated[str, _text(MAX_TOOLCHAIN)]  # an imported file's may list many versions
+Date = Annotated[AwareDatetime, Field(ge=datetime(1970, 1, 1, tzinfo=UTC), le=datetime(2100, 1, 1, tzinfo=UTC))]
 OpName = Annotated[str, AfterValidator(lambda op: find_operation(op).op)]
 DeviceName = Annotated[
     str,
@@ -69,7 +87,13 @@ AnyProblem = Annotated[
     PlainValidator(read_problem),
     PlainSerializer(write_problem),
     # The service replaces this with each operation's fields.
-    WithJsonSchema({"type": "object", "title": "Problem"}),
+    WithJsonSchema({"x-problem": True}),
+]
+ProblemKey = Annotated[
+    str,
+    _text(2000),
+    AfterValidator(lambda key: parse_key(key).key),
+    Field(examples=["gemm:m=16,n=4096,k=4096,dtype=bf16"]),
 ]
 TraitValue = bool | Annotated[int, Field(ge=-MAX_ID, le=MAX_ID)] | float | Annotated[str, _text(2000)]
 
@@ -81,8 +105,24 @@ WorkerState = Literal["idle", "working", "waiting", "faulted", "stopped"]
 Ending = Literal["done", "failed", "released"]
 
 
+def field_error(first: Mapping[str, Any], *within: object) -> FieldError:
+    """One of pydantic's complaints, with the path to its field."""
+    path, reason = [*within, *first["loc"]], first["msg"]
+    if isinstance(cause := first.get("ctx", {}).get("error"), FieldError):
+        path, reason = path + [cause.field] * (cause.field not in path[-1:]), cause.reason
+    return FieldError(".".join(str(part)[:80] for part in path) or "body", reason)
+
+
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @classmethod
+    def build_all(cls) -> None:
+        """Validators are built on first use, for a command's sake. A server builds them before its threads start."""
+        cls.model_config["defer_build"] = False
+        cls.model_rebuild()
+        for kind in cls.__subclasses__():
+            kind.build_all()
 
 
 class Filters(Record):
@@ -92,8 +132,9 @@ class Filters(Record):
     toolchain: Annotated[Name | None, Field(description="The caller's; default: the device's current one")] = None
     deterministic: Annotated[bool, Field(description="Only instances known to be")] = False
     max_workspace: Annotated[int | None, Field(ge=0, le=MAX_ID, description="Bytes")] = None
-    top: Annotated[int, Field(ge=1, le=1000, description="The winner and its alternatives, in all")] = 1
+    top: Annotated[int, Field(ge=1, le=1000, description="The winner and its alternatives, in all")] = 3
     snapshot: Annotated[SnapshotName | None, Field(description="Default: the promoted one, else `live`")] = None
+    count_miss: Annotated[bool, Field(description="Whether a miss is counted and queued")] = True
 
 
 class Demand(Record):
@@ -185,13 +226,13 @@ class Result(Record):
     stage: Stage
     protocol: Label
     time_us: Time | None = None
-    samples_us: Annotated[tuple[float, ...], Field(max_length=MAX_SAMPLES)] = ()
+    samples_us: Annotated[tuple[Annotated[float, Field(ge=0, le=1e15)], ...], Field(max_length=MAX_SAMPLES)] = ()
     error: Annotated[float | None, Field(description="The worst element's, as a share of its tolerance")] = None
     workspace_bytes: Annotated[int | None, Field(ge=0, le=MAX_ID)] = None
-    toolchain: Label = ""
+    toolchain: Toolchain = ""
     code_hash: Label = ""
     node: Label = ""
-    date: datetime | None = None
+    date: Date | None = None
     detail: Detail = ""
     reproduced: bool = False
 
@@ -201,23 +242,23 @@ class Result(Record):
         # JSON has no infinity or NaN, and a poisoned output gives just those.
         if measurement.error is not None and not measurement.error < 1e300:
             fields["error"] = 1e300
+        fields["detail"] = storable(measurement.detail)
+        if measurement.date is not None:
+            fields["date"] = measurement.date.astimezone(UTC)
         return cls.model_validate(fields, from_attributes=True)
 
-    def plain(self) -> Measurement:
-        return Measurement(**{**self.__dict__, "instance": self.instance.plain()})
+    def plain(self, **changes: Any) -> Measurement:
+        return Measurement(**{**self.__dict__, "instance": self.instance.plain(), **changes})
 
 
 class MeasurementQuery(Record):
     device: DeviceName | None = None
     op: OpName | None = None
-    problem: Annotated[
-        Annotated[str, _text(2000), AfterValidator(lambda key: parse_key(key).key)] | None,
-        Field(description="A problem's key", examples=["gemm:m=16,n=4096,k=4096,dtype=bf16"]),
-    ] = None
+    problem: ProblemKey | None = None
     library: Name | None = None
     instance: Annotated[Name | None, Field(description="An instance's id")] = None
     node: Name | None = None
-    toolchain: Name | None = None
+    toolchain: Toolchain | None = None
     outcome: Outcome | None = None
 
 
@@ -236,3 +277,86 @@ class Served(Record):
 
     etag: str
     content: bytes
+
+
+class TokenInfo(Record):
+    name: str
+    scope: Scope
+    created: datetime
+    revoked: datetime | None = None
+
+
+class NewToken(Record):
+    name: str
+    scope: Scope
+    secret: Annotated[str, Field(repr=False, description="Shown only now; the database keeps its hash")]
+
+
+class Revocation(Record):
+    kind: Literal["instance", "node"]
+    name: Annotated[Name, Field(description="An instance's id, or a node's name")]
+    reason: Detail = ""
+
+
+class SnapshotInfo(Record):
+    name: str
+    version: str
+    measurements: int
+    created: datetime
+    promoted: bool
+
+
+class Promoted(Record):
+    name: Annotated[SnapshotName, Field(description="What is served by default; `live` follows the results")]
+
+
+class Winner(Record):
+    id: str
+    name: str
+    source: str
+    protocol: str
+    time_us: float
+
+
+class Change(Record):
+    device: str
+    problem: str
+    before: Winner | None
+    after: Winner | None
+    speedup: Annotated[float | None, Field(description="Under 1: slower. Only between times of one protocol")]
+
+
+class Comparison(Record):
+    """The best known result of each problem, in two snapshots or under two toolchains."""
+
+    problems: int
+    faster: int
+    slower: int
+    switched: Annotated[int, Field(description="To another instance")]
+    only_before: int
+    only_after: int
+    speedup: Annotated[float | None, Field(description="The geometric mean")]
+    changes: Annotated[list[Change], Field(description="The worst first")]
+
+
+class ImportOptions(Record):
+    """What a file does not say."""
+
+    device: Annotated[Name | None, Field(description="Several, joined by commas, if rows give only a unit count")] = (
+        None
+    )
+    dtype: Name | None = None
+    layout: Name | None = None
+    aiter_table: Name | None = None
+    with_tokens: Annotated[bool, Field(description="Of a whole database: let its tokens in here")] = False
+
+
+class Imported(Stored):
+    format: str
+    taken: int
+    failures: Annotated[int, Field(description="Of those taken: failed in their own tool, so they never win")] = 0
+    left_count: int = 0
+    left: Annotated[list[tuple[int, str]], Field(description="The first lines left, each with its reason")] = []
+    devices: dict[str, int] = {}
+    notes: list[str] = []
+    summary: Annotated[list[str], Field(description="Lines for people")]

@@ -10,6 +10,10 @@ class Refused(TilepickError):
 
     status: ClassVar[int] = 400
 
+    def __init__(self, message: str, *, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
 
 class Unauthorized(Refused):
     status = 401
@@ -38,6 +42,6 @@ class TooLarge(Refused):
 
 
 class Unavailable(TilepickError):
-    """The service or its database is away or busy. Every call is safe to repeat."""
+    """The service or its database is away or busy. Try again."""
 
     status: ClassVar[int] = 503

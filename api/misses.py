@@ -1,0 +1,68 @@
+"""Misses are added up in memory as they are answered, and go to the queue later."""
+
+import threading
+from collections import defaultdict
+
+from ..dispatcher import physics
+from ..dispatcher.records import MAX_BATCH
+from ..dispatcher.selection import EXPECTED_GAIN, Constraints, NoInstance, select
+from ..dispatcher.snapshot import Snapshot
+from ..kernels.device import Device, parse_device
+from ..kernels.problem import Problem, parse_key
+from ..tuning_db import queue
+from ..tuning_db.database import Database
+
+MAX_PENDING = 2 * MAX_BATCH
+
+Miss = tuple[str, str | None, str]  # device, toolchain and problem key
+
+
+def unserved_stake_us(problem: Problem, device: Device) -> float:
+    """Of one call of a problem that no known instance runs. A daemon may yet have a library that does."""
+    return physics.floor_us(problem, device) * EXPECTED_GAIN["default"]
+
+
+def stake_us(snapshot: Snapshot, device: Device, problem: Problem, toolchain: str | None) -> float:
+    try:
+        return select(snapshot, device, problem, Constraints(toolchain=toolchain), top=1).stake_us
+    except NoInstance:
+        return unserved_stake_us(problem, device)
+
+
+class Misses:
+    def __init__(self) -> None:
+        self.dropped = 0  # shapes that found no room, here or in the queue
+        self._pending: dict[Miss, tuple[int, float | None]] = {}
+        self._lock = threading.Lock()
+
+    def add(self, miss: Miss, calls: int, call_stake_us: float | None = None) -> None:
+        with self._lock:
+            if (counted := self._pending.get(miss)) is not None:
+                self._pending[miss] = counted[0] + calls, counted[1] or call_stake_us
+            elif len(self._pending) < MAX_PENDING:
+                self._pending[miss] = calls, call_stake_us
+            else:
+                self.dropped += 1
+
+    def flush(self, database: Database, snapshot: Snapshot, most: int) -> None:
+        """Queue what has been counted. If the database is away, it stays counted."""
+        with self._lock:
+            pending, self._pending = self._pending, {}
+        if not pending:
+            return
+        needs: dict[tuple[str, str], dict[str, queue.Need]] = defaultdict(dict)
+        for (device, toolchain, key), (calls, stake) in pending.items():
+            if stake is None:
+                stake = stake_us(snapshot, parse_device(device), parse_key(key), toolchain)
+                pending[device, toolchain, key] = calls, stake
+            needs[device, toolchain or ""][key] = queue.Need(calls, calls * stake)
+        try:
+            with database.write() as connection:
+                for device, toolchain in sorted(needs):
+                    queue.enqueue(connection, device, toolchain, needs[device, toolchain])
+                trimmed = queue.trim(connection, most)
+        except Exception:
+            for miss, (calls, stake) in pending.items():
+                self.add(miss, calls, stake)
+            raise
+        self.dropped += trimmed

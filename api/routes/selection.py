@@ -1,0 +1,175 @@
+"""Selection. These routes parse their own input, since FastAPI's parsing would cost more than the answer."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any, Literal, TypeVar
+from urllib.parse import parse_qsl
+
+from anyio import to_thread
+from fastapi import Header, Query, Request, Response
+from pydantic import BaseModel, Field, field_validator
+from pydantic_core import from_json
+
+from ...client import wire
+from ...dispatcher.ranking import Source
+from ...dispatcher.records import MAX_BATCH, AnyProblem, DeviceName, Filters, ProblemKey, SnapshotName
+from ...kernels.device import parse_device
+from ...kernels.errors import FieldError
+from ...kernels.instance import Trait
+from ...kernels.problem import make_problem, operations
+from .. import errors
+from ..answers import Answer
+from ..guard import Handler, TheService, router
+from ..openapi import body_of, parameters_of
+
+T = TypeVar("T")
+JSON = "application/json"
+
+reads = router("read", "selection")
+ROUTERS = [reads]
+
+
+class Question(Filters):
+    device: DeviceName
+
+    @field_validator("library", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        names = [value] if isinstance(value, str) else () if value is None else value
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            return names
+        return [part.strip() for name in names for part in name.split(",")]
+
+
+class Questions(Question):
+    # Each is checked only if its answer is not remembered.
+    problems: Annotated[list[Any], Field(max_length=MAX_BATCH, json_schema_extra={"items": {"x-problem": True}})]
+
+
+# These describe the answers in OpenAPI. The answers themselves come from `Selection.to_json`.
+
+
+class SelectedInstance(BaseModel):
+    id: str
+    name: str
+    library: str
+    traits: dict[str, Trait]
+
+
+class Alternative(BaseModel):
+    instance: SelectedInstance
+    time_us: float
+
+
+class Selection(Alternative):
+    device: str
+    problem: AnyProblem
+    source: Source
+    verified: Annotated[bool, Field(description="Checked on this device and toolchain")]
+    evidence: dict[str, Any]
+    launch: Annotated[dict[str, Any] | None, Field(description="For tilepick's own instances")]
+    alternatives: list[Alternative]
+
+
+class NoSelection(BaseModel):
+    device: str
+    problem: AnyProblem
+    instance: None
+    source: Literal["none"]
+    detail: str
+
+
+class Selections(BaseModel):
+    selections: list[Selection | NoSelection]
+
+
+async def _in_thread(request: Request, work: Callable[[], T]) -> T:
+    # Threads of its own, since the shared ones may all be waiting for a database that hangs.
+    return await to_thread.run_sync(work, limiter=request.app.state.selection_threads)
+
+
+def _read_query(query: bytes) -> tuple[Question, dict[str, str]]:
+    fields: dict[str, Any] = {}
+    for name, value in parse_qsl(query.decode(errors="replace"), keep_blank_values=True):
+        if name == "library":
+            fields.setdefault(name, []).append(value)
+        elif fields.setdefault(name, value) != value:
+            raise FieldError(name, "is given twice")
+    return Question.model_validate({name: fields.pop(name) for name in Question.model_fields if name in fields}), fields
+
+
+def _selector(op: str) -> Handler:
+    async def select(request: Request) -> Response:
+        state = request.app.state
+        spelling = op, request.scope["query_string"]
+        answer: Answer | None = state.service.answers.recall(spelling)
+        if answer is None:
+            question, fields = _read_query(spelling[1])
+            device, problem = parse_device(question.device), make_problem(op, fields)
+            work = partial(state.service.answers.one, spelling, device, problem, question)
+            answer = work() if question.snapshot is None else await _in_thread(request, work)
+        state.metrics.answers(op, answer.source).inc()
+        if answer.source == "none":
+            return errors.problem(404, from_json(answer.body)["detail"])
+        return Response(answer.body, media_type=JSON)
+
+    return select
+
+
+for _op, _kind in operations().items():
+    reads.add_api_route(
+        f"/v1/select/{_op}",
+        _selector(_op),
+        name=f"select_{_op}",
+        summary=f"The best instance for one {_op} problem",
+        response_model=Selection,
+        openapi_extra={"parameters": parameters_of(_kind) + parameters_of(Question)},
+    )
+
+
+@reads.post("/v1/select", response_model=Selections, openapi_extra=body_of(Questions))
+async def select_many(request: Request) -> Response:
+    """The best instance for each of many problems, in order and from one snapshot."""
+    state, body = request.app.state, await request.body()
+
+    def work() -> bytes:
+        try:
+            given = from_json(body)
+        except ValueError as error:
+            raise FieldError("body", f"is not JSON: {error}") from None
+        questions = Questions.model_validate(given)
+        answers = state.service.answers.many(parse_device(questions.device), questions.problems, questions)
+        for labels, count in Counter([(answer.op, answer.source) for answer in answers]).items():
+            state.metrics.answers(*labels).inc(count)
+        parts = [b","] * (2 * len(answers) - 1)
+        parts[::2] = [answer.body for answer in answers]
+        return b"".join([b'{"selections":[', *parts, b"]}"])
+
+    return Response(await _in_thread(request, work), media_type=JSON)
+
+
+@reads.get(
+    "/v1/snapshot",
+    response_class=Response,
+    responses={200: {"content": {"application/octet-stream": {}}}, 304: {"description": "The ETag is still current"}},
+)
+async def snapshot(
+    request: Request,
+    service: TheService,
+    device: Annotated[DeviceName, Query()],
+    name: Annotated[SnapshotName | None, Query(description="Default: the promoted one, else `live`")] = None,
+    problem: Annotated[ProblemKey | None, Query(description="Leave out all other problems' results")] = None,
+    if_none_match: Annotated[str | None, Header()] = None,
+) -> Response:
+    """All that selection on one device needs, as data, for `Dispatcher.load`."""
+    served = await _in_thread(request, partial(service.snapshot_in_memory, device, name, if_none_match, problem))
+    if served is None:
+        return Response(status_code=304)
+    return Response(served.content, headers={"ETag": served.etag}, media_type="application/octet-stream")
+
+
+@reads.post("/v1/misses", status_code=204)
+async def report_misses(service: TheService, misses: wire.Misses) -> None:
+    """Count calls that a dispatcher answered without a measurement."""
+    service.report_misses(misses.device, misses.calls, misses.toolchain)

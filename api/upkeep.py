@@ -1,0 +1,104 @@
+"""Refitting the models and writing the checkpoint, which one process does for all.
+
+The service runs this module as a child, so that seconds of arithmetic hold up no request.
+"""
+
+import logging
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import time
+
+from ..dispatcher.fitting import due, refit
+from ..dispatcher.refusals import Unavailable
+from ..dispatcher.snapshot import Snapshot
+from ..tuning_db import duties, feed
+from ..tuning_db.database import Database
+
+DUTY = "upkeep"
+DUTY_S = 120
+CHECKPOINT_ROWS = 50_000  # fewer than this are read from the tables in a moment
+PAUSE_S = 2
+
+log = logging.getLogger("tilepick.service")
+
+
+def perform(database: Database) -> None:
+    """Do what is due, unless another process is at it."""
+    holder = secrets.token_hex(8)
+
+    def hold() -> bool:
+        with database.write() as connection:
+            return duties.take(connection, DUTY, holder, DUTY_S)
+
+    if not hold():
+        return
+    try:
+        feed.number_batches(database)
+        follower = feed.Follower(database)
+        snapshot = follower.refresh()
+        if _checkpoint_due(database):
+            follower.save_checkpoint()
+        for device, op in due(snapshot):
+            if not hold():
+                return
+            model = refit(snapshot, device, op)
+            with database.write() as connection:
+                feed.store_model(connection, device, op, model)
+    finally:
+        with database.write() as connection:
+            duties.give_up(connection, DUTY, holder)
+
+
+def _checkpoint_due(database: Database) -> bool:
+    with database.read() as connection:
+        return feed.rows_since_checkpoint(connection) >= CHECKPOINT_ROWS
+
+
+class Child:
+    """Runs `perform` in another process whenever something is due."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._process: subprocess.Popen[bytes] | None = None
+        self._started_at = self._next_at = 0.0
+
+    def tend(self, snapshot: Snapshot) -> None:
+        now = time.monotonic()
+        if self._process is not None:
+            if (status := self._process.poll()) is None:
+                return
+            took_s = now - self._started_at
+            log.log(logging.ERROR if status else logging.INFO, "upkeep took %.1f s, with status %d", took_s, status)
+            self._process, self._next_at = None, now + (60 if status else min(took_s, 60))
+        if now < self._next_at:
+            return
+        self._next_at = now + PAUSE_S
+        with self._database.read() as connection:
+            if duties.is_held(connection, DUTY):
+                return
+        if any(due(snapshot)) or _checkpoint_due(self._database):
+            # The URL may hold a password, so it stays off the command line.
+            url = self._database.url.render_as_string(hide_password=False)
+            environment = {**os.environ, "TILEPICK_DB": url, "PYTHONPATH": os.pathsep.join(sys.path)}
+            environment["OPENBLAS_NUM_THREADS"] = "1"
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__], env=environment, stdin=subprocess.DEVNULL, process_group=0
+            )
+            self._started_at = now
+
+    def stop(self) -> None:
+        if self._process is not None:
+            self._process.terminate()
+            self._process.wait()
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that the duty is given up
+    os.nice(10)
+    try:
+        perform(Database(os.environ["TILEPICK_DB"]))
+    except Unavailable:
+        sys.exit(0)  # the service says so itself, and will try again

@@ -1,0 +1,221 @@
+"""Storing measurements, and reading them back in full."""
+
+import json
+import struct
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from datetime import UTC, datetime
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+from pydantic import ValidationError
+from sqlalchemy import ColumnElement, Connection, Table, bindparam, insert, select
+
+from ..dispatcher.records import MAX_TOOLCHAIN, InstanceRecord, MeasurementQuery, Stored, storable
+from ..dispatcher.refusals import Refused
+from ..dispatcher.results import Origin, noise_of
+from ..kernels.instance import Instance, content_id
+from ..kernels.measurement import Measurement
+from ..kernels.problem import parse_key
+from .database import Now, copy_in, exclude_others, parts, upsert
+from .schema import batches, instances, measurements, origins, problems, revocations
+
+BATCH_ROWS = 10_000
+
+_COLUMNS = [column.name for column in measurements.columns if column.name != "id"]
+# A stored measurement with the same values in these columns is the same measurement.
+_IDENTITY = slice(_COLUMNS.index("problem_id"), _COLUMNS.index("workspace_bytes") + 1)
+_NEW_BATCH = insert(batches).values(stored_at=Now()).returning(batches.c.id)
+_FIND_BATCH = select(batches.c.id).where(batches.c.key == bindparam("key"))
+
+
+class RowIds:
+    """The row ids of instances and origins met so far. Keep one past its transaction only if that commits."""
+
+    def __init__(self) -> None:
+        self.instances: dict[str, int] = {}
+        self.origins: dict[tuple[Any, ...], int] = {}
+
+    def rows(self, connection: Connection, taken: Sequence[Measurement]) -> tuple[list[list[Any]], set[int]]:
+        """Rows for `measurements` with the batch left open, and the ids of those problems that were stored before."""
+        problem_ids, known = _problem_ids(connection, {(m.device, m.problem.key): None for m in taken})
+        if new := {m.instance.id: m.instance for m in taken if m.instance.id not in self.instances}:
+            self.instances |= _intern(connection, instances, new, _instance_row)[0]
+        kinds = [(m.outcome, m.stage, m.protocol, m.toolchain, m.node, m.reproduced) for m in taken]
+        if fresh := {content_id(*kind): Origin(*kind) for kind in dict.fromkeys(kinds) if kind not in self.origins}:
+            found, _ = _intern(connection, origins, fresh, _origin_row)
+            self.origins |= {fresh[key]: row_id for key, row_id in found.items()}
+        rows = [
+            [
+                None,
+                problem_ids[m.device][m.problem.key],
+                self.instances[m.instance.id],
+                self.origins[kind],
+                m.time_us,
+                m.date and m.date.timestamp(),
+                m.workspace_bytes,
+                noise_of(m.samples_us) if m.samples_us else 0.0,
+                struct.pack(f"<{len(m.samples_us)}d", *m.samples_us) if m.samples_us else None,
+                m.error,
+                m.code_hash,
+                m.detail and storable(m.detail),
+            ]
+            for m, kind in zip(taken, kinds, strict=True)
+        ]
+        return rows, known
+
+
+def _problem_ids(
+    connection: Connection, wanted: Collection[tuple[str, str]]
+) -> tuple[dict[str, dict[str, int]], set[int]]:
+    ids, known = {}, set()
+    for device in sorted({device for device, _ in wanted}):
+        keys = {key: None for other, key in wanted if other == device}
+        ids[device], found = _intern(connection, problems, keys, lambda _: {}, device=device)
+        known.update(found)
+    return ids, known
+
+
+def _intern(
+    connection: Connection,
+    table: Table,
+    values: Mapping[str, Any],
+    describe: Callable[[Any], dict[str, Any]],
+    **scope: str,
+) -> tuple[dict[str, int], list[int]]:
+    """Each key's row id, with rows added as needed; and the ids that were there already."""
+    query = select(table.c.key, table.c.id).filter_by(**scope).where(table.c.key.in_(bindparam("keys")))
+
+    def find(keys: list[str]) -> dict[str, int]:
+        return {key: row_id for part in parts(keys) for key, row_id in connection.execute(query, {"keys": part}).all()}
+
+    ids = find(list(values))
+    known = list(ids.values())
+    # In one order for all writers, so that two who add the same keys cannot deadlock.
+    if missing := sorted(values.keys() - ids.keys()):
+        adding = upsert(connection, table).on_conflict_do_nothing().returning(table.c.key, table.c.id)
+        rows = [{"key": key, **scope, **describe(values[key])} for key in missing]
+        ids.update((key, row_id) for key, row_id in connection.execute(adding, rows).all())
+        ids |= find([key for key in missing if key not in ids])
+    return ids, known
+
+
+def _instance_row(instance: Instance) -> dict[str, Any]:
+    try:
+        fields = InstanceRecord.of(instance).model_dump(exclude={"id"})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise Refused(f"cannot store the instance {instance.name[:80]!r}: {first['loc'][0]}: {first['msg']}") from None
+    row = {name: fields.pop(name) for name in ("name", "library", "op")}
+    return row | {"description": json.dumps(fields)}
+
+
+def _origin_row(origin: Origin) -> dict[str, Any]:
+    if len(origin.toolchain) > MAX_TOOLCHAIN or "\0" in origin.toolchain:
+        raise Refused(f"cannot store the toolchain {origin.toolchain[:80]!r}: it is too long, or not text")
+    return origin._asdict()
+
+
+def read_instance(row: Any) -> Instance:
+    return Instance(row.key, row.name, row.library, row.op, **json.loads(row.description))
+
+
+def read_origin(row: Any) -> Origin:
+    return Origin(*(getattr(row, name) for name in Origin._fields))
+
+
+def read_date(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+def read_measurement(row: Any, device: str, key: str, instance: Instance, origin: Origin) -> Measurement:
+    samples = row.samples_us or b""
+    return Measurement(
+        device,
+        _parse_key(key),
+        instance,
+        **origin._asdict(),
+        time_us=row.time_us,
+        samples_us=struct.unpack(f"<{len(samples) // 8}d", samples),
+        error=row.error,
+        workspace_bytes=row.workspace_bytes,
+        code_hash=row.code_hash,
+        date=None if row.measured_at is None else read_date(row.measured_at),
+        detail=row.detail,
+    )
+
+
+_parse_key = lru_cache(maxsize=1024)(parse_key)
+
+
+def has_batch(connection: Connection, key: str) -> bool:
+    return connection.scalar(_FIND_BATCH, {"key": key}) is not None
+
+
+def append(connection: Connection, rows: list[list[Any]], source: str, key: str | None = None) -> int:
+    batch: int = connection.execute(_NEW_BATCH, {"key": key, "source": source, "size": len(rows)}).scalar_one()
+    for row in rows:
+        row[0] = batch
+    copy_in(connection, measurements, _COLUMNS, rows)
+    return batch
+
+
+def add(connection: Connection, stream: Iterable[Measurement], source: str) -> Stored:
+    """Store a stream of any length in bounded memory, leaving out what was stored before it began."""
+    exclude_others(connection, "import")
+    ids, remaining = RowIds(), iter(stream)
+    added = duplicates = 0
+    before = select(*[measurements.c[name] for name in _COLUMNS[_IDENTITY]])
+    before = before.where(measurements.c.problem_id.in_(bindparam("ids")))
+    while taken := list(islice(remaining, BATCH_ROWS)):
+        rows, known = ids.rows(connection, taken)
+        if known:
+            stored = set(map(tuple, connection.execute(before, {"ids": list(known)}).all()))
+            rows = [row for row in rows if tuple(row[_IDENTITY]) not in stored]
+        if rows:
+            batch = append(connection, rows, source)
+            if not added:
+                # The sum keeps the planner to the index of problems.
+                before = before.where(measurements.c.batch_id + 0 < batch)
+        added += len(rows)
+        duplicates += len(taken) - len(rows)
+    return Stored(added=added, duplicates=duplicates)
+
+
+def by_id(connection: Connection, table: Table, ids: Iterable[int]) -> Iterable[Any]:
+    for part in parts(sorted(ids)):
+        yield from connection.execute(select(table).where(table.c.id.in_(part))).all()
+
+
+def page(connection: Connection, query: MeasurementQuery, after: int, limit: int) -> list[tuple[int, Measurement]]:
+    """Measurements with their ids, in order, without those of revoked instances and nodes."""
+    columns = {
+        "device": problems.c.device,
+        "problem": problems.c.key,
+        "op": instances.c.op,
+        "library": instances.c.library,
+        "instance": instances.c.key,
+        "node": origins.c.node,
+        "toolchain": origins.c.toolchain,
+        "outcome": origins.c.outcome,
+    }
+    conditions: list[ColumnElement[bool]] = [
+        column == value for name, column in columns.items() if (value := getattr(query, name)) is not None
+    ]
+    for kind in ("instance", "node"):
+        conditions.append(columns[kind].not_in(select(revocations.c.name).where(revocations.c.kind == kind)))
+    rows = connection.execute(
+        select(measurements, problems.c.device, problems.c.key)
+        .join(problems, problems.c.id == measurements.c.problem_id)
+        .join(instances, instances.c.id == measurements.c.instance_id)
+        .join(origins, origins.c.id == measurements.c.origin_id)
+        .where(measurements.c.id > after, *conditions)
+        .order_by(measurements.c.id)
+        .limit(limit)
+    ).all()
+    used = {row.id: read_instance(row) for row in by_id(connection, instances, {row.instance_id for row in rows})}
+    kinds = {row.id: read_origin(row) for row in by_id(connection, origins, {row.origin_id for row in rows})}
+    return [
+        (row.id, read_measurement(row, row.device, row.key, used[row.instance_id], kinds[row.origin_id]))
+        for row in rows
+    ]
