@@ -153,6 +153,11 @@ class Runtime(ABC):
         return [Launch(self, code, step, addresses) for step in steps]
 
 
+def in_order(works: Sequence[Work]) -> Work:
+    recorded = tuple(works)
+    return lambda: [work() for work in recorded]
+
+
 def model_name(product: str) -> str:
     """The MODEL of a device's name, from what the driver calls the product."""
     words = re.findall(r"[a-z0-9]+", _BRAND_WORDS.sub(" ", product.lower()))

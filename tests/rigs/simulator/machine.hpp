@@ -10,6 +10,7 @@ void* realloc(void*, sim::size);
 void free(void*);
 char* getenv(const char*);
 int snprintf(char*, sim::size, const char*, ...);
+int dprintf(int, const char*, ...);
 int vsnprintf(char*, sim::size, const char*, __builtin_va_list);
 void* dlopen(const char*, int);
 void* dlsym(void*, const char*);
@@ -73,6 +74,7 @@ extern "C" {
 void* sim_allocate(sim::size bytes);
 bool sim_free(void* address);
 bool sim_owns(const void* address, sim::size bytes);
+sim::Counters* sim_counters();
 // Null, or what went wrong.
 const char* sim_launch(void* entry, const sim::Shape* shape, const unsigned grid[3], const void* arguments);
 }
