@@ -1,8 +1,7 @@
 """tilepick build"""
 
-from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich.console import Console
@@ -10,32 +9,17 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from ..kernels.bundle import build_bundle, choose_kernels
 from ..kernels.cache import CodeCache
-from ..kernels.device import parse_device
 from ..kernels.dtypes import DTYPES
 from ..kernels.errors import FieldError, TilepickError
-from ..kernels.problem import Problem, find_operation, operations
-from ..kernels.targets import find_target
-from .options import option_group
-from .workload import read_workload
+from .specialisations import TARGET_HELP, Operations, Selection, read_target, selected_problems, takes_selection
 
 
-@wraps(read_workload)
-def _unread(**options: Any) -> dict[str, Any]:
-    """The workload's options as given, since --dtype and the like also apply when no problem is named."""
-    return options
-
-
-def _plain_key(kind: type[Problem]) -> str:
-    fields = kind.examples()[0].fields
-    return f"{kind.op}:" + ",".join(f"{name}={value}" for name, value in fields.items() if name != "dtype")
-
-
-@option_group("selection", _unread)
+@takes_selection
 def build(
-    selection: dict[str, Any],
-    target: Annotated[str, typer.Option(help="An architecture such as gfx942 or sm90, a device's name, or cpu.")],
+    selection: Selection,
+    target: Annotated[str, typer.Option(help=TARGET_HELP)],
     out: Annotated[Path, typer.Option(file_okay=False, help="The bundle's folder. An earlier bundle is replaced.")],
-    op: Annotated[list[str] | None, typer.Option(help="Only this operation; may be repeated.")] = None,
+    op: Operations = None,
     without: Annotated[
         list[str] | None, typer.Option(metavar="FAMILY|DTYPE", help="Leave these out; may be repeated.")
     ] = None,
@@ -48,11 +32,8 @@ def build(
 
     With no workload: each operation's plain form, in bf16 unless --dtype, --layout or --set say otherwise.
     """
-    chosen = parse_device(target).target if target == "cpu" or "-" in target else find_target(target)
-    kinds = [find_operation(name) for name in op or operations()]
-    if not (selection["sources"] or selection["gemm"]):
-        selection["sources"] = [_plain_key(kind) for kind in kinds]
-    problems = [problem for problem in read_workload(**selection) if type(problem) in kinds]
+    chosen = read_target(target)
+    problems = selected_problems(selection, op)
     families = {kernel.family for problem in problems for kernel in problem.kernels(chosen)} if without else set()
     for name in without or ():
         if name not in families and name not in DTYPES:

@@ -84,6 +84,11 @@ class Kernel(ABC):
     def instance(self) -> Instance:
         return Instance(self.id, self.name, OWN_LIBRARY, self.spec.op, self.traits, self.deterministic)
 
+    @property
+    def entries(self) -> dict[str, Step]:
+        """A step for each kernel of the program, of which only what does not depend on the sizes is meant."""
+        return {step.entry: step for step in self.steps(self.spec, Device(self.target.arch, 1))}
+
     @cached_property
     def program(self) -> Program:
         constants = {f.name: getattr(self, f.name) for f in fields(self) if f.metadata.get("compiled")}
@@ -94,7 +99,7 @@ class Kernel(ABC):
         lines += ["namespace tile {", self.preamble(), "struct Traits {"]
         lines += [f"  {_member(name, value)};" for name, value in members.items()]
         lines.append("};")
-        steps = {step.entry: step for step in self.steps(self.spec, Device(self.target.arch, 1))}
+        steps = self.entries
         for entry, step in steps.items():
             slots = " ".join(f"{slot.type} {slot.name};" for slot in step.slots())
             lines.append(f"struct {entry}_arguments {{ {slots} }};")

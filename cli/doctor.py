@@ -1,0 +1,133 @@
+"""tilepick doctor"""
+
+import platform
+import time
+from collections import defaultdict
+from contextlib import closing
+from importlib.metadata import PackageNotFoundError, version
+from typing import Annotated
+
+import typer
+
+from ..kernels.bundle import choose_kernels
+from ..kernels.cache import CodeCache
+from ..kernels.compiler import MissingCompiler, find_compiler
+from ..kernels.errors import TilepickError
+from ..kernels.kernel import Kernel
+from ..kernels.problem import Problem, operations
+from ..kernels.runtimes import GPU_PLATFORMS, local_devices, platform_devices, runtime_class
+from ..kernels.targets import Platform
+from ..profiler.checkup import check_kernels, cover, parts
+from ..profiler.errors import DeviceBusy
+from ..profiler.providers.own import KernelCandidate
+from ..profiler.supervisor import Supervisor
+from ..profiler.workbench import Workbench
+from .options import Bundles, DeviceName
+from .workload import Workload, takes_workload
+
+_VENDORS: dict[Platform, str] = {"hip": "AMD", "cuda": "NVIDIA", "host": "cpu"}
+_PACKAGES = ("tilepick", "hip-python", "cuda-bindings", "torch")
+
+
+@takes_workload
+def doctor(
+    workload: Workload,
+    device: DeviceName = None,
+    bundles: Bundles = None,
+    every: Annotated[bool, typer.Option("--all", help="Verify every instance, not a sample.")] = False,
+) -> None:
+    """Show this machine's drivers, devices and compilers, and verify each kernel family on its GPUs.
+
+    With problems, verify the instances for their dtypes, layouts and epilogues. Exits with 1 if anything fails.
+    """
+    cache = CodeCache(bundles or ())
+    _line("software", ", ".join([f"Python {platform.python_version()}", *filter(None, map(_installed, _PACKAGES))]))
+    for name in (*GPU_PLATFORMS, "host"):
+        _show_platform(name)
+    _line("compilers", "; ".join(f"{_VENDORS[name]}: {_compiler(name)}" for name in _VENDORS))
+    for bundle in cache.bundles:
+        manifest = bundle.manifest
+        _line("bundle", f"{bundle.folder}: {len(manifest.instances)} instances for {manifest.target}")
+    problems = list(workload) or [example for kind in operations().values() for example in kind.examples()]
+    failures, seen = 0, set()
+    for local in local_devices(device):
+        with closing(Supervisor(local, cache)) as supervisor:
+            print(f"\n{local.device.name}, number {local.ordinal}", flush=True)
+            try:
+                # The kernels are the same on equal devices, so the others need only show that they work.
+                failures += _check_device(supervisor, [] if local.device in seen else problems, every)
+            except TilepickError as error:
+                _line("FAILED", str(error))
+                failures += 1
+            seen.add(local.device)
+    if failures:
+        raise TilepickError(f"{failures} of the checks failed")
+    print("\nAll is well.")
+
+
+def _line(label: str, text: str) -> None:
+    print(f"  {label:<12}{text}", flush=True)
+
+
+def _installed(package: str) -> str:
+    try:
+        return f"{package} {version(package)}"
+    except PackageNotFoundError:
+        return ""
+
+
+def _compiler(name: Platform) -> str:
+    try:
+        return find_compiler(name).toolchain
+    except MissingCompiler:
+        return "none"
+
+
+def _show_platform(name: Platform) -> None:
+    try:
+        found = platform_devices(name)
+    except TilepickError as error:
+        return _line(_VENDORS[name], str(error))
+    driver = runtime_class(name).driver()
+    for local in found:
+        _line(_VENDORS[name], local.device.name + (f" at {local.bus_id}, {driver}" if driver else ""))
+
+
+def _check_device(supervisor: Supervisor, problems: list[Problem], every: bool) -> int:
+    """How many instances failed."""
+    cache, target, start_s = supervisor.cache, supervisor.local.device.target, time.monotonic()
+    _line("toolchain", cache.toolchain(target) + ("" if cache.can_compile(target) else ", from the bundle alone"))
+    supervisor.trusted(Workbench.check_health)
+    _line("memory", "ok")
+    if not problems:
+        return 0
+    kernels = [kernel for kernel in choose_kernels(problems, target) if cache.offers(kernel.program)]
+    if not kernels:
+        raise TilepickError("no instance to verify: name a problem that the bundle was built for")
+    totals: dict[tuple[str, str], list[Kernel]] = defaultdict(list)
+    failed = []
+    for checked in check_kernels(supervisor, kernels if every else cover(kernels, parts)):
+        totals[checked.kernel.spec.op, checked.kernel.family].append(checked.kernel)
+        if checked.failure:
+            failed.append(checked.kernel)
+            _line("FAILED", f"{checked.kernel.name}: {checked.failure[:1000]}")
+    for (op, family), tried in totals.items():
+        right = sum(kernel not in failed for kernel in tried)
+        _line(
+            "verified" if right == len(tried) else "FAILED", f"{op}, {family} family: {right} of {len(tried)} instances"
+        )
+    if sound := [kernel for tried in totals.values() for kernel in tried if kernel not in failed]:
+        _check_timing(supervisor, sound[0])
+    _line("took", f"{time.monotonic() - start_s:.0f} s")
+    return len(failed)
+
+
+def _check_timing(supervisor: Supervisor, kernel: Kernel) -> None:
+    problem = next(filter(kernel.supports, kernel.spec.probes()))
+    try:
+        timing = supervisor.screen(problem, KernelCandidate(kernel))
+    except DeviceBusy as error:
+        return _line("timing", f"not checked, since {error}")
+    if timing is None or not timing.samples_us:
+        raise TilepickError(f"timing {kernel.name} failed: {timing.verdict.detail if timing else 'out of memory'}")
+    _line("timing", f"ok: {min(timing.samples_us):.1f} us for {problem}")

@@ -1,0 +1,47 @@
+"""Naming compiled code on a command line: a target, and the problems whose instances are meant."""
+
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+
+from ..kernels.device import parse_device
+from ..kernels.problem import Problem, find_operation, operations
+from ..kernels.targets import Target, find_target
+from .options import option_group
+from .workload import read_workload
+
+TARGET_HELP = "An architecture such as gfx942 or sm90, a device's name, or cpu."
+Operations = Annotated[list[str] | None, typer.Option("--op", help="Only this operation; may be repeated.")]
+
+Selection = dict[str, Any]
+
+
+@wraps(read_workload)
+def _unread(**options: Any) -> Selection:
+    """The workload's options as given, since --dtype and the like also apply when no problem is named."""
+    return options
+
+
+takes_selection = option_group("selection", _unread)
+
+
+def names_problems(selection: Selection) -> bool:
+    return bool(selection["sources"] or selection["gemm"])
+
+
+def selected_problems(selection: Selection, ops: list[str] | None) -> list[Problem]:
+    """Those that were named, or else each operation's plain form."""
+    kinds = [find_operation(name) for name in ops or operations()]
+    if not names_problems(selection):
+        selection = selection | {"sources": [_plain_key(kind) for kind in kinds]}
+    return [problem for problem in read_workload(**selection) if type(problem) in kinds]
+
+
+def read_target(name: str) -> Target:
+    return parse_device(name).target if name == "cpu" or "-" in name else find_target(name)
+
+
+def _plain_key(kind: type[Problem]) -> str:
+    fields = kind.examples()[0].fields
+    return f"{kind.op}:" + ",".join(f"{name}={value}" for name, value in fields.items() if name != "dtype")

@@ -1,0 +1,123 @@
+"""What a compiled kernel takes of a GPU, read from its code object."""
+
+import struct
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgpack
+from elftools.elf.elffile import ELFFile
+
+from .code import Code
+from .kernel import Kernel
+from .launch import Step, ceil_div, round_up
+from .targets import KIB, Target
+
+_AMDGPU_METADATA = 32  # the type of the ELF note
+_NV_SIZED_RECORD, _NV_FRAME_BYTES, _NV_REGISTERS = 0x04, 0x11, 0x2F
+_SIMDS = 4  # in a CDNA compute unit, an RDNA workgroup processor and an NVIDIA multiprocessor alike
+_LARGE_RDNA = ("gfx1100", "gfx1101", "gfx1151", "gfx1200", "gfx1201")
+
+
+@dataclass(frozen=True, slots=True)
+class Resources:
+    symbol: str
+    threads: int
+    registers: int  # vector registers a thread, accumulators included
+    scalar_registers: int | None  # AMD only
+    shared_bytes: int
+    scratch_bytes: int  # a thread's private memory, where spills go
+    blocks_per_unit: int
+    waves_per_simd: float
+
+
+class Unit(NamedTuple):
+    """The limits of one compute unit."""
+
+    registers: int  # a lane, in each SIMD
+    register_granule: int
+    waves: int  # in each SIMD
+    shared_bytes: int
+    reserved_bytes: int = 0  # of shared memory, for each block
+    blocks: int = 32
+
+
+def _unit(target: Target) -> Unit:
+    if target.platform == "cuda":
+        if target.arch == "sm75":
+            return Unit(512, 8, 8, target.shared_bytes, blocks=16)
+        large = target.shared_bytes > 99 * KIB
+        return Unit(512, 8, 16 if large else 12, target.shared_bytes + KIB, KIB, 32 if large else 16)
+    if target.wave_size == 32:
+        registers, granule = (1536, 24) if target.arch in _LARGE_RDNA else (1024, 16)
+        return Unit(registers, granule, 16, 2 * target.shared_bytes)
+    if target.features & {"cdna2", "cdna3", "cdna4"}:
+        return Unit(512, 8, 8, target.shared_bytes, blocks=16)
+    return Unit(256, 4, 10, target.shared_bytes, blocks=16)
+
+
+@lru_cache(maxsize=4096)
+def amd_metadata(path: Path) -> Mapping[str, Mapping[str, Any]]:
+    """The kernels of an AMD code object by symbol, with the keys of LLVM's AMDGPU documentation."""
+    with path.open("rb") as file:
+        notes = [note for section in ELFFile(file).iter_sections("SHT_NOTE") for note in section.iter_notes()]
+    (packed,) = (note["n_desc"] for note in notes if note["n_type"] == _AMDGPU_METADATA)
+    return {kernel[".name"]: kernel for kernel in msgpack.unpackb(packed)["amdhsa.kernels"]}
+
+
+def _nv_records(data: bytes) -> Iterator[tuple[int, bytes]]:
+    at = 0
+    while at < len(data):
+        form, attribute, size = struct.unpack_from("<BBH", data, at)
+        size = size if form == _NV_SIZED_RECORD else 0
+        yield attribute, data[at + 4 : at + 4 + size]
+        at += 4 + size
+
+
+@lru_cache(maxsize=4096)
+def _nvidia_metadata(path: Path) -> Mapping[tuple[str, int], int]:
+    """A cubin's numbers by symbol and attribute."""
+    with path.open("rb") as file:
+        cubin = ELFFile(file)
+        symbols = [symbol.name for symbol in cubin.get_section_by_name(".symtab").iter_symbols()]
+        records = list(_nv_records(cubin.get_section_by_name(".nv.info").data()))
+    numbers = {}
+    for attribute, payload in records:
+        if attribute in (_NV_FRAME_BYTES, _NV_REGISTERS):
+            symbol, value = struct.unpack("<II", payload)
+            numbers[symbols[symbol], attribute] = value
+    return numbers
+
+
+def _read(step: Step, code: Code, target: Target) -> Resources:
+    if target.platform == "hip":
+        facts = amd_metadata(code.path)[step.symbol]
+        registers, scalar_registers = facts[".vgpr_count"], facts[".sgpr_count"]
+        shared_bytes, scratch_bytes = facts[".group_segment_fixed_size"], facts[".private_segment_fixed_size"]
+    else:
+        numbers = _nvidia_metadata(code.path)
+        registers, scalar_registers = numbers[step.symbol, _NV_REGISTERS], None
+        shared_bytes, scratch_bytes = step.shared_bytes, numbers.get((step.symbol, _NV_FRAME_BYTES), 0)
+    unit, waves = _unit(target), ceil_div(step.threads, target.wave_size)
+    room = min(unit.waves, unit.registers // round_up(max(registers, 1), unit.register_granule))
+    by_memory = unit.shared_bytes // max(shared_bytes + unit.reserved_bytes, 1)
+    blocks = min(_SIMDS * room // waves, by_memory, unit.blocks)
+    return Resources(
+        step.symbol,
+        step.threads,
+        registers,
+        scalar_registers,
+        shared_bytes,
+        scratch_bytes,
+        blocks,
+        blocks * waves / _SIMDS,
+    )
+
+
+def read_resources(kernel: Kernel, code: Code) -> list[Resources]:
+    """One for each of the kernel's entries. Host code has none to speak of."""
+    if kernel.target.platform == "host":
+        return []
+    return [_read(step, code, kernel.target) for step in kernel.entries.values()]
