@@ -119,6 +119,21 @@ class Step:
             ],
         }
 
+    @classmethod
+    def from_description(cls, step: Mapping[str, Any]) -> "Step":
+        """A launchable step from what `describe` gave, as in an answer's `launch` block."""
+        arguments: dict[str, Argument] = {}
+        for slot in step["arguments"]:
+            value = slot["value"]
+            if slot["type"] == "tensor_map":
+                value = TensorMap(**{**value, "pointer": Pointer(**value["pointer"])})
+            elif slot["type"] == "pointer":
+                value = Pointer(**value)
+            arguments[slot["name"]] = float(value) if slot["type"] == "f64" else value
+        entry, shared_bytes = step["symbol"].removeprefix("tilepick_"), step["dynamic_shared_bytes"]
+        grid, threads, cluster = tuple(step["grid"]), step["block"][0], step["cluster"][0]
+        return cls(entry, grid, threads, arguments, shared_bytes, cluster, step["overlap"])
+
 
 def ceil_div(size: int, step: int) -> int:
     return (size + step - 1) // step

@@ -24,6 +24,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _EXIT_S = 60
+# On the cpu device, a library's spinning threads would take the cores from the next candidate, and from each other.
+_ENVIRONMENT = {"OMP_WAIT_POLICY": "passive"}
 
 
 class Crashed(Exception):
@@ -49,7 +51,7 @@ class Child:
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.PIPE,
                 stdout=2,  # the command's own output may be JSON or CSV
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
+                env=os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,  # so that Ctrl-C is not taken for a candidate's crash
             )
         self._connection = Connection(ours.detach())

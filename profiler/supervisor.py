@@ -78,7 +78,7 @@ class Supervisor:
         if isinstance(result, list):
             return result
         if len(candidates) == 1:
-            return [result and Timing(result)]
+            return [None if result is None else Timing(result)]
         # One of them failed the round. Run each alone to find it, and the round again without it.
         alone = [self.final(problem, [candidate])[0] for candidate in candidates]
         sound = [at for at, timing in enumerate(alone) if timing and timing.samples_us]

@@ -68,14 +68,14 @@ class Stopwatch:
         memory.paint(ballast, size_bytes, 0x5A5A5A5A)
         self.flush = memory.bind(memory.support.flush(size_bytes), data=ballast)
         self._spacer = memory.bind(memory.support.spacer(), data=memory.allocate(16))
-        self._on_host = runtime.target.platform == "host"
+        self.on_host = runtime.target.platform == "host"
         self._overhead_us: dict[int, float] = {}
         self._calm_us = float("inf")
         self._checked_s = float("-inf")
 
     def record(self, works: Sequence[Work], capture: Callable[[Sequence[Work]], Work]) -> Work:
         graph = capture([self._spacer, *(each for work in works for each in (work, self._spacer))])
-        if not self._on_host:
+        if not self.on_host:
             graph()  # the first replay also uploads it
         return graph
 
@@ -96,7 +96,7 @@ class Stopwatch:
 
     def check_calm(self, max_age_s: float = 0) -> None:
         """Time a fixed load to find out about other users of the GPU, whom a container cannot see by their ids."""
-        if self._on_host or time.monotonic() - self._checked_s < max_age_s:
+        if self.on_host or time.monotonic() - self._checked_s < max_age_s:
             return
         self._checked_s = float("-inf")
         # Twice, since the host pausing between two calls looks the same.
@@ -116,6 +116,6 @@ class Stopwatch:
     def _overhead(self, launches: int) -> float:
         if launches not in self._overhead_us:
             spacers = self.record([lambda: None] * launches, self.runtime.capture)
-            before: Work = self._spacer if self._on_host else self.flush
+            before: Work = self._spacer if self.on_host else self.flush
             self._overhead_us[launches] = median(self.runtime.time([spacers] * 15, before))
         return self._overhead_us[launches]

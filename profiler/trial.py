@@ -9,7 +9,7 @@ from ..kernels.dtypes import DTYPES
 from ..kernels.kernel import Kernel
 from ..kernels.launch import WORKSPACE, round_up
 from ..kernels.problem import Problem
-from ..kernels.runtimes.base import Work
+from ..kernels.runtimes.base import Launch
 from ..kernels.support import LINE_BYTES, REPORT, Draw, Report
 from ..kernels.tensor import Tensor
 from .memory import Memory
@@ -125,10 +125,11 @@ class Trial:
         `slack` is a share of the largest expected value, which is added to every tolerance.
         """
         self._clear()
-        for at, compare in zip(self._outputs, self._compares, strict=True):
-            (self._bind_compare(at, slack * self._peaks[at] or 1e-30) if slack else compare)()
-        for checksum in self._checksums[: len(self.regions)]:
-            checksum()
+        compares = self._compares
+        if slack:
+            compares = [self._bind_compare(at, slack * self._peaks[at] or 1e-30) for at in self._outputs]
+        for launch in (*compares, *self._checksums[: len(self.regions)]):
+            launch()
         reports = self._memory.read_reports(self._reports, len(self.regions))
         faults = [self._describe(self.regions[at].tensor, reports[at]) for at in self._outputs if reports[at].wrong]
         damage = [
@@ -164,7 +165,7 @@ class Trial:
     def _report(self, slot: int) -> int:
         return self._reports + slot * REPORT.size
 
-    def _bind_compare(self, at: int, slack: float = 0.0) -> Work:
+    def _bind_compare(self, at: int, slack: float = 0.0) -> Launch:
         region = self.regions[at]
         step = self._memory.support.compare(region.tensor, region.word, slack)
         address = self.addresses[region.tensor.name]

@@ -16,7 +16,7 @@ from .providers.own import KernelCandidate
 from .trial import GUARD_BYTES, Finding, Region, Trial, recipes, trial_bytes
 
 # NaN, then small integers, which a kernel might take for a counter or a flag.
-_DIRT = (0xFFFFFFFF, 1, 0x3F803F80, 0)
+DIRT = (0xFFFFFFFF, 1, 0x3F803F80, 0)
 # A composite rounds each intermediate to the output's type. This many such roundings of the largest value may add up.
 _ROUNDINGS = 4
 _ROUNDING = {"bf16": 2.0**-8, "fp16": 2.0**-11}
@@ -52,7 +52,7 @@ class Workspace:
         return self._base + self._guard_bytes
 
     def dirty(self, turn: int) -> None:
-        self._word = _DIRT[turn % len(_DIRT)]
+        self._word = DIRT[turn % len(DIRT)]
         self._memory.paint(self._base, self._size_bytes + 2 * self._guard_bytes, self._word)
 
     def overrun(self) -> bool:

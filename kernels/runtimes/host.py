@@ -18,7 +18,7 @@ from ..device import Device
 from ..launch import Step, ceil_div, round_up
 from ..program import Program
 from ..targets import Target
-from .base import DeviceError, MissingDevice, OutOfMemory, Runtime, Work, model_name
+from .base import DeviceError, MissingDevice, OutOfMemory, Runtime, Work, in_order, model_name
 
 if TYPE_CHECKING:
     from ..cache import CodeCache
@@ -116,7 +116,7 @@ class HostRuntime(Runtime):
         kernel = getattr(self._load(code), step.symbol, None)
         if kernel is None:
             raise DeviceError(f"{code.path} has no {step.symbol}")
-        grid = (ctypes.c_uint64 * 5)(ctypes.cast(kernel, ctypes.c_void_p).value, arguments, *step.grid)
+        grid = (ctypes.c_void_p * 5)(ctypes.cast(kernel, ctypes.c_void_p).value, arguments, *step.grid)
         run = self._pool.tilepick_run_grid
 
         def submit(stream: int) -> None:
@@ -125,8 +125,7 @@ class HostRuntime(Runtime):
         return submit
 
     def capture(self, works: Sequence[Work]) -> Work:
-        recorded = tuple(works)
-        return lambda: [work() for work in recorded]
+        return in_order(works)
 
     def time(self, works: Sequence[Work], before: Work) -> list[float]:
         times_us = []

@@ -160,19 +160,19 @@ template <class Traits> TP_DEVICE void spacer(const auto& arguments, char*) {
   if (thread_id() == 0) *static_cast<u32*>(arguments.data) = 1;
 }
 
-// Holds a compute unit until data[0] is set, or sets data[1] when it tires of waiting.
+// Holds a compute unit until data[0] and data[1] are set, or sets data[2] when it tires of waiting.
 template <class Traits> TP_DEVICE void occupy(const auto& arguments, char* shared) {
   volatile u32* flags = static_cast<u32*>(arguments.data);
   static_cast<volatile char*>(shared)[thread_id()] = 0;
   if (thread_id() != 0) return;
-  for (i64 round = 0; !flags[0]; ++round)
-    if (round == arguments.rounds) return void(flags[1] = 1);
+  for (i64 round = 0; !(flags[0] && flags[1]); ++round)
+    if (round == arguments.rounds) return void(flags[2] = 1);
 }
 
 // A producer that lets the next kernel start long before its own results are there.
 template <class Traits> TP_DEVICE void copy_late(const auto& arguments, char*) {
   admit_next_kernel();
-  // A chain of loads from a guard band, whose words are all ones: it waits on memory and never moves.
+  // A chain of loads from a guard band, which holds no zeros: it waits on memory and never moves.
   const volatile u32* guard = static_cast<u32*>(arguments.source);
   for (int round = 0; round < 200; ++round) guard += *guard == 0;
   each_item<Traits>(arguments, [&](i64 item) {

@@ -5,12 +5,14 @@ from importlib.metadata import entry_points
 
 from ...kernels.errors import FieldError
 from .base import Candidate, Provider, Site, Unsupported
+from .ck import CkProvider
+from .hipblaslt import HipblasltProvider
 from .own import OwnProvider
 from .pytorch import TorchCandidate, VendorProvider
 
 __all__ = ["Candidate", "Provider", "Site", "TorchCandidate", "Unsupported", "installed_providers"]
 
-BUILT_IN: tuple[type[Provider], ...] = (OwnProvider, VendorProvider)
+BUILT_IN: tuple[type[Provider], ...] = (OwnProvider, VendorProvider, CkProvider, HipblasltProvider)
 
 
 def installed_providers(libraries: Collection[str] | None = None) -> list[Provider]:

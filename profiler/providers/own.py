@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from ...kernels.instance import OWN_LIBRARY
 from ...kernels.kernel import Kernel
 from ...kernels.problem import Problem
-from ...kernels.runtimes.base import Runtime, Work
+from ...kernels.runtimes.base import Runtime, Work, in_order
 from .base import Candidate, Provider, Site
 
 
@@ -23,8 +23,7 @@ class KernelCandidate(Candidate):
 
     def bind(self, runtime: Runtime, problem: Problem, addresses: Mapping[str, int]) -> Work:
         code = runtime.cache.get(self.kernel.program)
-        launches = runtime.bind(code, self.kernel.steps(problem, runtime.device), addresses)
-        return lambda: [launch() for launch in launches]
+        return in_order(runtime.bind(code, self.kernel.steps(problem, runtime.device), addresses))
 
 
 class OwnProvider(Provider):

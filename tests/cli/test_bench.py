@@ -1,0 +1,37 @@
+import csv
+
+import pytest
+
+from rigs.cli import tilepick
+from tilepick.kernels.instance import foreign_instance
+from tilepick.kernels.measurement import Measurement
+from tilepick.kernels.ops.gemm import Gemm
+from tilepick.profiler.bench import Ceilings, Contest, summarise
+
+
+def test_bench_prints_and_saves_a_row_a_problem(tmp_path):
+    path = tmp_path / "bench.csv"
+    arguments = ["--gemm", "8x64x64", "--gemm", "96x64x64", "gemm:m=8,n=8,k=8,dtype=fp64"]
+    finished = tilepick("bench", *arguments, "--device", "cpu", "--csv", path, check=False)
+    assert finished.code == 1 and "1 of 3 problems have no time of ours" in finished.err
+    assert "gemm, M <= 64" in finished.out and "gemm, 64 < M <= 512" in finished.out
+    rows = list(csv.DictReader(path.read_text().splitlines()))
+    assert [row["problem"] for row in rows] == [f"gemm:m={m},n=64,k=64,dtype=bf16" for m in (8, 96)]
+    assert all(
+        float(row["ours_us"]) > 0 and float(row["floor_us"]) > 0 and row["instance"] in finished.out for row in rows
+    )
+
+
+def test_means_are_geometric_and_skip_what_the_vendor_did_not_run():
+    def timed(m, ours_us, vendor_us):
+        problem = Gemm(m=m, n=1000, k=1000, dtype="bf16")
+        ours, vendor = (
+            time_us
+            and Measurement("sm90-132", problem, foreign_instance("x", "gemm", "x"), "ok", "final", "p", time_us)
+            for time_us in (ours_us, vendor_us)
+        )
+        return Contest(problem, ours, vendor, [])
+
+    ceilings = Ceilings(bytes_per_us=1e12, flops_per_us={"bf16": 2e6})  # the floor is M microseconds
+    (row,) = summarise([timed(1, 2, 16), timed(2, 4, 2), timed(4, 8, None)], ceilings)
+    assert (row.count, row.speedup, row.worst_speedup, row.over_floor) == pytest.approx((3, 2, 0.5, 2))
