@@ -88,7 +88,7 @@ def show_winners(device: str, problems: Sequence[Problem], answers: Sequence[Ans
             problem.key,
             instance_label(answer["instance"]),
             f"{answer['time_us']:.2f}",
-            f"{problem.flops / answer['time_us'] / 1e6:.3g}",
+            f"{problem.flops / answer['time_us'] / 1e6:.3f}",
             f"{gain:.2f}" if gain else "",
             answer["source"],
         )

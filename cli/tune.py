@@ -1,6 +1,7 @@
 """tilepick tune."""
 
 import json
+import logging
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -13,6 +14,7 @@ from ..client.backend import Backend
 from ..dispatcher.records import Filters, Job
 from ..kernels.errors import TilepickError
 from ..kernels.runtimes import LocalDevice, local_devices
+from ..kernels.runtimes.base import MissingDevice
 from ..profiler.daemon.crew import Crew
 from ..profiler.daemon.node import Node
 from ..profiler.daemon.spool import SpoolTaken
@@ -49,7 +51,7 @@ def tune(
     """
     require_problems(workload)
     device = choose_device(device)
-    devices = local_devices(device) if wait and (here or not url) else []
+    devices = _devices_here(device) if wait and (here or not url) else []
     with closing(connect(url, token, db, background=wait)) as service:
         toolchain = None
         if devices:
@@ -67,7 +69,7 @@ def tune(
             watch = _work_here(service, node, devices, jobs, stack) if devices else _watch_fleet(service, device)
             jobs = follow(service, jobs, watch, stop)
         done = [job.problem for job in jobs if job.state == "done"]
-        answers = service.select(device, done, Filters(snapshot="live", toolchain=toolchain))
+        answers = service.select(device, done, Filters(snapshot="live", toolchain=toolchain, count_miss=False))
     if as_json:
         print(*map(json.dumps, answers), sep="\n")
     else:
@@ -75,11 +77,20 @@ def tune(
     complain(jobs)
 
 
+def _devices_here(name: str) -> list[LocalDevice]:
+    try:
+        return local_devices(name)
+    except MissingDevice as error:
+        raise MissingDevice(f"{error}. For another machine's device, name a service with --url") from None
+
+
 def _work_here(
     service: Backend, node: Node, devices: Sequence[LocalDevice], jobs: Sequence[Job], stack: ExitStack
 ) -> Watch:
     """Two processes timing on one device would spoil each other's results, so one that is at it already goes first."""
     crew: Crew | None = None
+    # What the workers would warn of is in the progress and the summary.
+    logging.getLogger("tilepick.profiler.daemon").setLevel(logging.ERROR)
 
     def watch() -> str:
         nonlocal crew

@@ -70,7 +70,9 @@ def up(
         jobs = service.submit(first.name, Counter(starter), toolchain=identity.toolchain)
         complain(follow(service, jobs, lambda: watch_crew(crew), stop))
         print()
-        show_winners(first.name, starter, service.select(first.name, starter, Filters(snapshot="live")))
+        show_winners(
+            first.name, starter, service.select(first.name, starter, Filters(snapshot="live", count_miss=False))
+        )
         print(_invitation(url, first.name, starter[0], token_file), flush=True)
         logging.getLogger("tilepick.profiler.daemon").setLevel(logging.INFO)
         while not stop.is_set() and not crew.wait(0.2):

@@ -1,0 +1,81 @@
+import subprocess
+import sys
+
+import pytest
+
+from rigs.cli import tilepick
+from tilepick.cli.main import COMMANDS
+from tilepick.cli.workload import read_workload
+from tilepick.kernels.problem import operations
+
+HEAVY = {"numpy", "sqlalchemy", "fastapi", "rich", "torch"}
+
+
+def run_python(script):
+    return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_command_loads_and_has_help(name):
+    assert f"Usage: tilepick {name}" in tilepick(name, "--help").out
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["select", "--help"]])
+def test_start_up_imports_nothing_heavy(arguments):
+    script = f"""
+import sys
+from tilepick.cli.main import main
+try:
+    main({arguments})
+finally:
+    print(*sys.modules)
+"""
+    done = run_python(script)
+    assert done.returncode == 0, done.stderr
+    assert HEAVY.isdisjoint(done.stdout.splitlines()[-1].split())
+
+
+def test_a_missing_extra_is_named():
+    done = run_python(
+        "import sys; sys.modules['fastapi'] = sys.modules['sqlalchemy'] = None\n"
+        "from tilepick.cli.main import main; main(['up'])"
+    )
+    assert done.returncode == 1
+    assert "tilepick[server]" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ([], "no problem given"),
+        (["--gemm", "16x16"], "is not MxNxK"),
+        (["--gemm", "0x16x16"], "error: m:"),
+        (["--gemm", "16x16x16", "--dtype", "fp7"], "error: dtype:"),
+        (["--gemm", "16x16x16", "--set", "colour=red"], "error: colour:"),
+        (["--gemm", "16x16x16", "--set", "colour"], "is not FIELD=VALUE"),
+        (["--gemm", "16x16x16", "--device", "h100"], "error: device:"),
+        (["fft:n=8"], "unknown operation"),
+        (["absent.csv"], "absent.csv: No such file"),
+    ],
+)
+def test_bad_input_gets_one_line(arguments, complaint, tmp_path):
+    code, out, err = tilepick("select", "--db", f"sqlite:///{tmp_path}/t.db", *arguments, check=False)
+    assert (code, out) == (1, "")
+    assert complaint in err
+    assert err.count("\n") == 1
+
+
+@pytest.mark.parametrize("op", operations())
+def test_a_key_names_a_problem_of_any_operation(op):
+    examples = operations()[op].examples()
+    assert list(read_workload([problem.key for problem in examples])) == list(examples)
+
+
+def test_options_fill_in_only_what_a_problem_leaves_out():
+    keys = ["gemm:k=3,n=2,m=1", "gemm:m=1,n=2,k=3,dtype=fp32"]
+    workload = read_workload(keys, gemm=["1x2x3"], dtype="fp16", settings=["batch=4"])
+    assert {problem.key: calls for problem, calls in workload.items()} == {
+        "gemm:m=1,n=2,k=3,dtype=fp16,batch=4": 2,
+        "gemm:m=1,n=2,k=3,dtype=fp32,batch=4": 1,
+    }
