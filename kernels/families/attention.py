@@ -167,6 +167,7 @@ _SHAPES = {
     "simd": (Shape(8, 64, 1, "direct", 1, (1, 4, 16)), Shape(64, 64, 1, "direct", 1)),
     "fma": (Shape(16, 16, 2, "prefetch", 1, (1, 4, 16, 64)), Shape(32, 32, 4, "prefetch", 1)),
     "mma": (
+        Shape(16, 16, 1, "async", 4, _SPLITS),
         Shape(16, 32, 1, "async", 3, _SPLITS),
         Shape(64, 32, 4, "async", 2, (1, 4)),
         Shape(64, 64, 4, "async", 2, (1, 4)),
@@ -231,11 +232,20 @@ class TiledAttention(AttentionKernel):
     def shared_bytes(self) -> int:
         return self.ring_bytes + self.query_bytes + (0 if self.chained else self.block_m * self.block_k * ELEMENT_BYTES)
 
-    def legal(self) -> bool:
+    @property
+    def _tile_registers(self) -> int:
+        """What a thread holds of the sums, the scores and the next step's keys and values."""
         words = self.block_m * (self.spec.width("v") + self.block_k)
         if self.pipeline == "prefetch":
             words += self.block_k * self.key_bytes // 4
-        fits = self.threads == 1 or words // self.threads <= 192
+        return int(words // self.threads)
+
+    def legal(self) -> bool:
+        if self.atom == "mma":
+            # Each asynchronous copy keeps an address too.
+            fits = self._tile_registers < 160 and self.block_k * self.key_bytes // 16 <= 32 * self.threads
+        else:
+            fits = self.atom == "simd" or self._tile_registers <= 192
         return fits and self.shared_bytes <= self.target.shared_bytes
 
     def headers(self) -> Sequence[str]:
@@ -248,6 +258,7 @@ class TiledAttention(AttentionKernel):
             "Pipeline": PIPELINES[self.pipeline][1],
             "threads": self.threads,
             "chained": self.chained,
+            "frugal": self.atom == "wmma16" and self._tile_registers > 112,
             "ring_bytes": self.ring_bytes,
             "shared_bytes": self.shared_bytes,
         }

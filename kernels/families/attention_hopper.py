@@ -41,6 +41,7 @@ class HopperAttention(AttentionKernel):
 
     q_stages: int = trait("q{}")
     pingpong: bool = trait("pingpong")
+    fenced: bool = trait("fenced", default=True)
     slack: int = trait("slack{}", default=0)
     # One block a multiprocessor, dealt its tiles in advance. Otherwise the hardware deals, which suits uneven lengths.
     persistent: bool = trait("persistent", compiled=False)
@@ -57,6 +58,7 @@ class HopperAttention(AttentionKernel):
                 yield kernel(*shape, persistent=False, pingpong=True, slack=8)
                 yield kernel(*shape, persistent=True, pingpong=False, slack=8)
                 yield kernel(*shape, persistent=True, pingpong=True)
+                yield kernel(*shape, persistent=True, pingpong=True, slack=7, fenced=False)
         for shape in _DECODE[spec.head_dim]:
             for split_k in (1, 2, 4, 8, 16, 32):
                 for persistent in (False, True):

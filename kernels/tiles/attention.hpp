@@ -45,10 +45,21 @@ template <class Traits> struct KeyStages : Traits {
   static constexpr int block_m = Traits::head_dim, block_n = Traits::v_dim;
 };
 
+// Keeps AMD's compiler from reading fragments far ahead of their multiply, when it has no registers for them.
+template <class Atom> struct Frugal : Atom {
+  static TP_DEVICE void multiply(auto& c, const auto& a, const auto& b) {
+    Atom::multiply(c, a, b);
+#ifdef TP_HIP
+    __builtin_amdgcn_sched_barrier(0);
+#endif
+  }
+};
+
 template <class Traits, class Arguments> TP_DEVICE void attention(const Arguments& a, char* shared) {
   using T = typename Traits::T;
-  using Scores = Product<typename Traits::Atom, Traits::block_m, Traits::block_k, Traits::warps, 1>;
-  using Sums = Product<typename Traits::Atom, Traits::block_m, Traits::v_dim, Traits::warps, 1>;
+  using Atom = choose<Traits::frugal, Frugal<typename Traits::Atom>, typename Traits::Atom>;
+  using Scores = Product<Atom, Traits::block_m, Traits::block_k, Traits::warps, 1>;
+  using Sums = Product<Atom, Traits::block_m, Traits::v_dim, Traits::warps, 1>;
   using Queries = SharedTile<T, Traits::block_m, Traits::head_dim>;
   using Keys = SharedTile<T, Traits::block_k, Traits::head_dim>;
 
@@ -58,7 +69,7 @@ template <class Traits, class Arguments> TP_DEVICE void attention(const Argument
   Queries queries{shared + Traits::ring_bytes};
   load_tile<Traits::threads>(QueryView<Traits, Arguments>{a, tile}, queries, 0);
   auto k = key_view<Traits, Traits::head_dim>(a, tile, a.k, a.k_batch, a.k_token, a.k_head);
-  auto v = onward_view<typename Traits::Atom, Traits::chained>(
+  auto v = onward_view<Atom, Traits::chained>(
       key_view<Traits, Traits::v_dim>(a, tile, a.v, a.v_batch, a.v_token, a.v_head), tile.first_key);
 
   Sums sums;

@@ -109,6 +109,7 @@ template <class Traits, class Arguments> struct HopperAttention {
     RegisterOperand<T, Scores> weights;
     Weights softmax;
     Cursor at;
+    f32 scale = bit_cast<f32>(uniform(bit_cast<int>(f32(a.log2_scale))));
     int group = uniform(thread_id() / 128);
 
     auto start_scores = [&] {
@@ -120,7 +121,7 @@ template <class Traits, class Arguments> struct HopperAttention {
       scores.pin(), k.finish();
       if (--at.steps_left == 0) q.finish();
       at.tile->mask(a, scores, at.key, at.unmasked);
-      softmax.absorb(scores, a.log2_scale);
+      softmax.absorb(scores, scale);
       scores.pin();
     };
     auto start_sums = [&] {
@@ -141,7 +142,10 @@ template <class Traits, class Arguments> struct HopperAttention {
       start_scores(), start_sums();
       if constexpr (Traits::pingpong) named_arrive(group + 1 == GROUPS ? 1 : 2 + group, 256);
       between();
-      Atom::template await<1>(), weigh_scores(), await_sums();
+      Atom::template await<1>(), weigh_scores();
+      // This wait is over already. Its branch stops the assembler from waiting for the sums ahead of the softmax.
+      if constexpr (Traits::fenced) v.await_full();
+      await_sums();
     };
 
     if (!open_tile(at)) return;
@@ -217,7 +221,7 @@ template <class Traits, class Arguments> TP_DEVICE void attention_hopper(const A
   HopperAttention<Traits, Arguments> block(a, shared, shared + Traits::shared_bytes - Traits::small_bytes);
   u32 warp = uniform(thread_id() / 32);
   if (warp == Traits::warps && elect_one()) prefetch_map(a.k_map), prefetch_map(a.q_map), prefetch_map(a.v_map);
-  block.q.init(thread_id(), Traits::warps), block.k.init(thread_id(), Traits::warps), block.v.init(thread_id(), Traits::warps);
+  if (warp == Traits::warps && elect_one()) block.q.init(Traits::warps), block.k.init(Traits::warps), block.v.init(Traits::warps);
   barrier();
   await_previous_kernel();
 

@@ -14,8 +14,10 @@ template <class T, int Rows, int Depth> struct TransposedTile {
   char* base;
 
   TP_DEVICE T* at(int row, int k) const {
-    u32 group = u32(row) / (sizeof(T) == 1 ? 16 : 8) % 4;
-    return reinterpret_cast<T*>(base + (Plain::offset(row, k) ^ group * 32));
+    // Whole periods stay outside the XOR, where they become an instruction's offset and take no register.
+    constexpr u32 PERIOD = sizeof(T) == 1 ? 64 : 32;
+    u32 within = u32(row) % PERIOD, group = within / (PERIOD / 4);
+    return reinterpret_cast<T*>(base + u32(row) / PERIOD * PERIOD * Plain::PANEL_BYTES + (Plain::offset(within, k) ^ group * 32));
   }
 };
 
