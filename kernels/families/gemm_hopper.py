@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any, ClassVar, NamedTuple
 
 from ..device import Device
 from ..dtypes import DTYPES
+from ..instance import Trait
 from ..kernel import trait
-from ..launch import WORKSPACE, Argument, Pointer, Step, ceil_div, round_up
+from ..launch import WORKSPACE, Argument, Pointer, Step, TensorMap, ceil_div, round_up
 from ..ops.gemm import Gemm
-from ..targets import KIB, Target
+from ..targets import Target
 from .gemm import GemmContraction
 from .hopper import Hopper, matrix_map
 from .tiled import MAX_WORKSPACE_BYTES
@@ -38,12 +40,20 @@ class HopperGemm(GemmContraction, Hopper):
     entry: ClassVar[str] = "gemm_hopper"
 
     split_k: int = trait("k{}", default=1)
-    prefetch: int = trait("pf{}", compiled=False, default=0)  # steps of B sent to L2 while the previous kernel ends
+    stream: bool = trait("stream", compiled=False, default=False)  # B is read once, so L2 drops it first
     realign: bool = trait("realign", default=False)  # first copies an unaligned A or B into the workspace
 
     @property
     def k_major(self) -> tuple[bool, bool]:
         return self.spec.layout[0] == "r", self.spec.layout[1] == "c"
+
+    def _deep(self, operand: int) -> bool:
+        """Whether one TMA box holds all panels of a step, which takes a K of whole panels."""
+        whole = self.box_lines(operand) == (self.block_m, self.block_n)[operand]
+        return self.k_major[operand] and whole and self.block_k > self.panel(operand) and not self.realign
+
+    def members(self) -> Mapping[str, Trait]:
+        return {**super().members(), "a_deep": self._deep(0), "b_deep": self._deep(1)}
 
     def legal(self) -> bool:
         return super().legal() and not (self.realign and self.scheduler == "streamk")
@@ -57,9 +67,12 @@ class HopperGemm(GemmContraction, Hopper):
             addressable = (offsets * size | problem.align) % 16 == 0
             yield _Stored(name, length, lines, batches, ld, stride, addressable, round_up(length, 128 // size))
 
-    def tiles(self, problem: Gemm) -> int:
+    def _groups(self, problem: Gemm) -> tuple[int, int]:
         down = ceil_div(problem.m, self.block_m * self.cluster_m)
-        return problem.batch * down * ceil_div(problem.columns, self.columns * self.cluster_n)
+        return down, ceil_div(problem.columns, self.columns * self.cluster_n)
+
+    def tiles(self, problem: Gemm) -> int:
+        return problem.batch * prod(self._groups(problem))
 
     def workspace(self, problem: Gemm) -> int:
         if self.realign:
@@ -76,6 +89,10 @@ class HopperGemm(GemmContraction, Hopper):
             return "the aligned copies would take over 1 GiB of workspace"
         if self.fused.gated and not self.k_major[1] and problem.columns * DTYPES[self.dtype].bytes % 16:
             return "TMA needs the second half of B to start at a multiple of 16 bytes"
+        if (self._deep(0) or self._deep(1)) and problem.k * DTYPES[self.dtype].bytes % 128:
+            return "its deep steps need K to be a multiple of 128 bytes"
+        if self.scheduler == "single" and max(self._groups(problem)[1], problem.batch) > 65535:
+            return "the grid would be too large"
         if self.store == "async":
             counts = problem.columns | problem.strides["ldc"] | problem.strides["stride_c"]
             if (counts * DTYPES[self.out_dtype].bytes | problem.align) % 16:
@@ -83,8 +100,10 @@ class HopperGemm(GemmContraction, Hopper):
         return super().limit(problem)
 
     def arguments(self, problem: Gemm) -> Mapping[str, Argument]:
-        arguments = {**super().arguments(problem), "tiles": self.tiles(problem), "band": self.band}
-        arguments["prefetch"] = self.prefetch
+        # What the first load needs comes first, in one line of the constant cache.
+        batched = {f"{operand.name}_batched": int(operand.batches > 1) for operand in self._stored(problem)}
+        arguments: dict[str, Argument] = {"k": problem.k, "n": problem.n, "stream": int(self.stream), **batched}
+        arguments |= {"tiles": self.tiles(problem), **self.order(*self._groups(problem)), **super().arguments(problem)}
         offset_bytes = 0
         for index, operand in enumerate(self._stored(problem)):
             pointer, ld, stride = Pointer(operand.name), operand.ld, operand.stride
@@ -92,7 +111,8 @@ class HopperGemm(GemmContraction, Hopper):
                 pointer, ld, stride = Pointer(WORKSPACE, offset_bytes), operand.copy_ld, operand.lines * operand.copy_ld
                 offset_bytes += operand.copy_elements * DTYPES[self.dtype].bytes
             shape = (operand.length, operand.lines, operand.batches)
-            arguments[f"{operand.name}_map"] = self.operand_map(index, pointer, shape, ld, stride)
+            flat = self.operand_map(index, pointer, shape, ld, stride)
+            arguments[f"{operand.name}_map"] = _deepen(flat, self.block_k) if self._deep(index) else flat
         if self.store == "async":
             ld, stride = problem.strides["ldc"], problem.strides["stride_c"]
             shape = (problem.columns, problem.m, problem.batch)
@@ -100,8 +120,13 @@ class HopperGemm(GemmContraction, Hopper):
         return arguments
 
     def steps(self, problem: Gemm, device: Device) -> Sequence[Step]:
-        if not self.realign:
-            return super().steps(problem, device)
+        steps = list(super().steps(problem, device))
+        if self.scheduler == "single":
+            down, across = self._groups(problem)
+            steps[0] = replace(steps[0], grid=(down * self.cluster, across, problem.batch))
+        return [self._realign_step(problem), *steps] if self.realign else steps
+
+    def _realign_step(self, problem: Gemm) -> Step:
         width = 16 // DTYPES[self.dtype].bytes
         arguments: dict[str, Argument] = {"workspace": Pointer(WORKSPACE), **problem.strides}
         for operand in self._stored(problem):
@@ -113,26 +138,16 @@ class HopperGemm(GemmContraction, Hopper):
                 f"{operand.name}_chunks": operand.copy_elements // width,
             }
         grid = (max(1, ceil_div(self.workspace(problem) // 16, 256)), 1, 1)
-        return [Step("gemm_realign", grid, 256, arguments, overlap=True), *super().steps(problem, device)]
+        return Step("gemm_realign", grid, 256, arguments, overlap=True)
 
 
-def configure(
-    spec: Gemm, target: Target, m: int, n: int, depth: int, groups: int, kib: int, **traits: Any
-) -> HopperGemm:
-    """An instance with `depth` bytes a step and as many stages as fit in `kib` of shared memory."""
-    kernel = HopperGemm(
-        target=target,
-        spec=spec,
-        block_m=m,
-        block_n=n,
-        block_k=depth // DTYPES[spec.dtype].bytes,
-        stages=min(kib * KIB // ((m + n) * depth), 24),
-        warps=4 * groups,
-        **{"scheduler": "single", "store": "block", **traits},
-    )
-    while kernel.stages > 2 and kernel.shared_bytes > target.shared_bytes:
-        kernel = replace(kernel, stages=kernel.stages - 1)
-    return kernel
+def _deepen(flat: TensorMap, block_k: int) -> TensorMap:
+    (length, lines, batches), (line_bytes, batch_bytes), (width, box_lines, _) = flat.shape, flat.strides_bytes, flat.box
+    shape, box = (width, lines, length // width, batches), (width, box_lines, block_k // width, 1)
+    return replace(flat, shape=shape, strides_bytes=(line_bytes, flat.swizzle_bytes, batch_bytes), box=box)
+
+
+configure = HopperGemm.configure
 
 
 def hopper_space(spec: Gemm, target: Target) -> Iterator[HopperGemm]:

@@ -1,15 +1,16 @@
 """The warp-specialised contraction of hopper/contraction.hpp: TMA, wgmma, clusters and persistent blocks."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from ..device import Device
 from ..dtypes import DTYPES
 from ..instance import Trait
 from ..kernel import trait
 from ..launch import WORKSPACE, Argument, Pointer, Step, TensorMap, ceil_div, round_up
+from ..targets import KIB, Target
 from .tiled import Contraction
 from .wgmma import wgmma_source, wgmma_widths
 
@@ -18,7 +19,6 @@ STORES = {"block": "BlockStore", "warp": "WarpStore", "async": "AsyncStore"}
 
 # Workspace is sized before the device is known. No Hopper part has more multiprocessors.
 MAX_UNITS = 144
-_RING_BYTES = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +36,25 @@ class Hopper(Contraction):
     cluster_n: int = trait("cn{}", default=1)  # blocks along N that share each load of A
     band: int = trait("band{}", compiled=False, default=8)
     serial: bool = trait("serial", compiled=False, default=False)  # starts only after the previous kernel has ended
+
+    @classmethod
+    def configure(
+        cls, spec: Any, target: Target, m: int, n: int, depth: int, groups: int, kib: int, **traits: Any
+    ) -> Self:
+        """An instance with `depth` bytes a step and as many stages as fit in `kib` of shared memory."""
+        kernel = cls(
+            target=target,
+            spec=spec,
+            block_m=m,
+            block_n=n,
+            block_k=depth // DTYPES[spec.dtype].bytes,
+            stages=min(kib * KIB // ((m + n) * depth), 24),
+            warps=4 * groups,
+            **{"scheduler": "single", "store": "block", **traits},
+        )
+        while kernel.stages > 2 and kernel.shared_bytes > target.shared_bytes:
+            kernel = replace(kernel, stages=kernel.stages - 1)
+        return kernel
 
     @property
     def k_major(self) -> tuple[bool, bool]:
@@ -105,18 +124,19 @@ class Hopper(Contraction):
 
     @property
     def _pipeline_bytes(self) -> int:
-        sums = self.block_m * self.block_n * 4 if self.store == "block" else 0
-        return max(self.stages * self.stage_bytes, sums)
+        return self.stages * self.stage_bytes
 
     @property
     def buffer_bytes(self) -> int:
         """Each consumer warp's room for regrouping. Asynchronous stores take what is left, up to all their strips."""
         if self.store == "block":
-            return 0
+            halves = 2 if self.fused.gated else 1
+            pieces = self._left_rows // (64 * self._team) * self._sides[1] // 8 // halves
+            return ceil_div(pieces, self.split_k) * halves * (self.split_k - 1) * 512
         if self.store == "warp":
             return 16 * self.strip * (8 if self.fused.gated else 4)
         strip_bytes = 16 * self.strip * DTYPES[self.out_dtype].bytes
-        room = (self.target.shared_bytes - self._pipeline_bytes - self.stages * _RING_BYTES) // self.warps
+        room = (self.target.shared_bytes - self._pipeline_bytes - self._barrier_bytes) // self.warps
         strips = self.columns // self.strip * self._left_rows // (64 * self._team)
         return strip_bytes * max(1, min(strips, room // strip_bytes))
 
@@ -124,11 +144,24 @@ class Hopper(Contraction):
     def _barriers_offset(self) -> int:
         # wgmma reads a short left tile as if it were whole, which must stay inside the allocation.
         past_end = (self._left_rows - self._sides[0]) * 128 - (0 if self.swap else self.block_n * 128)
-        return max(self._pipeline_bytes + self.warps * self.buffer_bytes, self.stages * self.stage_bytes + past_end)
+        return max(self._pipeline_bytes + self.warps * self.buffer_bytes, self._pipeline_bytes + past_end)
 
     @property
     def shared_bytes(self) -> int:
-        return self._barriers_offset + self.stages * _RING_BYTES
+        return self._barriers_offset + self._barrier_bytes
+
+    @property
+    def _barrier_bytes(self) -> int:
+        return 8 * (2 * self.stages + self.warps)
+
+    def order(self, groups_m: int, groups_n: int) -> dict[str, Argument]:
+        """The arguments of `planned_order`, for a grid of tiles or of their groups."""
+        band = min(self.band, groups_m)
+        divisors = {"batch": groups_m * groups_n, "band": band * groups_n, "height": band}
+        divisors["last_height"] = groups_m % band or band
+        reciprocals = {f"by_{name}": (1 << 62) // divisor + 1 for name, divisor in divisors.items()}
+        sizes = {"groups_m": groups_m, "band": band, "per_batch": divisors["batch"], "per_band": divisors["band"]}
+        return {**sizes, **reciprocals}
 
     def panel(self, operand: int) -> int:
         """Elements along a line of A (0) or B (1) that one TMA box holds."""
@@ -153,7 +186,9 @@ class Hopper(Contraction):
             all(self.panel(i) * size >= 32 and self.box_lines(i) % 8 == 0 and self.box_lines(i) <= 256 for i in (0, 1)),
             all(rows * self.block_k * size % 1024 == 0 for rows in self._sides),
             not self.fused.gated or self.columns % (self.box_lines(1) if self.k_major[1] else self.panel(1)) == 0,
-            (self.store == "block") == (self.scheduler == "single"),
+            self.store != "block" or self.scheduler == "single",
+            # A thread must hold both operands of a gate.
+            not (self.swap and self.fused.gated) or left % (128 * self._team) == 0,
             self.store == "block" or (not self.swap and self.split_k == 1),
             self.store == "block" or self.strip >= (16 if self.store == "async" else 8),
             self.split_k == 1 or self.cluster == self.split_k,

@@ -114,6 +114,10 @@ class Gemm(Problem):
         return strides
 
     @property
+    def implied(self) -> Mapping[str, int]:
+        return self.strides
+
+    @property
     def extents(self) -> Extents:
         return Extents(self.batch, self.m, self.n, self.k)
 
@@ -164,8 +168,8 @@ class Gemm(Problem):
     def probes(self) -> Sequence[Self]:
         compiled = {name: getattr(self, name) for name in self.compiled}
         width = 2 if self.fused.gated else 1
-        # Odd everything, then the raggedest sizes that 16-byte loads allow, then the smallest.
-        shapes = [(2, 67, 131, 203), (2, 144, 272, 1104), (1, 1, 1, 1)]
+        # Odd everything; the raggedest sizes that 16-byte loads allow; K in whole cache lines; the smallest.
+        shapes = [(2, 67, 131, 203), (2, 144, 272, 1104), (2, 80, 176, 1152), (1, 1, 1, 1)]
         return [type(self)(batch=batch, m=m, n=n * width, k=k, **compiled) for batch, m, n, k in shapes]
 
     def space(self, target: Target) -> Iterable[Kernel]:

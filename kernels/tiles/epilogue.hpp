@@ -81,7 +81,8 @@ template <Scaling Mode, int BlockRows> struct Scales {
     i64 each = BY_BLOCK ? ceil_div<i64>(rows, BlockRows) * blocks : Mode == Scaling::row ? rows : 0;
     values = static_cast<const f32*>(all) + batch * each;
   }
-  TP_DEVICE f32 whole(i64 row) const { return WHOLE ? values[Mode == Scaling::row ? row : 0] : 1; }
+  TP_DEVICE const f32* address(i64 row) const { return values + (Mode == Scaling::row ? row : 0); }
+  TP_DEVICE f32 whole(i64 row) const { return WHOLE ? *address(row) : 1; }
   // Rows past the end belong to no result, so any factor will do.
   TP_DEVICE f32 block(i64 row, i64 k) const {
     return BY_BLOCK ? values[u64(lesser(row, rows - 1)) / BlockRows * blocks + u64(k) / 128] : 1;
@@ -138,6 +139,10 @@ template <class Traits, class Arguments, class Rows = StridedRows, class Factors
 
   template <int W> TP_DEVICE void write(int row, int column, const Vector<C, W>& finished) const {
     *reinterpret_cast<Vector<C, W>*>(values + rows.offset(row) + first_column + column) = finished;
+  }
+
+  template <class Sums> TP_DEVICE void store(int row, int column, const Sums& sums, const Sums& partners) const {
+    write(row, column, finish(row, column, sums, partners));
   }
 
   // The block factor of a column of the product, whose right half is the partners under a gate.

@@ -11,9 +11,10 @@ template <class Traits, class Arguments> struct TmaGemmTile : GemmTile<Traits, A
   using Base::g, Base::batch, Base::row, Base::column;
 
   // A stride of zero shares one matrix among the batches, and its map has that one only.
-  TP_DEVICE auto a() const { return TmaView<Traits::cluster_n>{g.a_map, g.stride_a ? int(batch) : 0, int(row)}; }
+  TP_DEVICE auto a() const { return TmaView<Traits::cluster_n, false, Traits::a_deep>{g.a_map, int(batch * g.a_batched), int(row)}; }
   TP_DEVICE auto b() const {
-    return TmaView<Traits::cluster_m, Base::GATED>{g.b_map, g.stride_b ? int(batch) : 0, int(column), int(this->columns())};
+    u64 policy = g.stream ? EVICT_FIRST : EVICT_NORMAL;
+    return TmaView<Traits::cluster_m, Base::GATED, Traits::b_deep>{g.b_map, int(batch * g.b_batched), int(column), int(this->columns()), policy};
   }
   TP_DEVICE void load(const auto& tile_a, const auto& tile_b, int k, Mbarrier full) const {
     b().load(tile_b, k, full), a().load(tile_a, k, full);
@@ -26,24 +27,19 @@ template <class Traits, class Arguments> struct TmaGemmTile : GemmTile<Traits, A
 template <class Traits, class Arguments> struct GemmPlan {
   const Arguments& g;
 
-  TP_DEVICE u32 tiles() const { return g.tiles; }
+  // With one tile a block, the grid's axes give the place, and the first load waits for no arithmetic.
+  static constexpr bool ON_GRID = same<typename Traits::Scheduler, SingleTile>;
+
+  TP_DEVICE u32 tiles() const { return ON_GRID ? ~0u : g.tiles; }
 
   TP_DEVICE TmaGemmTile<Traits, Arguments> work(u32 tile) const {
-    Place place = banded_order(tile, ceil_div<u32>(g.tiles_m, Traits::cluster_m), ceil_div<u32>(g.tiles_n, Traits::cluster_n), g.band);
+    Place place = ON_GRID ? Place{block_id(2), tile, block_id(1)} : planned_order(tile, g);
     u32 down = place.down * Traits::cluster_m + block_id() % Traits::cluster_m;
     u32 across = place.across * Traits::cluster_n + block_id() % Traits::cluster_n;
     return {{g, place.batch, down * Traits::block_m, across * (Traits::block_n / (Traits::Fused::GATED ? 2 : 1))}};
   }
 
-  TP_DEVICE void warm_up() const {
-    prefetch_map(g.b_map), prefetch_map(g.a_map);
-    if constexpr (same<typename Traits::Scheduler, SingleTile>) {
-      SingleTile::each<Traits>(*this, g, [&](const Job& job) {
-        for (u32 step = 0; step < lesser<u32>(g.prefetch, job.slice.count); ++step)
-          work(job.tile).b().template prefetch<typename TmaStage<Traits>::B>((job.slice.first + step) * Traits::block_k);
-      });
-    }
-  }
+  TP_DEVICE void warm_up() const { prefetch_map(g.b_map), prefetch_map(g.a_map); }
 };
 
 template <class Traits, class Arguments> TP_DEVICE void gemm_hopper(const Arguments& arguments, char* shared) {

@@ -5,22 +5,46 @@
 
 namespace tile {
 
+struct Spot {
+  int row, column;
+};
+
+// Finishes Count runs and only then writes them, since a write would hold back the next one's operand loads.
+// A run that the output lacks is computed at `spare` instead and dropped, which needs no branch.
+template <int Count, class Output> TP_DEVICE void store_batch(const Output& output, Spot spare, auto locate, auto finish) {
+  decltype(finish(0, spare)) values[Count];
+  TP_UNROLL for (int i = 0; i < Count; ++i) {
+    Spot spot = locate(i);
+    bool wanted = output.has(spot.row, spot.column);
+    if (Count > 1 || wanted) values[i] = finish(i, Spot{wanted ? spot.row : spare.row, wanted ? spot.column : spare.column});
+  }
+  TP_UNROLL for (int i = 0; i < Count; ++i) {
+    Spot spot = locate(i);
+    if (output.has(spot.row, spot.column)) output.write(spot.row, spot.column, values[i]);
+  }
+}
+
 // Stores Rows rows, from `first`, of a tile that is Columns wide. read.operator()<W>(row, column) gives W adjacent sums.
-template <int Columns, u32 Rows, u32 Threads, class Output>
+template <int Columns, u32 Rows, u32 Threads, int Batch = 1, class Output>
 TP_DEVICE void store_rows(const Output& output, int first, u32 thread, auto read) {
   constexpr u32 WIDTH = Output::GATED ? Columns / 2 : Columns;
+  if (!output.has(first, 0)) return;
   auto sweep = [&]<int W>() {
-    constexpr u32 PER_ROW = WIDTH / W, COUNT = Rows * PER_ROW;
-    _Pragma("unroll 4") for (u32 base = 0; base < COUNT; base += Threads) {
-      if (COUNT % Threads != 0 && base + thread >= COUNT) break;
-      // Where the two parts cannot carry into each other, the thread's is hoisted out of the loop.
-      constexpr bool APART = Threads % PER_ROW == 0 || PER_ROW % Threads == 0;
-      int row = first + (APART ? base / PER_ROW + thread / PER_ROW : (base + thread) / PER_ROW);
-      int column = (APART ? base % PER_ROW + thread % PER_ROW : (base + thread) % PER_ROW) * W;
-      if (!output.has(row, column)) continue;
-      auto sums = read.template operator()<W>(row, column), partners = sums;
-      if constexpr (Output::GATED) partners = read.template operator()<W>(row, column + WIDTH);
-      output.store(row, column, sums, partners);
+    constexpr u32 PER_ROW = WIDTH / W, COUNT = Rows * PER_ROW, BATCH = COUNT % (Batch * Threads) == 0 ? Batch : 1;
+    for (u32 start = 0; start < COUNT; start += BATCH * Threads) {
+      if (COUNT % Threads != 0 && start + thread >= COUNT) break;
+      auto locate = [&](int i) {
+        // Where the two parts cannot carry into each other, the thread's is hoisted out of the loop.
+        u32 base = start + i * Threads;
+        if (Threads % PER_ROW == 0 || PER_ROW % Threads == 0)
+          return Spot{int(first + base / PER_ROW + thread / PER_ROW), int((base % PER_ROW + thread % PER_ROW) * W)};
+        return Spot{int(first + (base + thread) / PER_ROW), int((base + thread) % PER_ROW * W)};
+      };
+      store_batch<BATCH>(output, {first, 0}, locate, [&](int, Spot at) {
+        auto sums = read.template operator()<W>(at.row, at.column), partners = sums;
+        if constexpr (Output::GATED) partners = read.template operator()<W>(at.row, at.column + WIDTH);
+        return output.finish(at.row, at.column, sums, partners);
+      });
     }
   };
   constexpr int WIDE = lesser<int>(16 / sizeof(typename Output::C), WIDTH & -WIDTH);
@@ -68,7 +92,8 @@ template <class Value, int Rows, int Columns, class Final> struct Partials {
 
   TP_DEVICE bool has(int row, int column) const { return final.has(row, Final::GATED ? column % (Columns / 2) : column); }
 
-  template <int W> TP_DEVICE void store(int row, int column, const Vector<Value, W>& sums, const Vector<Value, W>&) const {
+  template <class Sums> TP_DEVICE Sums finish(int, int, const Sums& sums, const Sums&) const { return sums; }
+  template <int W> TP_DEVICE void write(int row, int column, const Vector<Value, W>& sums) const {
     *reinterpret_cast<Vector<Value, W>*>(values + row * Columns + column) = sums;
   }
 

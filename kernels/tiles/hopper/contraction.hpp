@@ -42,7 +42,7 @@ template <class Traits> struct TmaPipeline {
   TP_DEVICE explicit TmaPipeline(char* shared) : shared(shared), ring(shared + Traits::barriers_offset) {}
 
   TP_DEVICE void produce(const auto& work, Slice slice) {
-    for (u32 step = slice.first; step < slice.first + slice.count; ++step, ring.advance()) {
+    _Pragma("unroll 1") for (u32 step = slice.first; step < slice.first + slice.count; ++step, ring.advance()) {
       Stage stage(shared, ring.index);
       work.load(stage.a, stage.b, step * Traits::block_k, ring.acquire(Stage::BYTES));
     }
@@ -134,10 +134,20 @@ template <class Traits> TP_DEVICE void contract_by_tma(const auto& plan, const a
   TmaPipeline<Traits> pipeline(shared);
   u32 warp = uniform(thread_id() / 32);
 
-  if (warp == CONSUMERS / 32 && elect_one()) plan.warm_up();
-  pipeline.ring.init(thread_id(), (Traits::pingpong ? 4 : CONSUMERS / 32) * pipeline.SHARERS);
-  if constexpr (pipeline.SHARERS > 1) __syncwarp(), cluster_arrive<false>(), cluster_wait();
-  else barrier();
+  // The producer's warp sets up the barriers, so that without multicast it need wait for nobody.
+  if (warp == CONSUMERS / 32) {
+    if (elect_one()) {
+      plan.warm_up();
+      if constexpr (Traits::split_k > 1)
+        TP_UNROLL for (int each = 0; each < CONSUMERS / 32; ++each) BlockStore<Traits>::mail(shared, each).init(1);
+      pipeline.ring.init((Traits::pingpong ? 4 : CONSUMERS / 32) * pipeline.SHARERS);
+    }
+    __syncwarp();
+  }
+  if constexpr (Traits::cluster > 1) cluster_arrive();
+  if constexpr (pipeline.SHARERS > 1) cluster_wait();
+  else if (warp == CONSUMERS / 32) named_arrive(1, CONSUMERS + 32);
+  else if (warp < CONSUMERS / 32) named_barrier(1, CONSUMERS + 32);
   await_previous_kernel();
   admit_next_kernel();
 
@@ -148,8 +158,8 @@ template <class Traits> TP_DEVICE void contract_by_tma(const auto& plan, const a
   } else {
     if constexpr (Traits::registers > 0) grow_registers<Traits::registers>();
     consume_tiles(pipeline, plan, arguments);
-    // No block may leave while another can still reach into its shared memory.
-    if constexpr (Traits::cluster > 1) __syncwarp(), cluster_arrive<false>(), cluster_wait();
+    // No block may leave while another can still release stages in its shared memory.
+    if constexpr (pipeline.SHARERS > 1) __syncwarp(), cluster_arrive(), cluster_wait();
   }
 }
 

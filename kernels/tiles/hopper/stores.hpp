@@ -14,6 +14,8 @@ template <class Product> TP_DEVICE auto pair_of(const Product& product, int down
   return Vector<typename Product::Value, 2>{sums[i], sums[i + 1]};
 }
 
+TP_DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" :: "l"(address)); }
+
 // Brings what the epilogue will read into L2 during the multiplies, since nothing hides its latency later.
 template <class Traits, u32 Threads, class Output> TP_DEVICE void prefetch_operands(const Output& output) {
   using C = typename Output::C;
@@ -24,49 +26,98 @@ template <class Traits, u32 Threads, class Output> TP_DEVICE void prefetch_opera
       int row = index / LINES, column = index % LINES * LINE;
       if (!output.has(row, column)) continue;
       i64 at = kind == Operand::scalar ? 0 : output.first_column + column + (kind == Operand::matrix ? output.rows.offset(row) : 0);
-      asm volatile("prefetch.global.L2 [%0];" :: "l"(static_cast<const C*>(operand) + at));
+      prefetch_line(static_cast<const C*>(operand) + at);
     }
   });
+  if (thread == 0 && output.has(0, 0)) {
+    // This has the output's arguments and its page's translation ready too.
+    prefetch_line(output.values + output.rows.offset(0) + output.first_column);
+  }
+  if constexpr (requires { output.factors.a; }) {
+    // Eight scales fill a sector.
+    if (output.factors.a.WHOLE && thread * 8 < Traits::block_m && output.has(thread * 8, 0))
+      prefetch_line(output.factors.a.address(output.factors.first_row + thread * 8));
+    if (output.factors.b.WHOLE && thread * 8 < Traits::block_n && output.has(0, thread * 8))
+      prefetch_line(output.factors.b.address(output.first_column + thread * 8));
+  }
 }
 
-// For a block with one tile: all sums go to the spent pipeline's memory. From there they are stored in whole rows,
-// also if the operands were swapped, and summed across the cluster if it shared out K.
+// For a block with one tile, where latency is all: stores go straight from the registers, of any output, transposed
+// if the operands were swapped. Where a cluster shares out K, a warp sends each 16 x 8 piece of its sums to the same
+// warp of the block that owns the piece, which adds them in a fixed order. No barrier spans the blocks.
 template <class Traits> struct BlockStore {
+  static constexpr u32 PARTS = Traits::split_k;
+  u32 warp;
   char* shared;
-  TP_DEVICE explicit BlockStore(char* shared) : shared(shared) {}
+  TP_DEVICE explicit BlockStore(char* shared) : warp(uniform(thread_id() / 32)), shared(shared) {}
+
+  // Each warp's mail barrier follows the ring's.
+  static TP_DEVICE Mbarrier mail(char* shared, u32 warp) {
+    return {shared_address(shared) + Traits::barriers_offset + Ring<Traits::stages>::BYTES + 8 * warp};
+  }
 
   template <class Product> TP_DEVICE void store(const Product& product, const auto& work) const {
-    using Value = typename Product::Value;
-    using Tile = SharedTile<Value, Traits::block_m, Traits::block_n>;
-    constexpr int PARTS = Traits::split_k, THREADS = Product::THREADS;
-    static_assert(Tile::BYTES <= Traits::barriers_offset);
+    using Piece = Vector<typename Product::Value, 4>;
+    constexpr bool SWAP = Traits::swap;
+    constexpr u32 HALVES = Traits::Fused::GATED ? 2 : 1, BLOCKS = Product::COLUMNS / 8 / (SWAP ? 1 : HALVES);
+    constexpr u32 PIECES = Product::DOWN * Product::COLUMNS / 8 / HALVES, OWN = ceil_div(PIECES, PARTS);
+    // Rows of the product that hold results, not partners or the tail of a short tile.
+    constexpr int ROWS = SWAP ? Traits::block_n / HALVES : Traits::block_m;
     auto output = work.output();
+    auto place = [&](u32 piece, int i) {
+      int row = product.row(piece / BLOCKS, i), column = piece % BLOCKS * 8 + product.column(0, i);
+      if (row >= ROWS || piece >= PIECES) row = 1 << 30;
+      return SWAP ? Spot{column, row} : Spot{row, column};
+    };
+    auto sums_of = [&](u32 piece, u32 half) {
+      int down = piece / BLOCKS + (SWAP ? half * Product::DOWN / 2 : 0), block = piece % BLOCKS + (SWAP ? 0 : half * BLOCKS);
+      auto upper = pair_of(product, down, block, 0), lower = pair_of(product, down, block, 1);
+      return Piece{upper[0], upper[1], lower[0], lower[1]};
+    };
 
-    named_barrier(1, THREADS);
-    TP_UNROLL for (int down = 0; down < Product::DOWN; ++down)
-      TP_UNROLL for (int half = 0; half < 2; ++half) {
-        int row = product.row(down, 2 * half);
-        if (row >= (Traits::swap ? Traits::block_n : Traits::block_m)) continue;
-        TP_UNROLL for (int block = 0; block < Product::COLUMNS / 8; ++block) {
-          auto pair = pair_of(product, down, block, half);
-          int column = block * 8 + product.column(0, 0);
-          if constexpr (Traits::swap) *Tile{shared}.at(column, row) = pair[0], *Tile{shared}.at(column + 1, row) = pair[1];
-          else Tile{shared}.write(row, column, pair);
+    // Every block's barriers are set up: the arrival was at the kernel's start.
+    if constexpr (PARTS > 1) cluster_wait();
+    int first_row = product.first_row + warp % 4 * 16;
+    if (first_row >= ROWS || !output.has(SWAP ? 0 : first_row, SWAP ? first_row : 0)) return;
+
+    // Piece j * PARTS + p belongs to block (p + warp) % PARTS, so that small tiles spread over the blocks too.
+    u32 rank = block_id() % PARTS, mine = (rank + PARTS - warp % PARTS) % PARTS;
+    Piece own[OWN][HALVES] = {};
+    char* letters = shared + Traits::buffers_offset + warp * Traits::buffer_bytes + thread_id() % 32 * 16;
+    auto letter = [&](u32 j, u32 half, u32 sender) { return letters + ((j * HALVES + half) * (PARTS - 1) + sender) * 512; };
+    static_assert(OWN * HALVES * (PARTS - 1) * 512 <= Traits::buffer_bytes);
+    TP_UNROLL for (u32 p = 0; p < lesser(PARTS, PIECES); ++p) {
+      u32 owner = (p + warp) % PARTS, sender = (mine + PARTS - 1 - p) % PARTS;
+      TP_UNROLL for (u32 piece = p; piece < PIECES; piece += PARTS)
+        TP_UNROLL for (u32 half = 0; half < HALVES; ++half) {
+          if (p == mine) own[piece / PARTS][half] = sums_of(piece, half);
+          else mail(shared, warp).send(owner, letter(piece / PARTS, half, sender), bit_cast<Vector<u32, 4>>(sums_of(piece, half)));
         }
-      }
-    if constexpr (PARTS > 1) cluster_arrive<true>(), cluster_wait();
-    else named_barrier(1, THREADS);
+    }
+    if constexpr (PARTS > 1) {
+      if (mine >= PIECES) return;
+      if (elect_one()) mail(shared, warp).arrive_expecting(ceil_div(PIECES - mine, PARTS) * HALVES * (PARTS - 1) * 512);
+      mail(shared, warp).wait_for_cluster(0);
+      TP_UNROLL for (u32 j = 0; j < OWN; ++j)
+        TP_UNROLL for (u32 index = 0; index < HALVES * (PARTS - 1) && j * PARTS + mine < PIECES; ++index) {
+          Piece sent = *reinterpret_cast<const Piece*>(letter(j, index % HALVES, index / HALVES));
+          TP_UNROLL for (int i = 0; i < 4; ++i) own[j][index % HALVES][i] += sent[i];
+        }
+    }
 
-    // The cluster's blocks take turns by warp, so that all have work even when few rows exist.
-    u32 thread = (thread_id() / 32 * PARTS + block_id() % PARTS) * 32 + thread_id() % 32;
-    store_rows<Traits::block_n, Traits::block_m, THREADS * PARTS>(output, 0, thread, [&]<int W>(int row, int column) {
-      auto total = Tile{PARTS > 1 ? in_block(shared, 0) : shared}.template read<W>(row, column);
-      TP_UNROLL for (int part = 1; part < PARTS; ++part) {
-        auto sums = Tile{in_block(shared, part)}.template read<W>(row, column);
-        TP_UNROLL for (int i = 0; i < W; ++i) total[i] += sums[i];
+    auto finish = [&]<int W>() {
+      constexpr u32 GROUP = OWN % 4 == 0 ? 4 : OWN % 3 == 0 ? 3 : OWN % 2 == 0 ? 2 : 1, RUNS = 4 / W;
+      TP_UNROLL for (u32 j = 0; j < OWN; j += GROUP) {
+        auto locate = [&](int run) { return place((j + run / RUNS) * PARTS + mine, run % RUNS * W); };
+        store_batch<GROUP * RUNS>(output, {0, 0}, locate, [&](int run, Spot at) {
+          Vector<typename Product::Value, W> sums[HALVES];
+          TP_UNROLL for (int i = 0; i < HALVES * W; ++i) sums[i / W][i % W] = own[j + run / RUNS][i / W][run % RUNS * W + i % W];
+          return output.finish(at.row, at.column, sums[0], sums[HALVES - 1]);
+        });
       }
-      return total;
-    });
+    };
+    if (!SWAP && output.aligned) finish.template operator()<2>();
+    else finish.template operator()<1>();
   }
   TP_DEVICE void drain() const {}
 };
@@ -93,7 +144,7 @@ template <class Traits> struct WarpStore {
         __syncwarp();
         int first = product.row(down, 0) / 16 * 16;
         output.first_column = first_column + column;
-        store_rows<STRIP * HALVES, 16, 32>(output, first, lane,
+        store_rows<STRIP * HALVES, 16, 32, 4>(output, first, lane,
                                            [&]<int W>(int row, int at) { return tile.template read<W>(row - first, at); });
       }
   }
@@ -158,8 +209,7 @@ template <class Product> TP_DEVICE void store_partials(const Product& product, c
       int row = product.row(down, 2 * half);
       if (!partials.has(row, 0)) continue;
       TP_UNROLL for (int block = 0; block < Product::COLUMNS / 8; ++block) {
-        auto pair = pair_of(product, down, block, half);
-        partials.store(row, block * 8 + product.column(0, 0), pair, pair);
+        partials.write(row, block * 8 + product.column(0, 0), pair_of(product, down, block, half));
       }
     }
 }

@@ -18,6 +18,17 @@ struct Mbarrier {
   TP_DEVICE void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(address), "r"(bytes) : "memory");
   }
+  // Writes 16 bytes to the twin of `to` in block `rank`, and counts them at this barrier's twin there.
+  TP_DEVICE void send(u32 rank, void* to, const Vector<u32, 4>& words) const {
+    asm volatile("{ .reg .b32 to, at; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 at, %1, %2;"
+                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [at]; }"
+                 :: "r"(shared_address(to)), "r"(address), "r"(rank), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+  }
+  // `wait`, for what other blocks have sent.
+  TP_DEVICE void wait_for_cluster(u32 parity) const {
+    asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }"
+                 :: "r"(address), "r"(parity) : "memory");
+  }
   // Until the phase with this parity is over. A new barrier counts as having finished one of parity 1.
   TP_DEVICE void wait(u32 parity) const {
     asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }"
@@ -32,19 +43,9 @@ TP_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cl
 TP_DEVICE void named_barrier(u32 id, u32 threads) { asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(threads) : "memory"); }
 TP_DEVICE void named_arrive(u32 id, u32 threads) { asm volatile("bar.arrive %0, %1;" :: "r"(id), "r"(threads) : "memory"); }
 
-// Among the threads of a cluster that have not exited. Only an `Ordered` arrival publishes earlier writes.
-template <bool Ordered> TP_DEVICE void cluster_arrive() {
-  if constexpr (Ordered) asm volatile("barrier.cluster.arrive;" ::: "memory");
-  else asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-}
+// Among the threads of a cluster that have not exited. It publishes no earlier writes, which would cost a fence.
+TP_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 TP_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-
-// The same place in the shared memory of block `rank`.
-TP_DEVICE char* in_block(char* address, u32 rank) {
-  u64 remote;
-  asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(address), "r"(rank));
-  return reinterpret_cast<char*>(remote);
-}
 
 // True in one lane of a converged warp. The compiler then knows that the branch needs only uniform registers.
 TP_DEVICE bool elect_one() {
@@ -65,9 +66,10 @@ template <u32 Stages> struct Ring {
   TP_DEVICE Mbarrier full(u32 stage) const { return {barriers + 16 * stage}; }
   TP_DEVICE Mbarrier empty(u32 stage) const { return {barriers + 16 * stage + 8}; }
 
-  // By threads 0 to Stages - 1 at least. `releases` arrivals free a stage.
-  TP_DEVICE void init(u32 thread, u32 releases) const {
-    if (thread < Stages) full(thread).init(1), empty(thread).init(releases), publish_barriers();
+  // By one elected thread: the instruction is scalar, so lanes would take turns. `releases` arrivals free a stage.
+  TP_DEVICE void init(u32 releases) const {
+    TP_UNROLL for (u32 stage = 0; stage < Stages; ++stage) full(stage).init(1), empty(stage).init(releases);
+    publish_barriers();
   }
 
   // The producer waits for the stage to be free, and gets the barrier that its copies report to.

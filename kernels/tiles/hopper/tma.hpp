@@ -7,24 +7,23 @@ namespace tile {
 
 TP_DEVICE void prefetch_map(const tensor_map& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }
 
+// L2 policies. Data that is read once should not push out what will be read again.
+constexpr u64 EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12f0000000000000;
+
 // The box at (x, y, z), innermost first, to the same place in each of the cluster's first Blocks blocks.
-template <int Blocks = 1> TP_DEVICE void load_box(void* to, const tensor_map& map, Mbarrier full, int x, int y, int z) {
+template <int Blocks = 1>
+TP_DEVICE void load_box(void* to, const tensor_map& map, Mbarrier full, int x, int y, int z, u64 policy = EVICT_NORMAL) {
   if constexpr (Blocks == 1)
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];"
-                 :: "r"(shared_address(to)), "l"(&map), "r"(full.address), "r"(x), "r"(y), "r"(z) : "memory");
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%3, %4, %5}], [%2], %6;"
+                 :: "r"(shared_address(to)), "l"(&map), "r"(full.address), "r"(x), "r"(y), "r"(z), "l"(policy) : "memory");
   else
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%3, %4, %5}], [%2], %6;"
-                 :: "r"(shared_address(to)), "l"(&map), "r"(full.address), "r"(x), "r"(y), "r"(z), "h"(u16((1 << Blocks) - 1)) : "memory");
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint [%0], [%1, {%3, %4, %5}], [%2], %6, %7;"
+                 :: "r"(shared_address(to)), "l"(&map), "r"(full.address), "r"(x), "r"(y), "r"(z), "h"(u16((1 << Blocks) - 1)), "l"(policy) : "memory");
 }
 
-TP_DEVICE void load_box(void* to, const tensor_map& map, Mbarrier full, int x, int y, int z, int w) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];"
-               :: "r"(shared_address(to)), "l"(&map), "r"(full.address), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
-}
-
-// Into L2 only. All writes pass through L2, so this is safe even while an earlier kernel writes the tensor.
-TP_DEVICE void prefetch_box(const tensor_map& map, int x, int y, int z) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" :: "l"(&map), "r"(x), "r"(y), "r"(z) : "memory");
+TP_DEVICE void load_box(void* to, const tensor_map& map, Mbarrier full, int x, int y, int z, int w, u64 policy = EVICT_NORMAL) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
+               :: "r"(shared_address(to)), "l"(&map), "r"(full.address), "r"(x), "r"(y), "r"(z), "r"(w), "l"(policy) : "memory");
 }
 
 // What lies outside the tensor is dropped.
@@ -38,31 +37,27 @@ template <int Pending> TP_DEVICE void await_stores() { asm volatile("cp.async.bu
 // A block's rows of a matrix in a batch. The map's box is one panel wide and holds the tile's lines divided by PIECES.
 // Sharers blocks of a cluster want the same rows: each loads its pieces for all. If Paired, the second half of the
 // tile starts `distance` rows after the first.
-template <int Sharers = 1, bool Paired = false> struct TmaView {
+// A Deep map has the panels of a line as its third axis, so that one box holds the whole tile.
+template <int Sharers = 1, bool Paired = false, bool Deep = false> struct TmaView {
   const tensor_map& map;
   int batch, first, distance = 0;
+  u64 policy = EVICT_NORMAL;
 
-  // visit(offset in the tile, x, y) for each box that this block asks for.
-  template <class Tile> TP_DEVICE void boxes(int k, auto visit) const {
+  template <class Tile> TP_DEVICE void load(const Tile& tile, int k, Mbarrier full) const {
     constexpr int PIECES = greater(Sharers, Paired && Tile::K_MAJOR ? 2 : 1), LINES = Tile::LINES / PIECES;
     constexpr int WIDTH = Tile::PANEL_BYTES / sizeof(typename Tile::Element);
     static_assert(LINES % 8 == 0 && (!Paired || Tile::ROWS / 2 % (Tile::K_MAJOR ? LINES : WIDTH) == 0));
+    static_assert(!Deep || (PIECES == 1 && Tile::K_MAJOR));
+    if constexpr (Deep) return load_box(tile.base, map, full, 0, first, int(u32(k) / WIDTH), batch, policy);
+
     auto source = [&](int row) { return first + (Paired && row >= Tile::ROWS / 2 ? row - Tile::ROWS / 2 + distance : row); };
     TP_UNROLL for (int piece = 0; piece < PIECES / Sharers; ++piece) {
       int line = (piece * Sharers + block_id() % Sharers) * LINES;
       TP_UNROLL for (int panel = 0; panel < Tile::LINE_BYTES / Tile::PANEL_BYTES; ++panel) {
-        int offset = (panel * Tile::LINES + line) * Tile::PANEL_BYTES;
-        if constexpr (Tile::K_MAJOR) visit(offset, k + panel * WIDTH, source(line));
-        else visit(offset, source(panel * WIDTH), k + line);
+        int x = Tile::K_MAJOR ? k + panel * WIDTH : source(panel * WIDTH), y = Tile::K_MAJOR ? source(line) : k + line;
+        load_box<Sharers>(tile.base + (panel * Tile::LINES + line) * Tile::PANEL_BYTES, map, full, x, y, batch, policy);
       }
     }
-  }
-
-  template <class Tile> TP_DEVICE void load(const Tile& tile, int k, Mbarrier full) const {
-    boxes<Tile>(k, [&](int offset, int x, int y) { load_box<Sharers>(tile.base + offset, map, full, x, y, batch); });
-  }
-  template <class Tile> TP_DEVICE void prefetch(int k) const {
-    boxes<Tile>(k, [&](int, int x, int y) { prefetch_box(map, x, y, batch); });
   }
 };
 

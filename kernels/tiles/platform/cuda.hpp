@@ -15,7 +15,7 @@
 
 namespace tile {
 
-TP_DEVICE int thread_id() { return threadIdx.x; }
+TP_DEVICE int thread_id() { return threadIdx.x & 1023; }  // the mask shows the compiler that it is not negative
 TP_DEVICE unsigned block_id(int axis = 0) { return axis == 0 ? blockIdx.x : axis == 1 ? blockIdx.y : blockIdx.z; }
 TP_DEVICE void barrier() { __syncthreads(); }
 TP_DEVICE float shuffle_xor(float x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
