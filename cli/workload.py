@@ -1,14 +1,18 @@
 """The one way to name problems of any operation on a command line."""
 
 import re
+import sys
 from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from ..formats.options import Options
 from ..kernels.errors import FieldError, TilepickError
 from ..kernels.problem import Problem, find_operation, make_problem
+from ..kernels.targets import TARGETS
+from .answers import choose_device, printable
 from .options import option_group
 
 # Problems in the order given, each with its number of calls.
@@ -16,6 +20,11 @@ Workload = Counter[Problem]
 
 DEFAULT_DTYPE = "bf16"
 _KEY = re.compile(r"(\w+):(\w+=.*)")
+
+
+AiterTable = Annotated[
+    str | None, typer.Option(help="Which of aiter's tables, such as a8w8_blockscale, where a file does not tell.")
+]
 
 
 def read_workload(
@@ -30,6 +39,15 @@ def read_workload(
         list[str] | None,
         typer.Option("--set", metavar="FIELD=VALUE", help="Any other field, such as epilogue=bias+gelu."),
     ] = None,
+    tensor_parallel: Annotated[
+        int, typer.Option("--tensor-parallel", "--tp", min=1, help="For a config.json: the GPUs that share the model.")
+    ] = 1,
+    tokens: Annotated[
+        str | None, typer.Option(metavar="N,N...", help="For a config.json: batch sizes. Default: 1, 2, 4 ... 8192.")
+    ] = None,
+    kv_length: Annotated[int, typer.Option(min=1, help="For a config.json: the keys attended to in decode.")] = 4096,
+    aiter_table: AiterTable = None,
+    context: typer.Context = None,  # type: ignore[assignment]  # Typer knows it by this annotation
 ) -> Workload:
     defaults = _fields(settings or [])
     defaults.update({name: value for name, value in (("dtype", dtype), ("layout", layout)) if value is not None})
@@ -39,7 +57,16 @@ def read_workload(
         if key:
             workload[_problem(key[1], {**defaults, **_fields(key[2].split(","))})] += 1
         else:
-            workload.update(_read_file(Path(source), defaults))
+            options = Options(
+                device=_device(context.params if context else {}),
+                dtype=defaults.get("dtype"),
+                layout=defaults.get("layout"),
+                aiter_table=aiter_table,
+                tensor_parallel=tensor_parallel,
+                tokens=_tokens(tokens),
+                context=kv_length,
+            )
+            workload.update(_read_file(Path(source), options, _fields(settings or [])))
     for shape in gemm or []:
         sizes = re.split(r"[xX]", shape)
         if len(sizes) != 3:
@@ -72,5 +99,26 @@ def _fields(pairs: list[str]) -> dict[str, str]:
     return fields
 
 
-def _read_file(path: Path, defaults: dict[str, str]) -> Workload:
-    raise TilepickError(f"{path}: not a problem such as gemm:m=16,n=64,k=64")
+def _device(parameters: dict[str, Any]) -> str:
+    """The command's GPU, which decides what a file means by fp8. Only its architecture counts."""
+    name = parameters.get("device") or parameters.get("target")
+    return f"{name}-1" if name in TARGETS else choose_device(name)
+
+
+def _tokens(text: str | None) -> tuple[int, ...]:
+    if text is not None and not re.fullmatch(r"[1-9][0-9]{0,9}(, *[1-9][0-9]{0,9})*", text):
+        raise FieldError("tokens", f"{text[:80]!r} is not a list of sizes, such as 1,16,2048")
+    return tuple(map(int, text.split(","))) if text else ()
+
+
+def _read_file(path: Path, options: Options, settings: dict[str, str]) -> Workload:
+    from ..formats import reading
+
+    read = reading.read_workload(path, options)
+    print(*map(printable, read.report.lines()), sep="\n", file=sys.stderr)
+    workload = Workload()
+    for problem, calls in read.calls.items():
+        # A file may hold several operations, and a setting is for those that have the field.
+        added = {name: value for name, value in settings.items() if name in type(problem).model_fields}
+        workload[make_problem(problem.op, added | problem.fields) if added else problem] += calls
+    return workload

@@ -1,9 +1,7 @@
 """aiter's tuned GEMM tables of every generation, and the lines that it logs on a miss."""
 
-import csv
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TextIO
+from collections.abc import Iterator
 
 from ..kernels.instance import Instance, Trait, foreign_instance
 from ..kernels.measurement import Measurement
@@ -12,7 +10,7 @@ from .aiter_tables import TABLES, Table, row_dtype, table_in, table_of_file
 from .format import Call, Format, LogLine, cells_of, imported
 from .report import RowError
 from .source import Source
-from .table import Row, as_text, find_header, read_rows
+from .table import Row, find_header, read_rows
 
 LIBRARY = "aiter"
 ERROR_LIMIT = 0.05  # its tuners' default
@@ -135,12 +133,6 @@ def tuned_row(table: Table, winner: Measurement) -> dict[str, object] | None:
         "err_ratio": error,
     }
     return {column: row[column] for column in table.columns}
-
-
-def write_table(columns: Iterable[str], rows: Iterable[Mapping[str, object]], out: TextIO) -> None:
-    writer = csv.writer(out, lineterminator="\n")
-    writer.writerow(columns)
-    writer.writerows(map(as_text, row.values()) for row in rows)
 
 
 def _miss(source: Source, match: re.Match[str]) -> Iterator[Call]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..kernels.dtypes import DTYPES
+from ..kernels.errors import FieldError
 from ..kernels.ops.gemm import Gemm
 from ..kernels.problem import Problem, make_problem
 from . import values
@@ -108,7 +109,36 @@ def _epilogue(arguments: Mapping[str, str]) -> str:
     return "+".join(stage for stage, present in stages.items() if present)
 
 
-def type_name(dtype: str) -> str:
+def to_arguments(problem: Problem, native: Callable[[str], str]) -> dict[str, str] | None:
+    """hipblaslt-bench's options for a problem, with `true` for a switch; None if they cannot describe it."""
+    if not isinstance(problem, Gemm):
+        return None
+    transposes, call = to_blas(problem)
+    stages = problem.epilogue.split("+")
+    scalings = {scaling: code for code, scaling in SCALINGS.items()}
+    output = _type_name(call["c_type"])
+    arguments = {
+        **{name: call[name] for name in ("m", "n", "k", "lda", "ldb", "ldc", "stride_a", "stride_b", "stride_c")},
+        **{"ldd": call["ldc"], "stride_d": call["stride_c"], "batch_count": call["batch"]},
+        **{"transA": transposes[0], "transB": transposes[1]},
+        **{name: _type_name(call[name]) for name in ("a_type", "b_type")},
+        **{"c_type": output, "d_type": output},
+        "compute_type": {"tf32": "xf32_r", "fp64": "f64_r", "int8": "i32_r"}.get(problem.dtype, "f32_r"),
+        "alpha": 2 if "scale" in stages else 1,
+        "beta": int("residual" in stages),
+        "activation_type": next((name for name, stage in ACTIVATIONS.items() if stage in stages), "none"),
+        **{f"scale{x.upper()}": scalings.get(call[f"scale_{x}"], "0") for x in "ab" if call[f"scale_{x}"] != "none"},
+        **({"bias_vector": "true", "bias_type": output} if "bias" in stages else {}),
+    }
+    spelled = {name: str(value) for name, value in arguments.items()}
+    try:
+        described = from_arguments({name.lower(): value for name, value in spelled.items()}, native, "")
+    except (RowError, FieldError):
+        return None
+    return spelled if described == problem else None
+
+
+def _type_name(dtype: str) -> str:
     """As the benchmark programs spell a real type."""
     special = {"tf32": "f32", "bf16": "bf16", "bf8": "bf8", "bf8_fnuz": "bf8_fnuz", "fp8_fnuz": "f8_fnuz"}
     return special.get(dtype, f"{dtype[0]}{DTYPES[dtype].bits}") + "_r"

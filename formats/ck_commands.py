@@ -28,7 +28,9 @@ TYPES: dict[str, dict[int, tuple[str, ...]]] = {
 _LAYOUTS = ("rrr", "rcr", "crr", "ccr")
 # Of x, w and y. Code 0 puts the groups outermost, which is the same as code 1 for one group.
 _CONV_LAYOUTS = {1: ("nhwc",) * 3, 2: ("nchw", "nhwc", "nchw"), 3: ("nchw",) * 3}
-_SWITCHES = [1, 2, 0, 1]  # verify, random decimals, print no tensors, time
+# Verify; fill with small integers, whose sums are exact, so that CK's fixed tolerances fail no right kernel; print no
+# tensors; time.
+_SWITCHES = [1, 1, 0, 1]
 WARMUP, ITERATIONS = 5, 30
 GROUPED_SPLITS = "1,2,4,8"
 _MAX_INDEX = (1 << 31) - 1
@@ -95,7 +97,7 @@ def _conv(problem: Conv, native: Native) -> list[list[Any]]:
         return []
     code = _code("grouped_conv_fwd", [problem.dtype] * 3, native)
     layout = next((code for code, layouts in _CONV_LAYOUTS.items() if layouts == tuple(problem.layouts)), None)
-    axes = problem.axes[-problem.spatial_dims :]
+    axes = problem.axes[-problem.dims :]
     groups = problem.groups
     window = [getattr(axis, name) for name in ("filter", "size", "stride", "dilation", "pad", "pad") for axis in axes]
     sizes = [len(axes), groups, problem.n, problem.k // groups, problem.c // groups, *window]
@@ -132,7 +134,7 @@ def _parse_conv(numbers: list[int], native: Native) -> Problem:
     layouts = _CONV_LAYOUTS.get(numbers[1] or int(groups == 1))
     if left != right or layouts is None:
         raise RowError("uneven padding and layouts with the groups outermost have no problem key")
-    fields: dict[str, Any] = {"n": n, "c": c * groups, "k": k * groups, "groups": groups, "flat_3d": rank == 3}
+    fields: dict[str, Any] = {"n": n, "c": c * groups, "k": k * groups, "groups": groups, "dims": rank}
     fields |= zip(("layout", "filter_layout", "out_layout"), layouts, strict=True)
     parts = {"": sizes, "filter_": filters, "stride_": strides, "dilation_": dilations, "pad_": left}
     for prefix, part in parts.items():

@@ -19,6 +19,7 @@ from .report import RowError
 from .source import Source
 
 PROTOCOL = "ckprofiler"
+FAILED = "ckProfiler's verification failed"
 _COMMAND = re.compile(r"ckProfiler\s+([a-z]\w+(?:\s+-?\d[\d,]*(?!\S))+)")
 _TENSOR = re.compile(r"\b(\w{1,20}): dim \d+, lengths \{([\d, ]+)\}, strides \{([\d, ]+)\}")
 _PERF = re.compile(r"(?<!Best )Perf: +(\S+) ms, \S+ TFlops, (\S+) GB/s, (.*?)(?:, KBatch (\d{1,6}))?\s*$")
@@ -67,6 +68,10 @@ class Run:
                 self.timings[-1].failed = True
         elif found := _FOUND.search(line):
             self.found = int(found[1])
+
+    def checked(self, timing: Timing) -> bool:
+        """False where the output ends between an instance's time and its verdict."""
+        return bool(self.best) or timing.failed or timing.split_k is not None or timing is not self.timings[-1]
 
     def instances(self, op: str) -> Iterator[tuple[Timing, Instance]]:
         """An instance prints one line for each split that is tried, whether it supports the problem or not."""
@@ -170,16 +175,18 @@ def _read(source: Source) -> Iterator[Measurement]:
         try:
             problem = _problem(source, run)
             results = [
-                (instance, 1000 * values.number("time", timing.time_ms), timing.failed)
+                (timing, instance, 1000 * values.number("time", timing.time_ms))
                 for timing, instance in run.instances(problem.op)
             ]
         except (RowError, FieldError) as error:
             for timing in run.timings:
                 source.report.leave(timing.line, str(error))
             continue
-        for instance, time_us, failed in results:
-            wrong = "ckProfiler's verification failed" if failed else ""
-            yield imported(device, problem, instance, PROTOCOL, time_us, wrong=wrong)
+        for timing, instance, time_us in results:
+            if run.checked(timing):
+                yield imported(device, problem, instance, PROTOCOL, time_us, wrong=FAILED if timing.failed else "")
+            else:
+                source.report.leave(timing.line, "the output ends before this instance's verdict")
 
 
 def _recognise(source: Source) -> bool:

@@ -4,9 +4,10 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from ..kernels.instance import Instance
-from ..kernels.measurement import Measurement, Outcome
+from ..kernels.measurement import Measurement, Outcome, Stage
 from ..kernels.problem import Problem
 from .report import RowError
 from .source import Source
@@ -40,7 +41,8 @@ def call(problem: Problem, count: int) -> Call:
     return problem, count
 
 
-def imported(
+def measured(
+    stage: Stage,
     device: str,
     problem: Problem,
     instance: Instance,
@@ -67,13 +69,16 @@ def imported(
         problem,
         instance,
         outcome,
-        "import",
+        stage,
         protocol,
         round(time_us, 6) if outcome == "ok" else None,  # without the dust of a change of unit
         workspace_bytes=workspace_bytes,
         toolchain=toolchain,
         detail=detail,
     )
+
+
+imported = partial(measured, "import")
 
 
 def cells_of(measurement: Measurement) -> dict[str, str]:

@@ -131,7 +131,7 @@ def _load(source: Source) -> dict[str, Any]:
         top: dict[str, Any] = json.loads("\n".join(lines))
     except (ValueError, RecursionError) as error:
         raise source.error(f"is not valid JSON: {error}") from None
-    nested = next((top[name] for name in _NESTS if isinstance(top.get(name), dict)), {})
+    nested: dict[str, Any] = next((top[name] for name in _NESTS if isinstance(top.get(name), dict)), {})
     if nested:
         source.report.note("only the language model is read")
     return top | {name: value for name, value in nested.items() if value is not None}

@@ -14,7 +14,8 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 def _joined(source: Source) -> Iterator[tuple[int, str]]:
     """Scripts continue a command on the next line."""
-    start, parts = 0, []
+    start = 0
+    parts: list[str] = []
     for number, line in source.lines():
         if line.endswith("\\") and len(parts) < 100:
             start = start or number

@@ -91,8 +91,13 @@ def parse_key(key: str, arch: str = "") -> Problem:
     x, y = words[: rank + 1], words[rank + 2 : batch]
     if kind["direction"] != "forward":
         x, y = y, x
-    fields = {**kind, **_window(words[rank + 1], *words[batch + 1 : batch + 4]), "n": words[batch], "k": y[0]}
-    fields.update(zip("c" + axes, x, strict=True), flat_3d=rank == 3)
+    fields: dict[str, Any] = {
+        **kind,
+        **_window(words[rank + 1], *words[batch + 1 : batch + 4]),
+        "n": words[batch],
+        "k": y[0],
+    }
+    fields.update(zip("c" + axes, x, strict=True), dims=rank, overhang=True)
     return make_problem("conv", fields)
 
 
@@ -177,7 +182,8 @@ def _command(source: Source, match: re.Match[str]) -> Iterator[Call]:
         "dtype": source.native(values.dtype("dtype", match[1].removeprefix("conv").replace("bfp", "bf") or "fp32")),
         "epilogue": "bias" if values.flag("bias", options.get("bias", "")) else "",
         "transposed": transposed,
-        "flat_3d": volume,
+        "overhang": not transposed,
+        "dims": 3 if volume else 2,
     }
     directions = values.integer("forw", options.get("forw", "0")) or 7
     if not 1 <= directions <= 7:

@@ -3,9 +3,10 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import TextIO
 
 from . import values
 from .report import RowError
@@ -153,7 +154,13 @@ def read_rows(source: Source, *required: str) -> Iterator[Row]:
                 raise source.error(f"line {number}: the column {twice[0][:40]!r} appears twice")
 
 
-def as_text(cell: object) -> object:
+def write_rows(columns: Sequence[str], rows: Iterable[Mapping[str, object]], out: TextIO) -> None:
+    writer = csv.writer(out, lineterminator="\n")
+    writer.writerow(map(_as_text, columns))
+    writer.writerows([_as_text(row.get(column, "")) for column in columns] for row in rows)
+
+
+def _as_text(cell: object) -> object:
     """A cell that a spreadsheet will not run as a formula. `Row.text` undoes it."""
     if isinstance(cell, str) and cell.lstrip("'").startswith(_FORMULA) and not values.is_number(cell):
         return "'" + cell

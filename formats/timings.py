@@ -1,8 +1,9 @@
 """The timings CSV, in which anyone can bring their own kernels."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from typing import TextIO
 
 from ..kernels.instance import Instance, Trait, foreign_instance
 from ..kernels.measurement import Measurement
@@ -10,7 +11,7 @@ from ..kernels.problem import Problem, make_problem, parse_key
 from . import values
 from .format import Format, imported
 from .source import Source
-from .table import Row, find_header, read_rows
+from .table import Row, find_header, read_rows, write_rows
 
 DEFAULT_LIBRARY = "custom"
 _REQUIRED = ("instance", "time_us")
@@ -61,6 +62,22 @@ def _read(source: Source) -> Iterator[Measurement]:
             del cells["time_us"]
             instance = instance_of(problem.op, tuple(cells.items()))
             yield imported(source.device(), problem, instance, "timings", row.number("time_us"))
+
+
+def write_timings(results: Sequence[Measurement], out: TextIO) -> None:
+    """A problem that the six plain columns cannot describe has its key in the column `problem`."""
+    rows = []
+    for result in results:
+        problem, instance = result.problem, result.instance
+        plain = problem.op == "gemm" and problem.fields.keys() <= set(_PROBLEM)
+        batch, m, n, k = problem.extents
+        sizes = {"m": m, "n": n, "k": k, "batch": batch}
+        described = {name: getattr(problem, name, "") for name in ("dtype", "layout")}
+        traits = {f"trait_{name}" if name in _NOT_TRAITS else name: value for name, value in instance.traits.items()}
+        named = {"library": instance.library, "instance": instance.name, "time_us": f"{result.time_us:.10g}"}
+        rows.append({**sizes, **described, **named, **({} if plain else {"problem": problem.key}), **traits})
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    write_rows(columns, rows, out)
 
 
 FORMAT = Format("timings CSV", lambda source: find_header(source, *_REQUIRED), results=_read)

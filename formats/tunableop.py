@@ -10,12 +10,15 @@ from ..kernels.ops.gemm import Gemm
 from ..kernels.problem import Problem
 from . import hipblaslt, values
 from .blas import from_blas, to_blas
-from .format import Call, Format, imported
+from .format import Call, Format, cells_of, imported
 from .report import RowError
 from .source import Source
 from .table import SEPARATORS, Numbers, split
 
 PROTOCOL = "tunableop"
+# The two signatures, the solution, and its time in microseconds.
+Line = tuple[str, str, str, float]
+
 _FIRST = re.compile(rf"""^[ "]*(?:Validator|\w+TunableOp_[\w:<>]+)[ "]*([{SEPARATORS}])""", re.MULTILINE | re.I)
 _OPERATION = re.compile(r"(Gemm|GemmAndBias|GemmStridedBatched|ScaledGemm)TunableOp_(.+)_[NT]{2}")
 _TYPE = re.compile(r"Float[48]_[^_]+(?:_x2)?|[^_]+")
@@ -141,8 +144,43 @@ def _workload(source: Source) -> Iterator[Call]:
                 yield parse_signature(operation, parameters), 1
 
 
-def write_results(toolchain: str, rows: Iterable[tuple[str, str, str, float]], out: TextIO) -> None:
-    """Each row is the two signatures, the solution and its time in microseconds."""
+def winning_rows(own: Iterable[Measurement], searched: Iterable[Measurement]) -> list[Line]:
+    """From TunableOp's results and those of our search of its hipBLASLt release, each with a problem's best first.
+
+    The two are timed differently. So the search's winner replaces only a hipBLASLt solution, which took part in it.
+    """
+    found: dict[Problem, Measurement] = {}
+    for result in searched:
+        found.setdefault(result.problem, result)
+    rows: dict[tuple[str, str], Line] = {}
+
+    def add(key: tuple[str, str], solution: str, result: Measurement) -> None:
+        rows.setdefault(key, (*key, solution, result.time_us or 0))
+
+    tuned = set()
+    for result in own:
+        cells = cells_of(result)
+        tuned.add(result.problem)
+        if cells.keys() >= {"operation", "parameters", "solution"}:
+            solution = cells["solution"]
+            if result.instance.library == hipblaslt.LIBRARY and result.problem in found:
+                result = found[result.problem]
+                solution = f"{solution.rpartition('_')[0]}_{result.instance.traits['solution_index']}"
+            add((cells["operation"], cells["parameters"]), solution, result)
+    # Older builds leave the leading dimensions out, and put the transposes in a solution's name.
+    short = any("_ld_" not in parameters for _, parameters in rows)
+    lettered = any(re.match("Gemm_Hipblaslt_[NT]", solution) for _, _, solution, _ in rows.values())
+    for problem, result in found.items():
+        if problem not in tuned and (key := signature(problem)):
+            operation, parameters = key
+            solution = (
+                f"Gemm_Hipblaslt_{operation[-2:] + '_' if lettered else ''}{result.instance.traits['solution_index']}"
+            )
+            add((operation, parameters.partition("_ld_")[0] if short else parameters), solution, result)
+    return list(rows.values())
+
+
+def write_results(toolchain: str, rows: Iterable[Line], out: TextIO) -> None:
     out.writelines(f"Validator,{name},{value}\n" for name, value in validators_of(toolchain).items())
     out.writelines(f"{op},{parameters},{solution},{time_us / 1000:.6g}\n" for op, parameters, solution, time_us in rows)
 

@@ -1,0 +1,164 @@
+"""tilepick export."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import wraps
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import IO, Annotated, Any
+
+import typer
+
+from ..client.backend import Backend
+from ..dispatcher.coverage import standings
+from ..dispatcher.ranking import rankings
+from ..dispatcher.records import MeasurementQuery
+from ..dispatcher.snapshot import Snapshot
+from ..formats.writing import LIST_WRITERS, RESULTS_WRITERS, Choices, Export, ListWriter, ResultsWriter
+from ..kernels.device import parse_device
+from ..kernels.errors import FieldError, TilepickError
+from ..kernels.measurement import Measurement
+from .answers import choose_device, printable
+from .connection import takes_service
+from .coverage import demand, live_snapshot
+from .options import DeviceName, option_group
+from .workload import Workload, read_workload
+
+FORMATS = (*RESULTS_WRITERS, *LIST_WRITERS, "database")
+
+
+@wraps(read_workload)
+def _selection(**options: Any) -> tuple[Workload, str | None]:
+    """--aiter-table also says which table to write."""
+    return read_workload(**options), options["aiter_table"]
+
+
+@option_group("selection", _selection)
+@takes_service
+def export(
+    service: Backend,
+    selection: tuple[Workload, str | None],
+    kind: Annotated[str, typer.Option("--format", help=", ".join(FORMATS))] = "database",
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", help="A file, or a folder for files under the tool's own names.")
+    ] = None,
+    device: DeviceName = None,
+    release: Annotated[
+        str | None,
+        typer.Option(help="Part of the library versions that the file is for. Default: the newest imported."),
+    ] = None,
+) -> None:
+    """Write a library's winners as that library reads them, or a list of what its tuner should do next.
+
+    A workload narrows the results to its problems. The untuned lists take one too, or else the service's misses.
+    `database` is everything, for `tilepick import` elsewhere. Without --out, the file is printed.
+    """
+    workload, aiter_table = selection
+    choices = Choices(aiter_table, release)
+    if kind == "database":
+        if device or workload:
+            raise TilepickError("a database is exported whole: leave out --device and the workload")
+        with _output(out) as stream:
+            service.export_database(stream)
+        return
+    if kind in RESULTS_WRITERS:
+        made = _results(service, RESULTS_WRITERS[kind], device, workload, choices)
+    elif kind in LIST_WRITERS:
+        made = _untuned(service, LIST_WRITERS[kind], choose_device(device), workload, choices)
+    else:
+        raise FieldError("format", f"unknown format {kind[:40]!r}; known: {', '.join(FORMATS)}")
+    _deliver(made, out)
+
+
+def _results(
+    service: Backend, writer: ResultsWriter, device: str | None, workload: Workload, choices: Choices
+) -> Export:
+    chosen = parse_device(choose_device(device)) if device else None
+    names = [status.name for status in service.devices()] if chosen is None else Snapshot.tables_of(chosen)
+    ranked: list[Measurement] = []
+    newest: list[Measurement] = []
+    for name in names:
+        queries = [MeasurementQuery(device=name, library=each, outcome="ok") for each in writer.libraries or [None]]
+        found = [result for query in queries for result in service.measurements(query) if result.time_us]
+        if found := [result for result in found if not workload or result.problem in workload]:
+            best_first, newest_first = _order(live_snapshot(service, name), name, found)
+            ranked += best_first
+            newest += newest_first
+    made = writer.write(ranked, newest, choices)
+    if not made.files:
+        where = f" for {chosen.name}" if chosen else ""
+        raise TilepickError("; ".join([f"no result{where} fits this format: {writer.missing}", *made.notes]))
+    return made
+
+
+def _order(snapshot: Snapshot, name: str, found: Sequence[Measurement]) -> tuple[list[Measurement], list[Measurement]]:
+    """As selection ranks them, so without the barred, the revoked and the failed; and again with the newest first."""
+    device = parse_device(name)
+    places = {}
+    for position, problem in enumerate(dict.fromkeys(result.problem for result in found)):
+        for preference, ranking in enumerate(r for r in rankings(snapshot, device, problem) if r.device == name):
+            for rank, entry in enumerate(ranking.entries):
+                key = problem, entry.instance.id, ranking.protocol, ranking.toolchain, entry.stage
+                places[key] = (position, preference, rank), -ranking.sequence
+    placed = [
+        (place, result)
+        for result in reversed(found)
+        if (place := places.get((result.problem, result.instance.id, result.protocol, result.toolchain, result.stage)))
+    ]
+    best_first, newest_first = (sorted(placed, key=lambda pair: pair[0][order]) for order in (0, 1))
+    return [result for _, result in best_first], [result for _, result in newest_first]
+
+
+def _untuned(service: Backend, writer: ListWriter, name: str, workload: Workload, choices: Choices) -> Export:
+    device, snapshot = parse_device(name), live_snapshot(service, name)
+    calls = {
+        problem: count
+        for problem, count in demand(service, name, workload).items()
+        if all(ranking.protocol != writer.protocol for ranking in rankings(snapshot, device, problem))
+    }
+    # What another library has measured is still all to gain for this one.
+    urgent = sorted(standings(snapshot, device, calls), key=lambda standing: -standing.calls * standing.time_us)
+    made = writer.write([standing.problem for standing in urgent], device.arch, choices)
+    if not made.files:
+        raise TilepickError("; ".join(["nothing to list", *(made.notes or ["every problem is tuned already"])]))
+    return made
+
+
+def _deliver(made: Export, out: Path | None) -> None:
+    into_folder = out is not None and (out.is_dir() or (len(made.files) > 1 and not out.suffix))
+    if len(made.files) > 1 and not into_folder:
+        raise TilepickError(f"this makes {', '.join(made.files)}: give a folder as --out, or choose with --aiter-table")
+    for name, text in made.files.items():
+        if out is None:
+            sys.stdout.write(text.getvalue())
+            continue
+        if into_folder:
+            out.mkdir(parents=True, exist_ok=True)
+        path = out / name if into_folder else out
+        with _output(path) as stream:
+            stream.write(text.getvalue().encode())
+        print(f"wrote {made.rows[name]:,} rows to {path}", file=sys.stderr)
+    for note in made.notes:
+        print(f"note: {printable(note)}", file=sys.stderr)
+
+
+@contextmanager
+def _output(path: Path | None) -> Iterator[IO[bytes]]:
+    """A file is replaced by rename, so that neither a failure nor a running engine meets half of it."""
+    if path is None:
+        if sys.stdout.isatty():
+            raise TilepickError("a database is not for a terminal: give --out FILE, or another --format")
+        yield sys.stdout.buffer
+    elif path.exists() and not path.is_file():
+        with path.open("wb") as stream:
+            yield stream
+    else:
+        target = path.resolve()
+        if not target.parent.is_dir():
+            raise TilepickError(f"{path.parent}: no such folder")
+        with TemporaryDirectory(dir=target.parent) as scratch:
+            draft = Path(scratch, target.name)
+            with draft.open("wb") as stream:
+                yield stream
+            draft.replace(target)

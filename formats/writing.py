@@ -1,0 +1,174 @@
+"""The way out: results and problems, as the files that other tools read."""
+
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from ..kernels.device import parse_device
+from ..kernels.errors import FieldError
+from ..kernels.measurement import Measurement
+from ..kernels.problem import Problem
+from . import aiter, hipblaslt, timings, tunableop, values
+from .aiter_tables import TABLES, named_table
+from .format import cells_of
+from .table import write_rows
+
+
+@dataclass(slots=True)
+class Export:
+    """Files under the names that their tool gives them."""
+
+    files: dict[str, io.StringIO] = field(default_factory=dict)
+    rows: dict[str, int] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def file(self, name: str, rows: int) -> io.StringIO:
+        self.rows[name] = rows
+        return self.files.setdefault(name, io.StringIO())
+
+
+@dataclass(frozen=True, slots=True)
+class Choices:
+    aiter_table: str | None = None
+    release: str | None = None  # part of the versions that the file is for; default: those of the newest results
+
+
+def _one_device(results: Sequence[Measurement]) -> None:
+    devices = sorted({result.device for result in results})
+    families = {parse_device(device).family.name for device in devices}
+    if len(families) > 1 or len(set(devices) - families) > 1:
+        raise FieldError("device", f"this format holds one device: choose from {', '.join(devices)}")
+
+
+def _choose(releases: Sequence[str], choices: Choices, export: Export) -> str:
+    """Solution indices mean nothing to another release, so a file holds one. `releases` has the newest first."""
+    known = list(dict.fromkeys(releases))
+    matching = [release for release in known if (choices.release or "") in release]
+    if not matching:
+        raise FieldError("release", f"matches none of: {'; '.join(known)}")
+    if len(known) > 1:
+        others = "; ".join(release for release in known if release != matching[0])
+        export.notes.append(f"wrote the results for {matching[0]}; --release chooses from the others: {others}")
+    return matching[0]
+
+
+def _aiter(ranked: Sequence[Measurement], newest: Sequence[Measurement], choices: Choices) -> Export:
+    export = Export()
+    results = [(cells_of(result).get("table"), result) for result in ranked if result.instance.library == aiter.LIBRARY]
+    for table in [named_table(choices.aiter_table)] if choices.aiter_table else TABLES.values():
+        rows: dict[tuple[object, ...], dict[str, object]] = {}
+        unfit = 0
+        for result in (result for name, result in results if name == table.name):
+            if (row := aiter.tuned_row(table, result)) is None:
+                unfit += 1
+            else:  # aiter refuses a table in which a key repeats
+                rows.setdefault(tuple(row[column] for column in f"{table.device}{table.key}".split(",")), row)
+        if unfit:
+            export.notes.append(f"left out {unfit} results for which today's {table.name} table has no key")
+        if rows:
+            write_rows(table.columns, rows.values(), export.file(table.file, len(rows)))
+    return export
+
+
+def _hipblaslt(ranked: Sequence[Measurement], newest: Sequence[Measurement], choices: Choices) -> Export:
+    export = Export()
+    if releases := [release for result in newest if (release := hipblaslt.release_of(result))]:
+        release = _choose(releases, choices, export)
+        results = [result for result in ranked if hipblaslt.release_of(result) == release]
+        _one_device(results)
+        rows: dict[Problem, dict[str, str]] = {}
+        for result in results:
+            rows.setdefault(result.problem, cells_of(result))
+        hipblaslt.write_overrides(release, rows.values(), export.file("hipblaslt_overrides.txt", len(rows)))
+    return export
+
+
+def _tunableop(ranked: Sequence[Measurement], newest: Sequence[Measurement], choices: Choices) -> Export:
+    export = Export()
+    toolchains = [result.toolchain for result in newest if result.protocol == tunableop.PROTOCOL and result.toolchain]
+    if not toolchains:
+        return export
+    toolchain = _choose(toolchains, choices, export)
+    release = tunableop.hipblaslt_release(tunableop.validators_of(toolchain))
+    own = [result for result in ranked if (result.protocol, result.toolchain) == (tunableop.PROTOCOL, toolchain)]
+    searched = [r for r in ranked if r.stage != "import" and release and hipblaslt.release_of(r) == release]
+    _one_device([*own, *searched])
+    rows = tunableop.winning_rows(own, searched)
+    tunableop.write_results(toolchain, rows, export.file("tunableop_results0.csv", len(rows)))
+    return export
+
+
+def _timings(ranked: Sequence[Measurement], newest: Sequence[Measurement], choices: Choices) -> Export:
+    export = Export()
+    _one_device(ranked)
+    # Whoever reads the table will compare a problem's rows, so they all come from its preferred protocol.
+    preferred: dict[Problem, tuple[object, ...]] = {}
+    rows: dict[tuple[Problem, str], Measurement] = {}
+    for result in ranked:
+        scope = result.protocol, result.stage == "import", result.device, result.toolchain.partition(" with ")[0]
+        if preferred.setdefault(result.problem, scope) == scope:
+            rows.setdefault((result.problem, result.instance.id), result)
+    if rows:
+        timings.write_timings(list(rows.values()), export.file("timings.csv", len(rows)))
+    return export
+
+
+def _aiter_untuned(problems: Sequence[Problem], arch: str, choices: Choices) -> Export:
+    export, left = Export(), list(problems)
+    for table in (
+        [named_table(choices.aiter_table)] if choices.aiter_table else [t for t in TABLES.values() if t.device]
+    ):
+        rows = {p: cells for p in left if (cells := table.cells(p, partial(values.native, arch=arch)))}
+        left = [problem for problem in left if problem not in rows]
+        if rows:
+            name = table.file.replace("tuned", "untuned")
+            write_rows(table.key.split(","), rows.values(), export.file(name, len(rows)))
+    if left:
+        export.notes.append(f"left out {len(left)} problems that no such table of aiter's holds, such as {left[0]}")
+    return export
+
+
+def _tunableop_untuned(problems: Sequence[Problem], arch: str, choices: Choices) -> Export:
+    export = Export()
+    signatures = {problem: tunableop.signature(problem) for problem in problems}
+    if rows := dict.fromkeys(filter(None, signatures.values())):
+        export.file("tunableop_untuned0.csv", len(rows)).writelines(",".join(row) + "\n" for row in rows)
+    if left := [problem for problem, signature in signatures.items() if signature is None]:
+        export.notes.append(f"left out {len(left)} problems that TunableOp cannot describe, such as {left[0]}")
+    return export
+
+
+@dataclass(frozen=True, slots=True)
+class ResultsWriter:
+    """`write` gets the results that may be served, twice: each problem's best first, and the newest first."""
+
+    write: Callable[[Sequence[Measurement], Sequence[Measurement], Choices], Export]
+    libraries: tuple[str, ...]  # those whose results it can use; none stands for all
+    missing: str
+
+
+@dataclass(frozen=True, slots=True)
+class ListWriter:
+    """`write` gets problems, most urgent first, and the architecture."""
+
+    write: Callable[[Sequence[Problem], str, Choices], Export]
+    protocol: str  # a problem with a result under this one is tuned already
+
+
+RESULTS_WRITERS = {
+    "aiter": ResultsWriter(_aiter, (aiter.LIBRARY,), "import a tuned CSV of aiter's first"),
+    "tunableop": ResultsWriter(
+        _tunableop,
+        (hipblaslt.LIBRARY, "rocblas", "torch"),
+        "import a TunableOp file first, since PyTorch loads a file only if it has the Validator lines of its own build",
+    ),
+    "hipblaslt": ResultsWriter(
+        _hipblaslt, (hipblaslt.LIBRARY,), "import a tuning file, or tune where hipblaslt-bench is installed"
+    ),
+    "timings": ResultsWriter(_timings, (), "tune or import something first"),
+}
+LIST_WRITERS = {
+    "aiter-untuned": ListWriter(_aiter_untuned, aiter.LIBRARY),
+    "tunableop-untuned": ListWriter(_tunableop_untuned, tunableop.PROTOCOL),
+}
