@@ -41,7 +41,7 @@ def select(
         toolchain=toolchain,
         deterministic=deterministic,
         max_workspace=max_workspace,
-        top=top or (EXPLAINED_RANKS if explain else 1),
+        top=top or (EXPLAINED_RANKS if explain else Filters().top),
         snapshot=snapshot,
     )
     device = choose_device(device)

@@ -21,6 +21,13 @@ def wait_until(condition, limit_s=120, pause_s=0.05):
     return value
 
 
+def answers(url):
+    try:
+        return httpx.get(url, verify=False).is_success
+    except httpx.TransportError:
+        return False
+
+
 class Background:
     """Runs in a process group of its own, which is killed on leaving. Its output goes to `log`."""
 
@@ -63,7 +70,4 @@ class Server(Background):
 
     def ready(self):
         assert self.process.poll() is None, self.log.read_text()
-        try:
-            return httpx.get(f"{self.url}/healthz", verify=False).is_success
-        except httpx.TransportError:
-            return False
+        return answers(f"{self.url}/healthz")

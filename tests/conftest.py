@@ -1,0 +1,15 @@
+import os
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def away_from_the_users_data(tmp_path_factory):
+    """No test may reach the service, database or spools of whoever runs it. Only the compile cache is shared."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith("TILEPICK_") and name not in ("TILEPICK_CACHE", "TILEPICK_REQUIRE_POSTGRES"):
+                patch.delenv(name)
+        for name in ("XDG_DATA_HOME", "XDG_STATE_HOME"):
+            patch.setenv(name, str(tmp_path_factory.mktemp("home")))
+        yield
