@@ -1,11 +1,12 @@
 """Our times beside the PyTorch profiler's, which reads the GPU's own timestamps. Target: within 5% over 20 us.
 
-python benchmarks/timing_agreement.py [KEY...]
+python benchmarks/timing_agreement.py [KEY...] [--limit N]
 
 The profiler's side shares no timing code with ours: plain launches on torch tensors, with the cache flushed by torch.
 """
 
-import sys
+import argparse
+import time
 from statistics import median
 
 import torch
@@ -60,10 +61,17 @@ def profiled_us(work, ballast):
 
 
 def main():
-    problems = [parse_key(key) for key in sys.argv[1:] or [f"gemm:m={m},n={n},k={k},dtype=bf16" for m, n, k in SHAPES]]
-    local, cache = local_devices("gpu")[0], CodeCache()
-    with Tuner(local, cache, installed_providers([OWN_LIBRARY, VENDOR_LIBRARY]), probe_all=False) as tuner:
-        contests = [contest(tuner, problem) for problem in problems]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("keys", nargs="*", default=[f"gemm:m={m},n={n},k={k},dtype=bf16" for m, n, k in SHAPES])
+    parser.add_argument("--limit", type=int, help="instances a problem")
+    options = parser.parse_args()
+    local, cache, contests = local_devices("gpu")[0], CodeCache(), []
+    providers = installed_providers([OWN_LIBRARY, VENDOR_LIBRARY])
+    with Tuner(local, cache, providers, limit=options.limit, probe_all=False) as tuner:
+        for key in options.keys:
+            start = time.monotonic()
+            contests.append(contest(tuner, parse_key(key)))
+            print(f"{key} tuned in {time.monotonic() - start:.2f} s", flush=True)
     runtime = local.open(cache)
     torch.cuda.set_stream(torch.cuda.ExternalStream(runtime.stream))
     ballast = torch.ones(16384, 8192, device="cuda")

@@ -14,12 +14,13 @@ from ml_dtypes import bfloat16
 
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.launch import Step
-from tilepick.kernels.runtimes import local_devices
+from tilepick.kernels.runtimes import platform_devices
+from tilepick.kernels.targets import find_target
 
 folder, m, n, k = Path(sys.argv[1]), *map(int, sys.argv[2:5])
 cache = CodeCache([folder])
 (bundle,) = cache.bundles
-runtime = local_devices()[0].open(cache)
+runtime = platform_devices(find_target(bundle.manifest.target).platform)[0].open(cache)
 
 token = os.environ.get("TILEPICK_TOKEN")
 response = httpx.get(
@@ -32,6 +33,8 @@ print(f"{answer['instance']['name']}: {answer['source']}, {answer['time_us']} us
 
 # The service sends no code. The instance's id finds it in the bundle.
 programs = {instance.id: instance.program for instance in bundle.manifest.instances}
+if answer["instance"]["id"] not in programs:
+    sys.exit("the bundle lacks this instance: build it with the service's release, and with no --limit")
 code = bundle.code(programs[answer["instance"]["id"]])
 
 random = np.random.default_rng(0)

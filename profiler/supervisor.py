@@ -91,7 +91,7 @@ class Supervisor:
         """Run code of ours that involves no candidate. It gets a second, fresh child."""
         for last in (False, True):
             try:
-                return self._call(deadline_s, function, *arguments)
+                return self._call(self.start(), deadline_s, function, *arguments)
             except OutOfMemory as error:
                 raise NotEnoughMemory(f"{self.local.device.name} is out of memory: {error}") from None
             except (Crashed, TimedOut, DeviceError, MissingDevice) as error:
@@ -109,9 +109,9 @@ class Supervisor:
         runs = 16 if method is not Workbench.final else 2 * FINAL_ROUNDS[0]
         deadline_s = sum(self._deadline_s + c.startup_s + runs * self._slowest_s(problem) for c in candidates)
         for last in (False, True):
-            self._prepare(problem)
+            child = self._prepare(problem)
             try:
-                return self._call(deadline_s, method, problem.key, *arguments)
+                return self._call(child, deadline_s, method, problem.key, *arguments)
             except OutOfMemory:
                 self.close()
                 return None
@@ -126,22 +126,23 @@ class Supervisor:
                     return Verdict("crashed", detail=str(error))
         raise AssertionError
 
-    def _prepare(self, problem: Problem) -> None:
+    def _prepare(self, problem: Problem) -> Child:
         self.start()
         if problem.key not in self._prepared:
             reference = problem.reference(self.local.device.target)
             self.cache.get(reference.program)
             self.trusted(Workbench.prepare, problem, reference, deadline_s=_SETUP_S + 100 * self._slowest_s(problem))
             self._prepared.add(problem.key)
+        assert self._child is not None  # not `start`, since a new child would lack the operands
+        return self._child
 
     def _slowest_s(self, problem: Problem) -> float:
         """How long one run of the worst instance that still works might take."""
         flops_per_s = 1e9 if self.local.device.target.platform == "host" else 1e12
         return max(problem.flops, 100 * problem.traffic_bytes) / flops_per_s
 
-    def _call(self, deadline_s: float, function: Callable[..., T], *arguments: Any) -> T:
+    def _call(self, child: Child, deadline_s: float, function: Callable[..., T], *arguments: Any) -> T:
         end_s = time.monotonic() + self._patience_s
-        child = self.start()
         while not self.stop.is_set():
             try:
                 return child.call(deadline_s, self.stop, function, *arguments)

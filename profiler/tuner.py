@@ -160,12 +160,16 @@ class LiveRunner:
         self._probes = problem.probes()
         self._passed = snapshot.passed(tuner.local.device.name, tuner.toolchain)
         self._barred = snapshot.barred
+        self._begun = False
         self._supervisor.start()
         self._supervisor.keep(self._probes)
 
     def screen(self, instances: Sequence[Instance], cutoff_us: float | None) -> Sequence[float | None]:
         candidates = [self._candidates[instance.id] for instance in instances]
         errors = self._compile(candidates)
+        if not self._begun:  # before taking memory that another user of the GPU may need
+            self._supervisor.trusted(Workbench.check_calm)
+            self._begun = True
         times_us: list[float | None] = []
         for candidate in candidates:
             timing = None

@@ -106,11 +106,11 @@ class Verifier:
 
     def recheck(self, candidate: Candidate) -> Verdict:
         """Check the first trial after timed runs, where a race shows that a lone launch does not."""
-        if candidate.composite:
-            finding = self.trials[0].inspect(self._slack(candidate))  # its results are elsewhere
-            return self._condemn(candidate, 0, finding, confirm=False) if finding.damaged else Verdict("ok")
         finding = self.trials[0].inspect()
-        return self._condemn(candidate, 0, finding, confirm=False) if finding.fault else Verdict("ok", finding.error)
+        if finding.damaged or (finding.fault and candidate.in_place):
+            self._rebuild(self.trials[0])
+            return Verdict("wrong", finding.error, f"after timed runs: {finding.fault}")
+        return Verdict("ok", finding.error if candidate.in_place else None)
 
     def reset(self) -> None:
         """Poison the first trial's outputs, after runs whose results nobody can be held to."""

@@ -5,6 +5,7 @@ import re
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from ..code import Code
@@ -39,34 +40,36 @@ class OutOfMemory(DeviceError):
 class Launch:
     """A step with its arguments packed. Calling it enqueues the kernel. One thread at a time may use it."""
 
-    __slots__ = ("_arguments", "_maps", "_pointers", "_runtime", "submit")
-
     def __init__(self, runtime: "Runtime", code: Code, step: Step, addresses: Mapping[str, int]) -> None:
         self._runtime = runtime
-        size = step.argument_bytes
-        storage = (ctypes.c_char * (size + 64))()
-        self._arguments = (ctypes.c_char * size).from_buffer(storage, -ctypes.addressof(storage) % 64)
-        self._arguments.raw = step.pack(addresses, runtime.encode_tensor_map)
-        values = [(slot.offset, step.arguments[slot.name]) for slot in step.slots()]
-        self._pointers = [(at, value.tensor, value.offset_bytes) for at, value in values if isinstance(value, Pointer)]
-        base = ctypes.addressof(self._arguments)
-        self._maps = [
-            (base + at, value.pointer.tensor, value.pointer.offset_bytes)
-            for at, value in values
-            if isinstance(value, TensorMap)
-        ]
+        self._step = step
+        packed = step.pack(addresses, runtime.encode_tensor_map)
+        storage = (ctypes.c_char * (len(packed) + 64))()
+        self._arguments = (ctypes.c_char * len(packed)).from_buffer(storage, -ctypes.addressof(storage) % 64)
+        self._arguments.raw = packed
         # submit(stream) enqueues on any stream of the device, which has to be the thread's current one.
-        self.submit = runtime.launcher(code, step, base)
+        self.submit = runtime.launcher(code, step, ctypes.addressof(self._arguments))
 
     def __call__(self) -> None:
         self.submit(self._runtime.stream)
 
     def point(self, addresses: Mapping[str, int]) -> None:
         """Aim later launches at other tensors of the same problem."""
-        for at, tensor, offset_bytes in self._pointers:
-            _write_address(self._arguments, at, addresses[tensor] + offset_bytes)
-        for at, tensor, offset_bytes in self._maps:
-            self._runtime.point_tensor_map(at, addresses[tensor] + offset_bytes)
+        for write, tensor, offset_bytes in self._writers:
+            write(addresses[tensor] + offset_bytes)
+
+    @cached_property
+    def _writers(self) -> list[tuple[Callable[[int], None], str, int]]:
+        writers: list[tuple[Callable[[int], None], str, int]] = []
+        for slot in self._step.slots():
+            value = self._step.arguments[slot.name]
+            if isinstance(value, Pointer):
+                write = partial(_write_address, self._arguments, slot.offset)
+                writers.append((write, value.tensor, value.offset_bytes))
+            elif isinstance(value, TensorMap):
+                write = partial(self._runtime.point_tensor_map, ctypes.addressof(self._arguments) + slot.offset)
+                writers.append((write, value.pointer.tensor, value.pointer.offset_bytes))
+        return writers
 
 
 class Runtime(ABC):

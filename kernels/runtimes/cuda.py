@@ -17,6 +17,8 @@ try:
 except ImportError:
     raise MissingDevice("NVIDIA GPUs need cuda-bindings: pip install 'tilepick[cuda]'") from None
 
+_OLDEST_DRIVER = 13000
+
 # NVML's reasons that mean a fault. The software power cap is left out: any large GEMM reaches it.
 _SLOWDOWNS = {0x08: "a hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "the power brake"}
 
@@ -55,6 +57,8 @@ class CudaRuntime(GpuRuntime):
             raise MissingDevice("no NVIDIA driver (libcuda.so.1): install release 580 or later") from None
         except DeviceError as error:
             raise MissingDevice(f"no usable NVIDIA GPU ({error}): see nvidia-smi and CUDA_VISIBLE_DEVICES") from None
+        if _call(cu.cuDriverGetVersion) < _OLDEST_DRIVER:
+            raise MissingDevice("the NVIDIA driver is too old for CUDA 13: install release 580 or later")
         return [_describe(_call(cu.cuDeviceGet, ordinal)) for ordinal in range(_call(cu.cuDeviceGetCount))]
 
     @classmethod

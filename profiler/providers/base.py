@@ -36,6 +36,7 @@ class Candidate(ABC):
     program: Program | None = None  # compiled ahead, in parallel with others
     # A stand-in for many kernels, which may round between steps: checked more loosely, and never probed or barred.
     composite: ClassVar[bool] = False
+    in_place: ClassVar[bool] = True  # what `bind` returns writes the output tensors, so timed runs can be checked too
     startup_s: ClassVar[float] = 0  # added to the deadline, for imports and compiling at the first call
 
     def supports(self, problem: Problem) -> bool:

@@ -21,6 +21,7 @@ from .base import Candidate, Provider, Site, Unsupported
 
 
 class TorchCandidate(Candidate):
+    in_place = False
     startup_s = 120
 
     @abstractmethod
@@ -37,9 +38,9 @@ class TorchCandidate(Candidate):
             results = work()
         except torch.OutOfMemoryError as error:
             raise OutOfMemory(str(error)) from None
-        except RuntimeError as error:
-            runtime.synchronize()  # raises if that was a fault on the device, and not a refusal
-            raise Unsupported(str(error).partition("\n")[0]) from None
+        except Exception as error:  # torch and Triton refuse sizes with errors of many types
+            runtime.synchronize()  # raises if that was a fault on the device
+            raise Unsupported(f"{type(error).__name__}: {error}".partition("\n")[0]) from None
         if results is not None:
             for output, result in zip(outputs, [results] if torch.is_tensor(results) else results, strict=False):
                 output.copy_(result.reshape(output.shape))

@@ -13,6 +13,7 @@ struct Config { unsigned grid[3], block[3], shared; u64 stream; Attribute* attri
 
 static int succeed() { return 0; }
 static int give_one(int* value) { return *value = 1, 0; }
+static int version(int* value) { return *value = 13000, 0; }
 static int give_zero(int* value) { return *value = 0, 0; }
 static int give_handle(u64* handle) { return *handle = 0x1000, 0; }
 static int end_capture(u64, u64* graph) { return give_handle(graph); }
@@ -47,5 +48,6 @@ extern "C" __attribute__((visibility("default"))) int cuGetProcAddress_v2(const 
   OFFER("cuMemcpyDtoDAsync", copy) OFFER("cuStreamCreate", give_handle) OFFER("cuStreamEndCapture", end_capture)
   OFFER("cuEventElapsedTime", elapsed) OFFER("cuFuncSetAttribute", set_attribute) OFFER("cuLaunchKernelEx", launch)
   OFFER("cuTensorMapEncodeTiled", encode) OFFER("cuTensorMapReplaceAddress", replace_address)
+  OFFER("cuDriverGetVersion", version)
   return *function = (void*)succeed, 0;
 }
