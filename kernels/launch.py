@@ -141,3 +141,8 @@ def ceil_div(size: int, step: int) -> int:
 
 def round_up(size: int, step: int) -> int:
     return ceil_div(size, step) * step
+
+
+def reciprocal(divisor: int) -> int:
+    """What a kernel's `divide` takes in place of the divisor."""
+    return (1 << 62) // divisor + 1

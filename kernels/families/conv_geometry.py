@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import gcd, prod
 from typing import NamedTuple
 
-from ..launch import Argument, Pointer, ceil_div, round_up
+from ..launch import Argument, Pointer, ceil_div, reciprocal, round_up
 from ..ops.conv import Axis, Conv
 
 # Pixels and taps are counted in 32 bits, with room for a last tile's overhang. Addresses have 64.
@@ -15,12 +15,7 @@ CHUNK = 8  # elements in 16 bytes
 
 def divisor(name: str, value: int) -> dict[str, Argument]:
     """The two arguments of a Divisor."""
-    return {name: value, f"by_{name}": _magic(value)}
-
-
-def _magic(value: int) -> int:
-    shift = (value - 1).bit_length()
-    return ((1 << 32) * ((1 << shift) - value) // value + 1) | shift << 32
+    return {name: value, f"by_{name}": reciprocal(value)}
 
 
 class Sweep(NamedTuple):
@@ -58,7 +53,7 @@ class Sweep(NamedTuple):
         return -pad, self.axis.reach - 1 - pad
 
     def arguments(self) -> dict[str, Argument]:
-        values = {**self.axis._asdict(), "out": self.out, "by_fewer_taps": _magic(max(self.taps - 1, 1))}
+        values = {**self.axis._asdict(), "out": self.out, "by_fewer_taps": reciprocal(max(self.taps - 1, 1))}
         values |= divisor("pixels", self.pixels) | divisor("taps", self.taps)
         return {f"{name}_{self.name}": value for name, value in values.items()}
 

@@ -9,7 +9,7 @@ from ..device import Device
 from ..dtypes import DTYPES
 from ..instance import Trait
 from ..kernel import trait
-from ..launch import WORKSPACE, Argument, Pointer, Step, TensorMap, ceil_div, round_up
+from ..launch import WORKSPACE, Argument, Pointer, Step, TensorMap, ceil_div, reciprocal, round_up
 from ..targets import KIB, Target
 from .tiled import Contraction
 from .wgmma import wgmma_source, wgmma_widths
@@ -159,7 +159,7 @@ class Hopper(Contraction):
         band = min(self.band, groups_m)
         divisors = {"batch": groups_m * groups_n, "band": band * groups_n, "height": band}
         divisors["last_height"] = groups_m % band or band
-        reciprocals = {f"by_{name}": (1 << 62) // divisor + 1 for name, divisor in divisors.items()}
+        reciprocals = {f"by_{name}": reciprocal(divisor) for name, divisor in divisors.items()}
         sizes = {"groups_m": groups_m, "band": band, "per_batch": divisors["batch"], "per_band": divisors["band"]}
         return {**sizes, **reciprocals}
 

@@ -4,6 +4,10 @@
 
 namespace tile {
 
+// Division is slow enough to delay a short kernel's first load, so the host sends floor(2^62 / divisor) + 1.
+// Exact for values under 2^31.
+TP_DEVICE u32 divide(u32 value, u64 reciprocal) { return (value * (reciprocal >> 32) + (value * u64(u32(reciprocal)) >> 32)) >> 30; }
+
 struct Place {
   u32 batch, down, across;
 };

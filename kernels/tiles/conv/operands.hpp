@@ -2,6 +2,7 @@
 // padded so that no chunk or box spans two taps.
 #pragma once
 #include "conv/window.hpp"
+#include "epilogue.hpp"
 #include "views.hpp"
 
 namespace tile {
@@ -73,8 +74,15 @@ template <int Dims> struct PhaseRows {
   bool dense;
 
   TP_DEVICE int pixel(int row) const { return dense ? first + row : window.in_output(first + row); }
-  TP_DEVICE bool has(int row) const { return row < count && pixel(row) >= 0; }
-  TP_DEVICE i64 offset(int row) const { return u64(u32(pixel(row))) * pitch; }
+  TP_DEVICE bool has(int row) const { return row < count; }
+  TP_DEVICE i64 offset(int row) const { return u64(u32(greater(pixel(row), 0))) * pitch; }
+};
+
+// All phases have one grid, which overhangs x where the stride does not divide its size.
+template <class Traits, class Arguments> struct PhaseOutput : Output<Traits, Arguments, PhaseRows<Traits::dims>> {
+  TP_DEVICE void write(int row, int column, const auto& values) const {
+    if (this->rows.pixel(row) >= 0) PhaseOutput::Output::write(row, column, values);
+  }
 };
 
 }  // namespace tile

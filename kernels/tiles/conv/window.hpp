@@ -1,23 +1,23 @@
 // The geometry of a convolution: a grid of pixels, each of which sees a source tensor through a window of taps.
 // The source is x, or y for backward-data. families/conv_geometry.py gives the arguments.
 #pragma once
-#include "core.hpp"
+#include "schedulers.hpp"
 
 namespace tile {
 
 enum class Direction { forward, backward_data, backward_weight };
 
-// Division by a multiply and a shift, for dividends under 2^31. The host packs both into `magic`.
 struct Divisor {
-  u32 value, multiplier, shift;
+  u32 value;
+  u64 reciprocal;
 
   Divisor() = default;
-  TP_DEVICE Divisor(i64 value, i64 magic) : value(value), multiplier(magic), shift(magic >> 32) {}
+  TP_DEVICE Divisor(i64 value, i64 reciprocal) : value(value), reciprocal(reciprocal) {}
 
   // Returns the remainder, and leaves the quotient in n.
   TP_DEVICE u32 take(u32& n) const {
     u32 whole = n;
-    n = (u32(u64(n) * multiplier >> 32) + n) >> shift;
+    n = divide(n, reciprocal);
     return whole - n * value;
   }
 };

@@ -5,10 +5,6 @@
 
 namespace tile {
 
-// Division is slow enough to delay a short kernel's first load, so the host sends floor(2^62 / divisor) + 1.
-// Exact for values under 2^31.
-TP_DEVICE u32 divide(u32 value, u64 reciprocal) { return (value * (reciprocal >> 32) + (value * u64(u32(reciprocal)) >> 32)) >> 30; }
-
 // banded_order without divisions; Hopper.order gives the arguments.
 TP_DEVICE Place planned_order(u32 index, const auto& order) {
   u32 batch = divide(index, order.by_batch);
