@@ -100,12 +100,15 @@ TP_DEVICE Expected expect(const auto& arguments, const Position& at, f64 sum, f6
 constexpr int REFERENCE_SIDE = 8;
 
 // Sums a(row, k) b(column, k) over k in [0, depth) for rows x columns results, and calls finish(row, column, sum)
-// on those of patch number `patch`. There are ceil(rows / 8) ceil(columns / 8) patches; neighbours share rows.
+// on those of patch number `patch`. There are ceil(rows / 8) ceil(columns / 8) patches.
 // Under a gate `columns` is the output's, and finish also gets the sum at column + columns.
 template <bool Gated = false>
 TP_DEVICE void reference_patch(i64 patch, i64 rows, i64 columns, i64 depth, auto a, auto b, auto finish) {
   constexpr int SIDE = REFERENCE_SIDE;
-  i64 across = ceil_div<i64>(columns, SIDE), row = patch / across * SIDE, column = patch % across * SIDE;
+  // Neighbours go down a band of four patches, so that a wave's loads touch 12 cache lines in place of 33.
+  i64 band = 4 * ceil_div<i64>(columns, SIDE), top = patch / band * 4;
+  i64 height = greater<i64>(lesser<i64>(ceil_div<i64>(rows, SIDE) - top, 4), 1);
+  i64 row = (top + patch % band % height) * SIDE, column = patch % band / height * SIDE;
   f64 kept[Gated ? 2 : 1][SIDE][SIDE];
   _Pragma("unroll 1") for (int half = 0; half < (Gated ? 2 : 1); ++half) {
     f64 sums[SIDE][SIDE] = {};

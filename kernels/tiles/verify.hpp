@@ -129,7 +129,7 @@ template <class Traits> TP_DEVICE void compare(const auto& arguments, char*) {
       if (tolerance >= 0) {
         tolerance += f32(arguments.slack);
         right = error <= tolerance;  // false of NaN
-        if (size <= LARGEST) peak = greater(peak, size);
+        if (size > peak && size <= LARGEST) peak = size;
         if (error > 0 && error > worst * tolerance) worst = lesser(error / tolerance, LARGEST);
       }
       if (!right && !mine.wrong++) mine.example = item, mine.got = got, mine.value = value, mine.tolerance = tolerance;

@@ -36,6 +36,8 @@ class TorchCandidate(Candidate):
         try:
             work, outputs = self._bind(runtime, problem, addresses)
             results = work()
+        except Unsupported:
+            raise
         except torch.OutOfMemoryError as error:
             raise OutOfMemory(str(error)) from None
         except Exception as error:  # torch and Triton refuse sizes with errors of many types

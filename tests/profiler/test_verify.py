@@ -135,6 +135,19 @@ def test_the_rule_for_one_element(device, got, value, tolerance, right):
         assert memory.read_reports(report, 1)[0].wrong == (not right)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_largest_expected_value_is_found_among_zeros_and_infinities(device):
+    values = np.zeros((4096, 2), np.float32)
+    values[[5, 2000, 2001], 0] = 2, -3, np.inf
+    with Memory(runtime(device)) as memory:
+        data, expected, report = (memory.allocate(values.nbytes) for _ in range(3))
+        memory.runtime.write(expected, values.tobytes())
+        memory.paint(report, REPORT.size, 0)
+        step = memory.support.compare(Tensor.packed("c", "fp32", (4096,), "output"), POISON)
+        memory.bind(step, data=data, expected=expected, report=report)()
+        assert memory.read_reports(report, 1)[0].peak == 3
+
+
 def test_a_reference_that_writes_nothing_passes_nothing():
     (reference,) = planted(PADDED, "none")
 
