@@ -41,6 +41,7 @@ class HopperGemm(GemmContraction, Hopper):
 
     split_k: int = trait("k{}", default=1)
     stream: bool = trait("stream", compiled=False, default=False)  # B is read once, so L2 drops it first
+    deep: bool = trait("deep", default=False)  # one TMA box holds all panels of a step; needs K in whole panels
     realign: bool = trait("realign", default=False)  # first copies an unaligned A or B into the workspace
 
     @property
@@ -48,15 +49,18 @@ class HopperGemm(GemmContraction, Hopper):
         return self.spec.layout[0] == "r", self.spec.layout[1] == "c"
 
     def _deep(self, operand: int) -> bool:
-        """Whether one TMA box holds all panels of a step, which takes a K of whole panels."""
         whole = self.box_lines(operand) == (self.block_m, self.block_n)[operand]
-        return self.k_major[operand] and whole and self.block_k > self.panel(operand) and not self.realign
+        return self.deep and self.k_major[operand] and whole and self.block_k > self.panel(operand)
+
+    @property
+    def _trims(self) -> bool:
+        return self.k_major[0] and self.cluster_n == 1 and not self._deep(0)
 
     def members(self) -> Mapping[str, Trait]:
-        return {**super().members(), "a_deep": self._deep(0), "b_deep": self._deep(1)}
+        return {**super().members(), "a_deep": self._deep(0), "b_deep": self._deep(1), "a_trims": self._trims}
 
     def legal(self) -> bool:
-        return super().legal() and not (self.realign and self.scheduler == "streamk")
+        return super().legal() and not (self.realign and (self.scheduler == "streamk" or self.deep))
 
     def _stored(self, problem: Gemm) -> Iterator[_Stored]:
         size, strides = DTYPES[self.dtype].bytes, problem.strides
@@ -102,7 +106,9 @@ class HopperGemm(GemmContraction, Hopper):
     def arguments(self, problem: Gemm) -> Mapping[str, Argument]:
         # What the first load needs comes first, in one line of the constant cache.
         batched = {f"{operand.name}_batched": int(operand.batches > 1) for operand in self._stored(problem)}
-        arguments: dict[str, Argument] = {"k": problem.k, "n": problem.n, "stream": int(self.stream), **batched}
+        arguments: dict[str, Argument] = {"m": problem.m, "n": problem.n, "k": problem.k, **batched}
+        skipped = -problem.m % self.block_m
+        arguments |= {"stream": int(self.stream), "a_skipped_bytes": skipped * self.block_k * DTYPES[self.dtype].bytes}
         arguments |= {"tiles": self.tiles(problem), **self.order(*self._groups(problem)), **super().arguments(problem)}
         offset_bytes = 0
         for index, operand in enumerate(self._stored(problem)):
@@ -113,6 +119,8 @@ class HopperGemm(GemmContraction, Hopper):
             shape = (operand.length, operand.lines, operand.batches)
             flat = self.operand_map(index, pointer, shape, ld, stride)
             arguments[f"{operand.name}_map"] = _deepen(flat, self.block_k) if self._deep(index) else flat
+            if index == 0 and self._trims:
+                arguments["a_last_map"] = replace(flat, box=(flat.box[0], self.block_m - skipped, 1))
         if self.store == "async":
             ld, stride = problem.strides["ldc"], problem.strides["stride_c"]
             shape = (problem.columns, problem.m, problem.batch)
@@ -124,7 +132,7 @@ class HopperGemm(GemmContraction, Hopper):
         if self.scheduler == "single":
             down, across = self._groups(problem)
             steps[0] = replace(steps[0], grid=(down * self.cluster, across, problem.batch))
-        return [self._realign_step(problem), *steps] if self.realign else steps
+        return [self._realign_step(problem), replace(steps[0], overlap=True)] if self.realign else steps
 
     def _realign_step(self, problem: Gemm) -> Step:
         width = 16 // DTYPES[self.dtype].bytes
@@ -138,11 +146,15 @@ class HopperGemm(GemmContraction, Hopper):
                 f"{operand.name}_chunks": operand.copy_elements // width,
             }
         grid = (max(1, ceil_div(self.workspace(problem) // 16, 256)), 1, 1)
-        return Step("gemm_realign", grid, 256, arguments, overlap=True)
+        return Step("gemm_realign", grid, 256, arguments, overlap=self.overlap)
 
 
 def _deepen(flat: TensorMap, block_k: int) -> TensorMap:
-    (length, lines, batches), (line_bytes, batch_bytes), (width, box_lines, _) = flat.shape, flat.strides_bytes, flat.box
+    (length, lines, batches), (line_bytes, batch_bytes), (width, box_lines, _) = (
+        flat.shape,
+        flat.strides_bytes,
+        flat.box,
+    )
     shape, box = (width, lines, length // width, batches), (width, box_lines, block_k // width, 1)
     return replace(flat, shape=shape, strides_bytes=(line_bytes, flat.swizzle_bytes, batch_bytes), box=box)
 

@@ -35,7 +35,10 @@ class Hopper(Contraction):
     cluster_m: int = trait("cm{}", default=1)  # blocks down M that share each load of B
     cluster_n: int = trait("cn{}", default=1)  # blocks along N that share each load of A
     band: int = trait("band{}", compiled=False, default=8)
-    serial: bool = trait("serial", compiled=False, default=False)  # starts only after the previous kernel has ended
+    eager: bool = trait(
+        "eager", default=False
+    )  # frees a stage before multiplying the next, so more loads are in flight
+    overlap: bool = trait("overlap", compiled=False, default=False)  # sets up while the previous kernel ends
 
     @classmethod
     def configure(
@@ -186,12 +189,14 @@ class Hopper(Contraction):
             all(self.panel(i) * size >= 32 and self.box_lines(i) % 8 == 0 and self.box_lines(i) <= 256 for i in (0, 1)),
             all(rows * self.block_k * size % 1024 == 0 for rows in self._sides),
             not self.fused.gated or self.columns % (self.box_lines(1) if self.k_major[1] else self.panel(1)) == 0,
-            self.store != "block" or self.scheduler == "single",
+            self.split_k == 1 or self.scheduler == "single",
+            not self.swap or self.scheduler != "streamk",
+            whole_left or self.scheduler != "streamk",
             # A thread must hold both operands of a gate.
             not (self.swap and self.fused.gated) or left % (128 * self._team) == 0,
             self.store == "block" or (not self.swap and self.split_k == 1),
             self.store == "block" or self.strip >= (16 if self.store == "async" else 8),
-            self.split_k == 1 or self.cluster == self.split_k,
+            self.cluster <= 8 and 1 in (self.cluster_m, self.cluster_n),
             self.scheduler != "pingpong" or self.consumers == 2,
             not self.promote or self.block_k % 128 == 0,
             not self.by_block or (self.promote and self.block_k == 128 and not self.fused.gated),
@@ -253,7 +258,7 @@ class Hopper(Contraction):
         if self.scheduler == "streamk":
             arguments["workspace"] = Pointer(WORKSPACE)
         grid = (workers * self.cluster, 1, 1)
-        steps = [Step(self.entry, grid, self.threads, arguments, self.shared_bytes, self.cluster, not self.serial)]
+        steps = [Step(self.entry, grid, self.threads, arguments, self.shared_bytes, self.cluster, self.overlap)]
         if self.scheduler == "streamk":
             grid = (max(1, tiles % workers) * self.cluster, self.block_m // self.reduce_rows(128), 1)
             steps.append(Step(f"{self.entry}_reduce", grid, 128, arguments, overlap=True))

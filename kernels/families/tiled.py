@@ -176,11 +176,11 @@ class Tiled(Contraction):
             arguments |= {"workspace": Pointer(WORKSPACE), "split_k": self.split_k}
         if "chiplets" in self.target.features:
             arguments["chiplets"] = self.chiplets
-        tiles, overlap = self.tiles(problem), "wgmma" in self.target.features
-        steps = [
-            Step(self.entry, (tiles, self.split_k, 1), self.threads, arguments, self.shared_bytes, overlap=overlap)
-        ]
+        tiles = self.tiles(problem)
+        steps = [Step(self.entry, (tiles, self.split_k, 1), self.threads, arguments, self.shared_bytes)]
         if self.split_k > 1:
             grid = (tiles, self.block_m // self.reduce_rows(self.threads), 1)
-            steps.append(Step(f"{self.entry}_reduce", grid, self.threads, arguments, overlap=overlap))
+            steps.append(
+                Step(f"{self.entry}_reduce", grid, self.threads, arguments, overlap="wgmma" in self.target.features)
+            )
         return steps

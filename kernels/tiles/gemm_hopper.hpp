@@ -10,8 +10,17 @@ template <class Traits, class Arguments> struct TmaGemmTile : GemmTile<Traits, A
   using Base = GemmTile<Traits, Arguments>;
   using Base::g, Base::batch, Base::row, Base::column;
 
+  // TMA is slow to fill rows with zeros, so the last tile down M has a map with a shorter box. The rows that it
+  // skips keep what they held, and give results that nobody stores.
+  TP_DEVICE bool trimmed() const { return Traits::a_trims && row + Traits::block_m > g.m; }
+  TP_DEVICE u32 skipped_bytes() const { return trimmed() ? g.a_skipped_bytes : 0; }
+
   // A stride of zero shares one matrix among the batches, and its map has that one only.
-  TP_DEVICE auto a() const { return TmaView<Traits::cluster_n, false, Traits::a_deep>{g.a_map, int(batch * g.a_batched), int(row)}; }
+  TP_DEVICE auto a() const {
+    const tensor_map* map = &g.a_map;
+    if constexpr (Traits::a_trims) map = trimmed() ? &g.a_last_map : map;
+    return TmaView<Traits::cluster_n, false, Traits::a_deep>{*map, int(batch * g.a_batched), int(row)};
+  }
   TP_DEVICE auto b() const {
     u64 policy = g.stream ? EVICT_FIRST : EVICT_NORMAL;
     return TmaView<Traits::cluster_m, Base::GATED, Traits::b_deep>{g.b_map, int(batch * g.b_batched), int(column), int(this->columns()), policy};
@@ -39,7 +48,7 @@ template <class Traits, class Arguments> struct GemmPlan {
     return {{g, place.batch, down * Traits::block_m, across * (Traits::block_n / (Traits::Fused::GATED ? 2 : 1))}};
   }
 
-  TP_DEVICE void warm_up() const { prefetch_map(g.b_map), prefetch_map(g.a_map); }
+  TP_DEVICE void warm_up() const { prefetch_map(g.b_map), prefetch_map(work(worker_id<Traits>()).a().map); }
 };
 
 template <class Traits, class Arguments> TP_DEVICE void gemm_hopper(const Arguments& arguments, char* shared) {

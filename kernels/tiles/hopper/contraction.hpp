@@ -2,7 +2,7 @@
 // families/hopper.py gives its Traits. An operation supplies a Plan:
 //   tiles()       how many tiles there are; under multicast, how many groups of them, one a cluster
 //   work(tile)    this block's Work: depth() and output() as in the tiled contraction, and
-//                 load(tile_a, tile_b, k, barrier), which starts the copies of one whole stage
+//                 load(tile_a, tile_b, k, barrier), which starts the copies of one stage, less any skipped_bytes()
 //   warm_up()     optional prefetches, which run before the previous kernel is known to have ended
 #pragma once
 #include "hopper/jobs.hpp"
@@ -42,13 +42,16 @@ template <class Traits> struct TmaPipeline {
   TP_DEVICE explicit TmaPipeline(char* shared) : shared(shared), ring(shared + Traits::barriers_offset) {}
 
   TP_DEVICE void produce(const auto& work, Slice slice) {
+    u32 bytes = Stage::BYTES;
+    if constexpr (requires { work.skipped_bytes(); }) bytes -= work.skipped_bytes();
     _Pragma("unroll 1") for (u32 step = slice.first; step < slice.first + slice.count; ++step, ring.advance()) {
       Stage stage(shared, ring.index);
-      work.load(stage.a, stage.b, step * Traits::block_k, ring.acquire(Stage::BYTES));
+      work.load(stage.a, stage.b, step * Traits::block_k, ring.acquire(bytes));
     }
   }
 
-  // One step's multiplies stay in flight while the next are issued. `issued` is called once the last have been.
+  // One step's multiplies stay in flight while the next are issued, unless `eager` frees their stage first.
+  // `issued` is called once the last have been.
   template <class Product> TP_DEVICE void consume(Product& product, const auto&, Slice slice, auto issued) requires(!Traits::promote) {
     if (slice.count == 0) return issued(), product.clear();
     u32 previous = 0;
@@ -57,12 +60,12 @@ template <class Traits> struct TmaPipeline {
       ring.await_full();
       product.pin(), Atom::begin();
       TP_UNROLL for (int k = 0; k < Traits::block_k; k += Atom::K) product.issue(stage.left(), stage.right(), k, step > 0 || k > 0);
-      Atom::commit(), Atom::template await<1>();
-      if (step > 0) ring.template release<SHARERS>(previous);
+      if (Traits::eager && step + 1 == slice.count) issued();
+      Atom::commit(), Atom::template await<Traits::eager ? 0 : 1>();
+      if (Traits::eager || step > 0) ring.template release<SHARERS>(Traits::eager ? ring.index : previous);
     }
-    issued();
-    Atom::template await<0>(), product.pin();
-    ring.template release<SHARERS>(previous);
+    if constexpr (!Traits::eager) issued(), Atom::template await<0>(), ring.template release<SHARERS>(previous);
+    product.pin();
   }
 
   // Tensor cores sum fp8 products in about 14 bits, so each run of 128 is moved to true fp32, times its block scale.

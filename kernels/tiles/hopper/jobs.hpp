@@ -25,13 +25,16 @@ struct Job {
 template <class Traits> TP_DEVICE u32 steps_of(i64 depth) { return ceil_div<u32>(depth, Traits::block_k); }
 template <class Traits> TP_DEVICE u32 worker_id() { return block_id() / Traits::cluster; }
 
+// In a cluster the blocks that share loads are adjacent, and such groups take the parts of K.
+template <class Traits> TP_DEVICE u32 part_id() { return block_id() / (Traits::cluster / Traits::split_k) % Traits::split_k; }
+
 // One tile a worker. The blocks of a cluster may share out K.
 struct SingleTile {
   static constexpr bool PARTIAL = false;
   template <class Traits> static TP_DEVICE void each(const auto& plan, const auto&, auto visit) {
     u32 tile = worker_id<Traits>();
     if (tile >= plan.tiles()) return;
-    visit(Job{tile, even_slice(steps_of<Traits>(plan.work(tile).depth()), block_id() % Traits::split_k, Traits::split_k)});
+    visit(Job{tile, even_slice(steps_of<Traits>(plan.work(tile).depth()), part_id<Traits>(), Traits::split_k)});
   }
 };
 

@@ -1,6 +1,7 @@
 // Three ways from wgmma's registers to the output. `store` is called by all threads that share the product.
 #pragma once
 #include "atoms/wgmma.hpp"
+#include "hopper/jobs.hpp"
 #include "hopper/tma.hpp"
 #include "store.hpp"
 
@@ -42,11 +43,11 @@ template <class Traits, u32 Threads, class Output> TP_DEVICE void prefetch_opera
   }
 }
 
-// For a block with one tile, where latency is all: stores go straight from the registers, of any output, transposed
+// For small tiles, where latency is all: stores go straight from the registers, of any output, transposed
 // if the operands were swapped. Where a cluster shares out K, a warp sends each 16 x 8 piece of its sums to the same
 // warp of the block that owns the piece, which adds them in a fixed order. No barrier spans the blocks.
 template <class Traits> struct BlockStore {
-  static constexpr u32 PARTS = Traits::split_k;
+  static constexpr u32 PARTS = Traits::split_k, SHARERS = Traits::cluster / PARTS;
   u32 warp;
   char* shared;
   TP_DEVICE explicit BlockStore(char* shared) : warp(uniform(thread_id() / 32)), shared(shared) {}
@@ -75,19 +76,19 @@ template <class Traits> struct BlockStore {
       return Piece{upper[0], upper[1], lower[0], lower[1]};
     };
 
-    // Every block's barriers are set up: the arrival was at the kernel's start.
-    if constexpr (PARTS > 1) cluster_wait();
+    // All blocks' barriers must be set up. The arrival was at the kernel's start; multicast has waited there too.
+    if constexpr (PARTS > 1 && SHARERS == 1) cluster_wait();
     int first_row = product.first_row + warp % 4 * 16;
     if (first_row >= ROWS || !output.has(SWAP ? 0 : first_row, SWAP ? first_row : 0)) return;
 
     // Piece j * PARTS + p belongs to block (p + warp) % PARTS, so that small tiles spread over the blocks too.
-    u32 rank = block_id() % PARTS, mine = (rank + PARTS - warp % PARTS) % PARTS;
+    u32 mine = (part_id<Traits>() + PARTS - warp % PARTS) % PARTS;
     Piece own[OWN][HALVES] = {};
     char* letters = shared + Traits::buffers_offset + warp * Traits::buffer_bytes + thread_id() % 32 * 16;
     auto letter = [&](u32 j, u32 half, u32 sender) { return letters + ((j * HALVES + half) * (PARTS - 1) + sender) * 512; };
     static_assert(OWN * HALVES * (PARTS - 1) * 512 <= Traits::buffer_bytes);
     TP_UNROLL for (u32 p = 0; p < lesser(PARTS, PIECES); ++p) {
-      u32 owner = (p + warp) % PARTS, sender = (mine + PARTS - 1 - p) % PARTS;
+      u32 owner = (p + warp) % PARTS * SHARERS + block_id() % SHARERS, sender = (mine + PARTS - 1 - p) % PARTS;
       TP_UNROLL for (u32 piece = p; piece < PIECES; piece += PARTS)
         TP_UNROLL for (u32 half = 0; half < HALVES; ++half) {
           if (p == mine) own[piece / PARTS][half] = sums_of(piece, half);

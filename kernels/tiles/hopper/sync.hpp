@@ -43,6 +43,13 @@ TP_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cl
 TP_DEVICE void named_barrier(u32 id, u32 threads) { asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(threads) : "memory"); }
 TP_DEVICE void named_arrive(u32 id, u32 threads) { asm volatile("bar.arrive %0, %1;" :: "r"(id), "r"(threads) : "memory"); }
 
+// The rank of the first of Blocks adjacent blocks of the cluster, of which this is one.
+template <u32 Blocks> TP_DEVICE u32 first_rank_of() {
+  u32 rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank / Blocks * Blocks;
+}
+
 // Among the threads of a cluster that have not exited. It publishes no earlier writes, which would cost a fence.
 TP_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 TP_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
@@ -83,7 +90,7 @@ template <u32 Stages> struct Ring {
   // Each consumer warp tells each of the Producers blocks that write into its stage.
   template <u32 Producers = 1> TP_DEVICE void release(u32 stage) const {
     u32 lane = thread_id() % 32;
-    if (lane < Producers) Producers == 1 ? empty(stage).arrive() : empty(stage).arrive_at(lane);
+    if (lane < Producers) Producers == 1 ? empty(stage).arrive() : empty(stage).arrive_at(first_rank_of<Producers>() + lane);
   }
 
   TP_DEVICE void advance() {

@@ -10,7 +10,7 @@ TP_DEVICE void prefetch_map(const tensor_map& map) { asm volatile("prefetch.tens
 // L2 policies. Data that is read once should not push out what will be read again.
 constexpr u64 EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12f0000000000000;
 
-// The box at (x, y, z), innermost first, to the same place in each of the cluster's first Blocks blocks.
+// The box at (x, y, z), innermost first, to the same place in each of Blocks adjacent blocks of the cluster.
 template <int Blocks = 1>
 TP_DEVICE void load_box(void* to, const tensor_map& map, Mbarrier full, int x, int y, int z, u64 policy = EVICT_NORMAL) {
   if constexpr (Blocks == 1)
@@ -18,7 +18,7 @@ TP_DEVICE void load_box(void* to, const tensor_map& map, Mbarrier full, int x, i
                  :: "r"(shared_address(to)), "l"(&map), "r"(full.address), "r"(x), "r"(y), "r"(z), "l"(policy) : "memory");
   else
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint [%0], [%1, {%3, %4, %5}], [%2], %6, %7;"
-                 :: "r"(shared_address(to)), "l"(&map), "r"(full.address), "r"(x), "r"(y), "r"(z), "h"(u16((1 << Blocks) - 1)), "l"(policy) : "memory");
+                 :: "r"(shared_address(to)), "l"(&map), "r"(full.address), "r"(x), "r"(y), "r"(z), "h"(u16(((1 << Blocks) - 1) << first_rank_of<Blocks>())), "l"(policy) : "memory");
 }
 
 TP_DEVICE void load_box(void* to, const tensor_map& map, Mbarrier full, int x, int y, int z, int w, u64 policy = EVICT_NORMAL) {
