@@ -18,7 +18,7 @@ from ..kernels.problem import Problem
 from .misses import Miss, Misses, unserved_stake_us
 from .replica import Replica
 
-CACHE_BYTES = 64 << 20
+CACHE_BYTES = 80 << 20
 _OVERHEAD_BYTES = 1500  # of an entry, beside its body
 
 

@@ -10,11 +10,11 @@ from fastapi import FastAPI
 
 from . import errors, openapi
 from .metrics import Metrics
-from .routes import changes, jobs, operations, results, selection
+from .routes import changes, instances, jobs, operations, results, selection
 from .service import Service
 
 # Routes are tried in order, so the busiest come first.
-MODULES = (selection, jobs, results, changes, operations)
+MODULES = (selection, jobs, results, instances, changes, operations)
 
 
 def create_app(service: Service, *, open_reads: bool = False) -> FastAPI:

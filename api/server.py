@@ -16,7 +16,7 @@ from ..dispatcher.refusals import Unavailable
 from .app import create_app
 from .guard import is_loopback
 from .metrics import SHARED_FOLDER
-from .service import Service
+from .service import Service, relax_collector
 
 PATIENCE_S = 30  # for a database server that is starting too
 _OPEN_READS = "TILEPICK_SERVING_LOOPBACK"
@@ -64,6 +64,7 @@ def _app(service: Service, open_reads: bool) -> FastAPI:
     app = create_app(service, open_reads=open_reads)
     # The modules' objects never become garbage, and a full collection that walks them stalls every request.
     gc.freeze()
+    relax_collector()
     return app
 
 

@@ -3,12 +3,13 @@
 `client.backend.Backend` describes the calls.
 """
 
+import gc
 import json
 import logging
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -49,7 +50,7 @@ from ..dispatcher.storage import dump_snapshot
 from ..kernels.device import parse_device
 from ..kernels.instance import content_id
 from ..kernels.measurement import Measurement
-from ..kernels.problem import Problem
+from ..kernels.problem import Problem, operations
 from ..tuning_db import archive, decisions, feed, fleet, queue, results, tokens
 from ..tuning_db.database import Database
 from . import comparison, upkeep
@@ -63,6 +64,11 @@ ANNOUNCE_S = 5  # a worker that polls faster than this is not written down each 
 SETTLE_S = 60  # how long a write waits for this replica's own answers to show it
 
 log = logging.getLogger("tilepick.service")
+
+
+def relax_collector() -> None:
+    """For a process that runs a Service. Collecting every 700 objects takes a sixth of an import's time."""
+    gc.set_threshold(50_000)
 
 
 class Service:
@@ -101,7 +107,7 @@ class Service:
                 self._stored_results = False
                 feed.number_batches(self.database)
                 if self.settings.refit:
-                    upkeep.perform(self.database)
+                    upkeep.perform(self.database, quick=True)
         except Unavailable as error:
             log.warning("misses were not queued, or models not refitted: %s", error)
         finally:
@@ -122,14 +128,27 @@ class Service:
 
     def select(self, device: str, problems: Sequence[Problem], filters: Filters | None = None) -> list[dict[str, Any]]:
         self.replica.catch_up()
-        answers = self.answers.many(parse_device(device), [problem.key for problem in problems], filters or Filters())
+        known = parse_device(device)
+        tables = self.replica.live.tables_of(known)
+        self._fit({p.op for p in problems if not any(self.replica.live.records(t, p.key) for t in tables)}, tables)
+        answers = self.answers.many(known, [problem.key for problem in problems], filters or Filters())
         return [json.loads(answer.body) for answer in answers]
 
     def snapshot(
         self, device: str, name: str | None = None, etag: str | None = None, problem: Problem | None = None
     ) -> Served | None:
         self.replica.catch_up()
+        self._fit(operations(), self.replica.live.tables_of(parse_device(device)))
         return self.snapshot_in_memory(device, name, etag, problem.key if problem else None)
+
+    def _fit(self, ops: Collection[str], devices: Collection[str]) -> None:
+        """With no service to do it meanwhile, the first command that needs a large import's model fits it."""
+        if self.settings.refit and not self.replica.following:
+            for device, op in upkeep.due_large(self.replica.live):
+                if device in devices and op in ops:
+                    log.warning("fitting the predictor of %s on %s, once; this can take half a minute", op, device)
+                    upkeep.store_refit(self.database, self.replica.live, device, op)
+                    self.replica.refresh()
 
     def snapshot_in_memory(self, device: str, name: str | None, etag: str | None, key: str | None) -> Served | None:
         subset = self.replica.snapshot(name).subset(device, None if key is None else [key])

@@ -20,12 +20,18 @@ from ..tuning_db.database import Database
 DUTY = "upkeep"
 DUTY_S = 120
 CHECKPOINT_ROWS = 50_000  # fewer than this are read from the tables in a moment
+QUICK_ROWS = 50_000
 PAUSE_S = 2
 
 log = logging.getLogger("tilepick.service")
 
 
-def perform(database: Database) -> None:
+def due_large(snapshot: Snapshot) -> list[tuple[str, str]]:
+    """The refits that are due, and take too long for a command to make unless it needs the model."""
+    return [(device, op) for device, op in due(snapshot) if snapshot.tables[device].counts[op] > QUICK_ROWS]
+
+
+def perform(database: Database, *, quick: bool = False) -> None:
     """Do what is due, unless another process is at it."""
     holder = secrets.token_hex(8)
 
@@ -41,15 +47,22 @@ def perform(database: Database) -> None:
         snapshot = follower.refresh()
         if _checkpoint_due(database):
             follower.save_checkpoint()
+        later = due_large(snapshot) if quick else []
         for device, op in due(snapshot):
+            if (device, op) in later:
+                continue
             if not hold():
                 return
-            model = refit(snapshot, device, op)
-            with database.write() as connection:
-                feed.store_model(connection, device, op, model)
+            store_refit(database, snapshot, device, op)
     finally:
         with database.write() as connection:
             duties.give_up(connection, DUTY, holder)
+
+
+def store_refit(database: Database, snapshot: Snapshot, device: str, op: str) -> None:
+    model = refit(snapshot, device, op)
+    with database.write() as connection:
+        feed.store_model(connection, device, op, model)
 
 
 def _checkpoint_due(database: Database) -> bool:

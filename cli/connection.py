@@ -20,8 +20,9 @@ def connect(
         from ..client.http import Client
 
         return Client(url, token, timeout_s)
-    from ..api.service import Service
+    from ..api.service import Service, relax_collector
 
+    relax_collector()
     return Service.open(db, background=background)
 
 

@@ -7,6 +7,7 @@ from datetime import datetime
 from pydantic import BaseModel
 from rich.table import Column, Table
 
+from .answers import printable
 from .terminal import plain_console
 
 
@@ -38,5 +39,4 @@ def _cell(value: object) -> str:
             return f"{value:,}"
         case float():
             return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
-    # Names come from other machines, and must not steer the terminal.
-    return "".join(character if character.isprintable() else " " for character in str(value))
+    return printable(str(value))

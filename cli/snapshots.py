@@ -1,10 +1,12 @@
 """tilepick snapshots, and tilepick regressions"""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ..client.backend import Backend
+from ..client.subscription import write_whole
 from ..dispatcher.records import LIVE, Comparison, Winner
 from .connection import takes_service
 from .listing import print_table, show
@@ -42,6 +44,21 @@ def promote(service: Backend, name: str) -> None:
 def rollback(service: Backend) -> None:
     """Undo the last promotion."""
     print(f"Serving {service.roll_back().name}.")
+
+
+@app.command()
+@takes_service
+def save(
+    service: Backend,
+    out: Path,
+    device: Annotated[str, typer.Option(help="The device whose questions it is to answer.")],
+    name: Annotated[str | None, typer.Option(help="Default: the one that is served.")] = None,
+) -> None:
+    """Write a snapshot to a file, for Dispatcher.load."""
+    served = service.snapshot(device, name)
+    assert served is not None
+    write_whole(out, served.content)
+    print(f"Wrote {out}.")
 
 
 @app.command()

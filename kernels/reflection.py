@@ -4,20 +4,22 @@ import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeVar
 
 from .code import Code
 from .errors import FieldError
-from .instance import Trait
+from .instance import Instance, Trait
 from .kernel import Kernel
 from .problem import Problem
 from .resources import read_resources
+
+K = TypeVar("K", Kernel, Instance)
 
 _CONDITION = re.compile(r"\s*(\w+)\s*(<=|>=|!=|==?|<|>)\s*([\w.,+-]+)\s*")
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
-def filter_kernels(kernels: Sequence[Kernel], where: Iterable[str] = (), name: str | None = None) -> list[Kernel]:
+def filter_kernels(kernels: Sequence[K], where: Iterable[str] = (), name: str | None = None) -> list[K]:
     """Those that meet every condition, such as `block_m>=128` or `atom=mfma16,mfma32`.
 
     `name` is an id, a whole name, or failing those a part of a name.
@@ -55,7 +57,7 @@ def describe_kernel(kernel: Kernel, problem: Problem | None = None, code: Code |
     return description
 
 
-def _condition(text: str, kernels: Sequence[Kernel]) -> Callable[[Kernel], bool]:
+def _condition(text: str, kernels: Sequence[K]) -> Callable[[K], bool]:
     match = _CONDITION.fullmatch(text)
     if match is None:
         raise FieldError("where", f"{text[:80]!r} is not a condition such as block_m>=128 or atom=mfma16")
@@ -66,7 +68,8 @@ def _condition(text: str, kernels: Sequence[Kernel]) -> Callable[[Kernel], bool]
     if relation in _ORDERS:
         if isinstance(examples.get(trait), str) or not re.fullmatch(r"-?\d{1,18}", wanted):
             raise FieldError("where", f"{text[:80]!r}: {relation} compares a numeric trait with a whole number")
-        return lambda kernel: trait in kernel.traits and _ORDERS[relation](kernel.traits[trait], int(wanted))
+        order, bound = _ORDERS[relation], int(wanted)
+        return lambda kernel: isinstance(value := kernel.traits.get(trait), int | float) and order(value, bound)
     choices = wanted.lower().split(",")
     return lambda kernel: (_spelling(kernel.traits.get(trait)) in choices) == (relation != "!=")
 

@@ -4,13 +4,27 @@ import sqlite3
 import threading
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from platformdirs import user_data_path
-from sqlalchemy import URL, Connection, Double, Table, create_engine, event, exc, func, inspect, make_url, select, text
+from sqlalchemy import (
+    URL,
+    Connection,
+    Double,
+    Executable,
+    Table,
+    create_engine,
+    event,
+    exc,
+    func,
+    inspect,
+    make_url,
+    select,
+    text,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
@@ -206,6 +220,12 @@ def exclude_others(connection: Connection, task: str) -> None:
     """Wait until no other transaction is at this task. SQLite has one writer anyway."""
     if connection.dialect.name == "postgresql":
         connection.execute(select(func.pg_advisory_xact_lock(zlib.crc32(f"tilepick {task}".encode()))))
+
+
+def plain_rows(connection: Connection, query: Executable, parameters: Mapping[str, Any]) -> list[Any]:
+    """The driver's own tuples, which cost half of what SQLAlchemy's rows do. Only for numbers and text."""
+    with connection.execute(query, parameters) as result:
+        return list(result.cursor.fetchall())
 
 
 def copy_in(connection: Connection, table: Table, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:

@@ -5,7 +5,9 @@ Instead a batch is stored with no revision, and `number_batches` later gives one
 those that have committed. A follower reads what is above its revision or has none. Writers never wait for each other.
 """
 
+import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,11 +20,11 @@ from ..dispatcher.storage import dump_snapshot, load_snapshot
 from ..kernels.errors import TilepickError
 from ..kernels.instance import Instance
 from . import decisions, fleet
-from .database import MAX_PARAMETERS, Database, exclude_others, upsert
+from .database import MAX_PARAMETERS, Database, exclude_others, parts, plain_rows, upsert
 from .results import by_id, read_instance, read_origin
 from .schema import batches, checkpoints, instances, measurements, models, origins, problems
 
-READ_ROWS = 50_000  # in one statement, which bounds the Python objects alive at once
+READ_ROWS = 20_000  # in one statement, which bounds the Python objects alive at once
 MERGE_ROWS = 200_000
 
 _BATCHES = select(batches.c.id, batches.c.revision, batches.c.size)
@@ -38,6 +40,7 @@ _ROWS = select(
     func.coalesce(measurements.c.workspace_bytes, -1),
     func.coalesce(measurements.c.measured_at, 0),
 ).where(measurements.c.batch_id.in_(bindparam("batches")))
+_PROBLEMS = select(problems).where(problems.c.id.in_(bindparam("ids")))
 _MODELS = select(models.c.device, models.c.op, models.c.digest)
 
 
@@ -98,14 +101,18 @@ class Follower:
             connection.execute(insert(checkpoints).values(revision=self._revision, content=content))
 
     def _read(self, connection: Connection, part: Sequence[Row[Any]]) -> Results:
-        found = connection.execute(_ROWS, {"batches": [batch.id for batch in part]}).all()
-        rows = np.fromiter(map(tuple, found), ROW, len(found))
+        found = plain_rows(connection, _ROWS, {"batches": [batch.id for batch in part]})
+        rows = np.array(found, ROW)
         unknown = set(rows["instance"].tolist()) - self._instances.keys()
         self._instances |= {row.id: read_instance(row) for row in by_id(connection, instances, unknown)}
         unknown = set(rows["origin"].tolist()) - self._origins.keys()
         self._origins |= {row.id: read_origin(row) for row in by_id(connection, origins, unknown)}
-        named = by_id(connection, problems, set(rows["problem"].tolist()))
-        return Results(rows, {row_id: (device, key) for row_id, device, key in named}, self._instances, self._origins)
+        named = {
+            row_id: (sys.intern(device), key)
+            for ids in parts(np.unique(rows["problem"]).tolist())
+            for row_id, device, key in plain_rows(connection, _PROBLEMS, {"ids": ids})
+        }
+        return Results(rows, named, self._instances, self._origins)
 
 
 def rows_since_checkpoint(connection: Connection) -> int:
@@ -140,5 +147,7 @@ def _changed_models(connection: Connection, snapshot: Snapshot) -> dict[tuple[st
     for device, op, digest in connection.execute(_MODELS).all():
         if (model := snapshot.models.get((device, op))) is None or model.id != digest:
             content = connection.execute(select(models.c.content).filter_by(device=device, op=op)).scalar_one()
-            changed[device, op] = Model.from_bytes(content)
+            # One that another release wrote, and this one cannot read, counts as missing and is fitted again.
+            with suppress(TilepickError):
+                changed[device, op] = Model.from_bytes(content)
     return changed

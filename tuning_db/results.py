@@ -17,7 +17,7 @@ from ..dispatcher.results import Origin, noise_of
 from ..kernels.instance import Instance, content_id
 from ..kernels.measurement import Measurement
 from ..kernels.problem import parse_key
-from .database import Now, copy_in, exclude_others, parts, upsert
+from .database import Now, copy_in, exclude_others, parts, plain_rows, upsert
 from .schema import batches, instances, measurements, origins, problems, revocations
 
 BATCH_ROWS = 10_000
@@ -87,7 +87,7 @@ def _intern(
     query = select(table.c.key, table.c.id).filter_by(**scope).where(table.c.key.in_(bindparam("keys")))
 
     def find(keys: list[str]) -> dict[str, int]:
-        return {key: row_id for part in parts(keys) for key, row_id in connection.execute(query, {"keys": part}).all()}
+        return {key: row_id for part in parts(keys) for key, row_id in plain_rows(connection, query, {"keys": part})}
 
     ids = find(list(values))
     known = list(ids.values())
@@ -170,7 +170,7 @@ def add(connection: Connection, stream: Iterable[Measurement], source: str) -> S
     while taken := list(islice(remaining, BATCH_ROWS)):
         rows, known = ids.rows(connection, taken)
         if known:
-            stored = set(map(tuple, connection.execute(before, {"ids": list(known)}).all()))
+            stored = set(plain_rows(connection, before, {"ids": list(known)}))
             rows = [row for row in rows if tuple(row[_IDENTITY]) not in stored]
         if rows:
             batch = append(connection, rows, source)

@@ -1,0 +1,90 @@
+from contextlib import closing
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sqlalchemy import delete, update
+
+from rigs.service import DEVICE, SETTINGS, gemm, result
+from tilepick.api.service import Service
+from tilepick.dispatcher.storage import dump_snapshot
+from tilepick.tuning_db import feed, results, schema
+from tilepick.tuning_db.database import Database
+
+
+def append(connection, *measurements):
+    results.append(connection, results.RowIds().rows(connection, measurements)[0], "test")
+
+
+def test_a_transaction_that_commits_after_a_later_one_is_not_skipped(new_database):
+    with closing(Database(new_database("postgresql"))) as database:
+        follower = feed.Follower(database)
+        with database.write(long=True) as early:
+            append(early, result("a", 1.0, gemm(1), node="1"))
+            with database.write() as late:
+                append(late, result("b", 1.0, gemm(2), node="2"))
+            feed.number_batches(database)
+            assert follower.refresh().count == 1
+            follower.save_checkpoint()
+        feed.number_batches(database)
+        assert follower.refresh().count == 2
+        assert dump_snapshot(feed.Follower(database).refresh()) == dump_snapshot(follower.snapshot)
+
+
+def test_followers_converge_whenever_they_start_and_look(service):
+    database = service.database
+
+    @settings(max_examples=8, deadline=None, derandomize=True, database=None)
+    @given(
+        st.lists(st.sampled_from(["store", "store", "number", "look", "checkpoint", "join"]), min_size=6, max_size=12)
+    )
+    def check(steps):
+        followers = [feed.Follower(database)]
+        for index, step in enumerate(steps):
+            follower = followers[index % len(followers)]
+            if step == "store":
+                with database.write() as connection:
+                    append(connection, result("abc"[index % 3], index + 1.0, gemm(index % 4 + 1)))
+                stored.append(index)
+            elif step == "number":
+                feed.number_batches(database)
+            elif step == "join":
+                followers.append(feed.Follower(database))
+            else:
+                follower.refresh()
+                if step == "checkpoint":
+                    follower.save_checkpoint()
+        assert {follower.refresh().count for follower in followers} == {len(stored)}
+        assert len({dump_snapshot(follower.snapshot) for follower in followers}) == 1
+
+    stored = []
+    check()
+
+
+def test_only_what_is_new_is_read(service):
+    service.add([result("a", 1.0)])
+    feed.number_batches(service.database)
+    follower = feed.Follower(service.database)
+    follower.refresh()
+    follower.save_checkpoint()
+    with service.database.write() as connection:
+        connection.execute(delete(schema.measurements))
+    assert feed.Follower(service.database).refresh().count == 1
+    assert follower.refresh() is follower.refresh()
+
+
+def test_an_unreadable_checkpoint_is_passed_over(service):
+    service.add([result("a", 1.0)])
+    feed.number_batches(service.database)
+    follower = feed.Follower(service.database)
+    follower.refresh()
+    follower.save_checkpoint()
+    with service.database.write() as connection:
+        connection.execute(update(schema.checkpoints).values(content=b"from a later release"))
+    assert feed.Follower(service.database).refresh().count == 1
+
+
+def test_a_command_that_stores_results_leaves_a_model_for_the_next(url):
+    with closing(Service.open(url, settings=SETTINGS.model_copy(update={"refit": True}))) as service:
+        service.add(result(name, m * us, gemm(m)) for m in (16, 32) for name, us in (("a", 1.0), ("b", 2.0)))
+    with closing(Service.open(url, settings=SETTINGS)) as service:
+        assert service.select(DEVICE, [gemm(48)])[0]["source"] == "predicted"
