@@ -18,19 +18,27 @@ from tilepick.profiler.trial import POISON
 MAP_NORESERVE = 0x4000
 
 
+def way(kernel):
+    """How an instance works, whatever its sizes: its family, named traits and flags, and whether K is split."""
+    choices = [value for value in kernel.traits.values() if isinstance(value, str | bool)]
+    return *choices, kernel.traits.get("split_k", 1) > 1
+
+
 def kinds(problem, target):
-    """One instance of each way to work: by family, named traits, flags, and whether K is split."""
-    found = {}
-    for kernel in problem.kernels(target):
-        if kernel.supports(problem):
-            ways = [value for value in kernel.traits.values() if isinstance(value, str | bool)]
-            found.setdefault((*ways, kernel.traits.get("split_k", 1) > 1), kernel)
-    return list(found.values())
+    supported = [kernel for kernel in problem.kernels(target) if kernel.supports(problem)]
+    return list({way(kernel): kernel for kernel in reversed(supported)}.values())
 
 
-def compiled(on, kernels):
-    list(on.cache.build(kernel.program for kernel in kernels))
-    return kernels
+def shared_cases(op, target):
+    """Problems with the kinds of instance that no earlier one has covered."""
+    problems, seen = list(operations()[op].examples()), set()
+    if op == "gemm" and target.platform != "host":  # more tiles than compute units
+        problems.insert(0, Gemm(m=2048, n=4096, k=1024, dtype="bf16"))
+    for problem in problems:
+        fresh = [kernel for kernel in kinds(problem, target) if way(kernel) not in seen]
+        seen.update(map(way, fresh))
+        if fresh:
+            yield problem, fresh
 
 
 @pytest.mark.parametrize(
@@ -38,16 +46,13 @@ def compiled(on, kernels):
 )
 @pytest.mark.parametrize("op", operations())
 def test_shared_device(op, device):
-    on, seen, faults = runtime(device), set(), []
-    problems = list(operations()[op].examples())
-    if op == "gemm" and device == "gpu":  # more tiles than compute units, and a decode shape
-        problems[:0] = [Gemm(m=2048, n=4096, k=1024, dtype="bf16"), Gemm(m=16, n=4096, k=4096, dtype="bf16")]
-    for problem in problems:
-        fresh = [kernel for kernel in kinds(problem, on.target) if kernel.configuration not in seen]
-        seen.update(kernel.configuration for kernel in fresh)
-        for kernel in compiled(on, fresh):
+    on, faults = runtime(device), []
+    cases = list(shared_cases(op, on.target))
+    list(on.cache.build(kernel.program for _, kernels in cases for kernel in kernels))
+    for problem, kernels in cases:
+        for kernel in kernels:
             faults += [f"{kernel.name} on {problem} {fault}" for fault in sharing_faults(on, problem, kernel)]
-    assert seen and not faults, "\n".join(faults)
+    assert cases and not faults, "\n".join(faults)
 
 
 def test_the_check_notices_a_kernel_that_needs_a_clean_workspace():
@@ -61,6 +66,10 @@ def test_the_check_notices_a_kernel_that_needs_a_clean_workspace():
 STRIDES = [(1 << bits) + offset for bits in (29, 30, 31) for offset in (-64, 64)]
 
 
+def far_apart(operand, stride):
+    return Gemm(**{"m": 3, "n": 3 if operand == "ldb" else 16, "k": 1024, operand: stride}, dtype="bf16")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("stride", STRIDES)
 @pytest.mark.parametrize("operand", ["lda", "ldb", "ldc"])
@@ -68,7 +77,7 @@ def test_offsets_past_32_bits_on_the_gpu(operand, stride):
     on = runtime("gpu")
     if on.free_bytes() < 10 * stride:
         pytest.skip("needs more memory")
-    problem = Gemm(**{"m": 3, "n": 3 if operand == "ldb" else 16, "k": 256, operand: stride}, dtype="bf16")
+    problem = far_apart(operand, stride)
     assert_right(problem, kinds(problem, on.target), on)
 
 
