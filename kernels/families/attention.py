@@ -3,16 +3,18 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import ClassVar, NamedTuple
 
 from ..device import Device
 from ..dtypes import DTYPES
 from ..instance import Trait
 from ..kernel import Kernel, trait
-from ..launch import WORKSPACE, Argument, Pointer, Step, ceil_div
+from ..launch import WORKSPACE, Argument, Pointer, Step, ceil_div, reciprocal
 from ..ops.attention import Attention, Axes
 from ..targets import Target
 from .atoms import find_atoms
+from .order import planned_order
 from .reference import Reference
 from .tiled import MAX_WORKSPACE_BYTES, PIPELINES
 from .tiling import Atom
@@ -51,7 +53,8 @@ def _sizes(problem: Attention, operands: Sequence[str]) -> dict[str, Argument]:
     }
     sizes |= {"tokens": problem.sizes("q").token, "before": before, "after": after}
     if problem.kv_cache == "paged":
-        sizes |= {"page_size": problem.sizes("k").token, "pages": problem.pages}
+        page_size = problem.sizes("k").token
+        sizes |= {"page_size": page_size, "by_page": reciprocal(page_size), "pages": problem.pages}
     for name in operands:
         sizes |= {f"{name}_{axis}": stride for axis, stride in zip(Axes._fields, problem.strides(name), strict=True)}
     return sizes
@@ -103,8 +106,10 @@ class AttentionKernel(Kernel):
         """What attention_tile.hpp reads, with the address and strides of the given ones among q, k and v."""
         pack = self.pack(problem)
         names = [t.name for t in problem.tensors() if t.name in operands or t.name not in ("q", "k", "v")]
+        packs, query_tiles = problem.heads // pack, ceil_div(problem.seq_q, self.block_m // pack)
         # As many heads go together as keep their keys and values in a third of the cache.
         kv_heads = max(1, self.target.cache_bytes // 3 // (problem.seq_kv * self.key_bytes))
+        band = kv_heads * problem.group // pack * self.split_k
         return {
             **{name: Pointer(name) for name in names},
             **_sizes(problem, [*operands, "out"]),
@@ -112,8 +117,11 @@ class AttentionKernel(Kernel):
             "pack": pack,
             "pack_reciprocal": ceil_div(1 << 16, pack),
             "tile_tokens": self.block_m // pack,
-            "query_tiles": ceil_div(problem.seq_q, self.block_m // pack),
-            "band": min(kv_heads * problem.group // pack * self.split_k, 1 << 30),
+            "query_tiles": query_tiles,
+            **planned_order(problem.batch * packs * self.split_k, query_tiles, band),
+            "by_packs": reciprocal(packs),
+            "by_parts": reciprocal(self.split_k),
+            "by_group": reciprocal(problem.group),
             "key_alignment": 1,
             "rows": _rows(problem),
             "split_k": self.split_k,
@@ -125,10 +133,8 @@ class AttentionKernel(Kernel):
         return 0 if self.split_k == 1 else _rows(problem) * self.split_k * (problem.width("v") + 2) * 4
 
     def limit(self, problem: Attention) -> str | None:
-        if any(problem.strides(name)[axis] % 8 for name in "qkv" for axis in range(3)):
-            return "it needs the strides of Q, K and V to be multiples of 16 bytes"
-        if max(problem.sizes("q").token, problem.sizes("k").token, problem.seq_q, problem.seq_kv) >= 1 << 28:
-            return "it counts tokens in 32 bits, and takes fewer than 2^28"
+        if reason := _unreachable(problem):
+            return reason
         # HIP counts a grid's threads in 32 bits.
         if self.tiles(problem) * self.warps * 64 >= 1 << 32:
             return "the grid would be too large"
@@ -143,7 +149,18 @@ class AttentionKernel(Kernel):
             return [replace(main, arguments=arguments)]
         threads, columns = self._merge
         grid = (ceil_div(_rows(problem) * problem.width("v"), threads * columns), 1, 1)
-        return [main, Step("attention_merge", grid, threads, self.arguments(problem, ()), overlap=main.overlap)]
+        overlap = "wgmma" in self.target.features
+        return [main, Step("attention_merge", grid, threads, self.arguments(problem, ()), overlap=overlap)]
+
+
+@lru_cache(maxsize=64)
+def _unreachable(problem: Attention) -> str | None:
+    """What rules out every instance. A selection asks for each of them."""
+    if any(stride % 8 for name in "qkv" for stride in problem.strides(name)):
+        return "it needs the strides of Q, K and V to be multiples of 16 bytes"
+    if max(*problem.sizes("q"), problem.sizes("k").token, problem.seq_q, problem.seq_kv) >= 1 << 28:
+        return "it counts in 32 bits, and takes fewer than 2^28 tokens"
+    return None
 
 
 def _rows(problem: Attention) -> int:
@@ -265,9 +282,7 @@ class TiledAttention(AttentionKernel):
 
     def main_step(self, problem: Attention, device: Device) -> Step:
         grid, arguments = (self.tiles(problem), 1, 1), self.arguments(problem, ("q", "k", "v"))
-        return Step(
-            "attention", grid, self.threads, arguments, self.shared_bytes, overlap="wgmma" in self.target.features
-        )
+        return Step("attention", grid, self.threads, arguments, self.shared_bytes)
 
 
 @dataclass(frozen=True, kw_only=True)

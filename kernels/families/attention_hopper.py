@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import gcd
 from typing import Any, ClassVar
 
 from ..device import Device
 from ..instance import Trait
 from ..kernel import Kernel, trait
-from ..launch import Pointer, Step, TensorMap
+from ..launch import Argument, Pointer, Step, TensorMap
 from ..ops.attention import Attention
 from ..targets import Target
 from .attention import ELEMENT_BYTES, AttentionKernel
@@ -20,17 +21,30 @@ _SMALL_BYTES = 1024  # barriers and the tiles' descriptions
 
 # By head size of Q: block_m, block_k, stages of K and V, stages of Q.
 _PREFILL = {
-    64: ((192, 128, 3, 2), (128, 128, 3, 2), (128, 192, 3, 2)),
-    128: ((128, 128, 2, 2), (128, 176, 2, 1), (128, 64, 4, 2), (128, 96, 3, 2), (192, 64, 3, 2)),
+    64: ((192, 128, 3, 2), (128, 128, 3, 2), (128, 192, 3, 2), (192, 96, 4, 2), (192, 64, 4, 2)),
+    128: (
+        (128, 128, 2, 2),
+        (128, 176, 2, 1),
+        (128, 64, 4, 2),
+        (128, 96, 3, 2),
+        (192, 64, 3, 2),
+        (192, 80, 3, 1),
+        (128, 112, 3, 1),
+    ),
     192: ((128, 128, 2, 1), (128, 64, 2, 2)),
     256: ((128, 64, 2, 1),),
 }
 _DECODE = {
-    64: ((64, 128, 3, 1),),
-    128: ((64, 128, 3, 1), (64, 64, 6, 1), (64, 64, 2, 1)),
+    64: ((64, 128, 2, 2),),
+    128: ((64, 128, 3, 1), (64, 64, 6, 1), (64, 64, 2, 1), (64, 32, 5, 1)),
     192: ((64, 64, 4, 1),),
     256: ((64, 64, 2, 1),),
 }
+
+
+@lru_cache(maxsize=64)
+def _suits_tma(problem: Attention) -> bool:
+    return all(0 < stride < 1 << 39 for name in "qkv" for stride in problem.strides(name))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +56,7 @@ class HopperAttention(AttentionKernel):
     q_stages: int = trait("q{}")
     pingpong: bool = trait("pingpong")
     fenced: bool = trait("fenced", default=True)
+    once: bool = trait("once{}", compiled=False, default=True)
     slack: int = trait("slack{}", default=0)
     # One block a multiprocessor, dealt its tiles in advance. Otherwise the hardware deals, which suits uneven lengths.
     persistent: bool = trait("persistent", compiled=False)
@@ -49,7 +64,7 @@ class HopperAttention(AttentionKernel):
     @classmethod
     def space(cls, spec: Attention, target: Target) -> Iterator[Kernel]:
         def kernel(block_m: int, block_k: int, stages: int, q_stages: int, **traits: Any) -> Kernel:
-            shape = {"block_m": block_m, "block_k": block_k, "stages": stages, "q_stages": q_stages}
+            shape: dict[str, Any] = {"block_m": block_m, "block_k": block_k, "stages": stages, "q_stages": q_stages}
             return cls(target=target, spec=spec, warps=block_m // 16, **shape, **traits)
 
         for at, shape in enumerate(_PREFILL[spec.head_dim]):
@@ -57,17 +72,23 @@ class HopperAttention(AttentionKernel):
             if at == 0:
                 yield kernel(*shape, persistent=False, pingpong=True, slack=8)
                 yield kernel(*shape, persistent=True, pingpong=False, slack=8)
-                yield kernel(*shape, persistent=True, pingpong=True)
                 yield kernel(*shape, persistent=True, pingpong=True, slack=7, fenced=False)
         for shape in _DECODE[spec.head_dim]:
             for split_k in (1, 2, 4, 8, 16, 32):
-                for persistent in (False, True):
+                if split_k in (1, 16):
+                    yield kernel(*shape, split_k=split_k, persistent=False, pingpong=False, slack=8, once=False)
+                for persistent in (False, True) if split_k == 1 else (False,):
                     yield kernel(*shape, split_k=split_k, persistent=persistent, pingpong=False, slack=8)
 
     @property
+    def resident(self) -> int:
+        """Blocks on a multiprocessor."""
+        return 2 if self.warps == 4 and 2 * self.shared_bytes < self.target.shared_bytes else 1
+
+    @property
     def registers(self) -> int:
-        """What consumers raise their registers to, taking the producer's; 0 where they have enough as launched."""
-        return {4: 0, 8: 232, 12: 160}[self.warps]
+        """What consumers raise their registers to, taking the producers'; 0 where they have enough as launched."""
+        return {4: 216 if self.resident == 2 else 0, 8: 232, 12: 160}[self.warps]
 
     @property
     def shared_bytes(self) -> int:
@@ -94,7 +115,7 @@ class HopperAttention(AttentionKernel):
     def limit(self, problem: Attention) -> str | None:
         if self.box_keys(problem) < 8:
             return "it needs pages of a multiple of 8 keys"
-        if not all(0 < stride < 1 << 39 for name in "qkv" for stride in problem.strides(name)):
+        if not _suits_tma(problem):
             return "TMA takes strides above zero and under 1 TiB"
         return super().limit(problem)
 
@@ -109,19 +130,18 @@ class HopperAttention(AttentionKernel):
 
     def main_step(self, problem: Attention, device: Device) -> Step:
         tiles, pack, box_keys = self.tiles(problem), self.pack(problem), self.box_keys(problem)
-        resident = 2 if 2 * self.shared_bytes < self.target.shared_bytes and self.warps == 4 else 1
-        workers = min(tiles, device.units * resident) if self.persistent else tiles
+        workers = min(tiles, device.units * self.resident) if self.persistent else tiles
         key_box = {"token": box_keys, "head": 1, "batch": 1}
-        arguments = self.arguments(problem, ()) | {
+        arguments: dict[str, Argument] = {
+            **self.arguments(problem, ()),
             "q_map": self._map(problem, "q", {"head": pack, "token": self.block_m // pack, "batch": 1}),
             "k_map": self._map(problem, "k", key_box),
             "v_map": self._map(problem, "v", key_box),
             "box_keys": box_keys,
             "key_alignment": box_keys if problem.page_size else 1,
+            "read_once": int(self.once and tiles == problem.batch * problem.key_heads * self.split_k),
             "tiles": tiles,
             "workers": workers,
         }
-        # Only a whole warpgroup can give up its registers.
-        threads = 32 * self.warps + (128 if self.registers else 32)
-        grid = (workers, 1, 1)
-        return Step("attention_hopper", grid, threads, arguments, self.shared_bytes, overlap=True, resident=resident)
+        threads, grid = 32 * self.warps + 128, (workers, 1, 1)
+        return Step("attention_hopper", grid, threads, arguments, self.shared_bytes, resident=self.resident)

@@ -9,8 +9,9 @@ from ..device import Device
 from ..dtypes import DTYPES
 from ..instance import Trait
 from ..kernel import trait
-from ..launch import WORKSPACE, Argument, Pointer, Step, TensorMap, ceil_div, reciprocal, round_up
+from ..launch import WORKSPACE, Argument, Pointer, Step, TensorMap, ceil_div, round_up
 from ..targets import KIB, Target
+from .order import planned_order
 from .tiled import Contraction
 from .wgmma import wgmma_source, wgmma_widths
 
@@ -159,12 +160,7 @@ class Hopper(Contraction):
 
     def order(self, groups_m: int, groups_n: int) -> dict[str, Argument]:
         """The arguments of `planned_order`, for a grid of tiles or of their groups."""
-        band = min(self.band, groups_m)
-        divisors = {"batch": groups_m * groups_n, "band": band * groups_n, "height": band}
-        divisors["last_height"] = groups_m % band or band
-        reciprocals = {f"by_{name}": reciprocal(divisor) for name, divisor in divisors.items()}
-        sizes = {"groups_m": groups_m, "band": band, "per_batch": divisors["batch"], "per_band": divisors["band"]}
-        return {**sizes, **reciprocals}
+        return planned_order(groups_m, groups_n, self.band)
 
     def panel(self, operand: int) -> int:
         """Elements along a line of A (0) or B (1) that one TMA box holds."""

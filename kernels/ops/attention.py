@@ -267,7 +267,7 @@ class Attention(Problem):
         return [
             cls(**shape, head_dim=128, dtype="bf16"),
             cls(**shape, head_dim=64, dtype="fp16", batch=3, varlen=True, lse=True, window=48),
-            cls(**shape | {"seq_q": 1}, head_dim=256, dtype="bf16", batch=2, page_size=16),
+            cls(seq_q=1, seq_kv=128, heads=4, kv_heads=2, head_dim=256, dtype="bf16", batch=2, page_size=16),
         ]
 
     def probes(self) -> Sequence[Self]:

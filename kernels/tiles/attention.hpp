@@ -29,7 +29,7 @@ TP_DEVICE auto key_view(const auto& a, const AttentionTile<Traits>& tile, const 
   const T* origin = static_cast<const T*>(tensor) + tile.kv_head * head;
   if constexpr (Traits::paged) {
     const i32* table = static_cast<const i32*>(a.page_table) + tile.keys.batch * a.pages;
-    return PagedView<T>{origin, table, batch, token, u32(a.page_size), u32(tile.end_key)};
+    return PagedView<T>{origin, table, batch, token, u64(a.by_page), u32(a.page_size), u32(tile.end_key)};
   } else {
     return StridedView<T, false, true>(origin + tile.keys.batch * batch + tile.keys.start * token, token, 0, Width, tile.end_key);
   }
@@ -63,7 +63,7 @@ template <class Traits, class Arguments> TP_DEVICE void attention(const Argument
   using Queries = SharedTile<T, Traits::block_m, Traits::head_dim>;
   using Keys = SharedTile<T, Traits::block_k, Traits::head_dim>;
 
-  await_previous_kernel();
+  if constexpr (Traits::split) admit_next_kernel();
   auto tile = AttentionTile<Traits>::find(a, block_id());
   if (!tile.exists()) return;
   Queries queries{shared + Traits::ring_bytes};
@@ -84,7 +84,6 @@ template <class Traits, class Arguments> TP_DEVICE void attention(const Argument
     multiply_onward<T, Traits::chained>(sums, scores, values, queries.base + Queries::BYTES);
   };
   Traits::Pipeline::template run<KeyStages<Traits>>(AsStored<decltype(k)>{k}, v, tile.first_key, tile.steps, shared, consume);
-  admit_next_kernel();
   store_attention(a, tile, sums, softmax);
 }
 

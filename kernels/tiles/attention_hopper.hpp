@@ -1,4 +1,4 @@
-// Attention on Hopper, as in FlashAttention-3. A producer warp picks tiles and loads them by TMA. A consumer warpgroup
+// Attention on Hopper, as in FlashAttention-3. Three warps load Q, K and V by TMA, each at its own pace. A consumer warpgroup
 // takes the softmax of one step while the tensor cores multiply the step before, even when that is of another tile.
 #pragma once
 #include "atoms/wgmma.hpp"
@@ -44,47 +44,57 @@ template <class Traits, class Arguments> struct HopperAttention {
   }
 
   // Tiles come longest first. Dealing them back and forth evens out the blocks with no counter to clear.
-  TP_DEVICE void produce() {
-    u32 count = 0;
+  TP_DEVICE void each_tile(auto visit) const {
     for (u32 round = 0;; ++round) {
       u32 index = round * u32(a.workers) + (round % 2 ? u32(a.workers) - 1 - block_id() : block_id());
-      if (index >= a.tiles) break;
+      if (index >= u32(a.tiles)) return;
       Tile tile = Tile::find(a, index);
-      if (!tile.exists()) continue;
       tile.steps = greater(tile.steps, 1);  // a tile with no keys takes one step that is all masked
-      load(tile, notes[count++ % NOTES]);
+      if (tile.exists()) visit(tile);
     }
-    if (elect_one()) notes[count % NOTES].steps = 0, q.acquire(0);
   }
 
-  TP_DEVICE void load(const Tile& tile, Tile& note) {
-    // Under paging each lane loads one box of keys, which lies inside a page. Boxes outside the tensor read as zero.
-    int line = Traits::paged ? thread_id() % 32 * int(a.box_keys) : 0;
-    bool leader = elect_one(), loads = Traits::paged ? line < Traits::block_k : leader;
-    for (int step = 0; step < tile.steps; ++step) {
-      int key = tile.first_key + step * Traits::block_k + line, token = tile.keys.start + key, batch = tile.keys.batch;
-      if (!loads || key >= tile.end_key) batch = -1;
-      else if constexpr (Traits::paged)
-        batch = static_cast<const i32*>(a.page_table)[batch * a.pages + key / u32(a.page_size)], token = key % u32(a.page_size);
+  // The queries bring their tile's description with them. One with no steps ends the work.
+  TP_DEVICE void produce_queries() {
+    u32 count = 0;
+    each_tile([&](const Tile& tile) {
+      notes[count++ % NOTES] = tile;
+      Mbarrier full = q.acquire(a.pack * a.tile_tokens * Traits::head_dim * sizeof(T));
+      TP_UNROLL for (int d = 0; d < Traits::head_dim; d += PANEL)
+        load_box(q.tile().at(0, d), a.q_map, full, d, tile.head, tile.queries.start + tile.token, tile.queries.batch);
+      q.advance();
+    });
+    notes[count % NOTES].steps = 0, q.acquire(0);
+  }
 
-      auto fill = [&]<class Keys, int Stages>(Feed<Keys, Stages>& feed, const tensor_map& map) {
-        if (leader) feed.acquire(Keys::BYTES);
-        __syncwarp();
-        if (loads)
-          TP_UNROLL for (int panel = 0; panel < Keys::LINE_BYTES / 128; ++panel)
-            load_box(feed.tile().base + (panel * Keys::LINES + line) * 128, map, feed.full(feed.index), panel * PANEL, token, tile.kv_head, batch);
-        feed.advance();
+  // K or V. Under paging each lane looks up one box of a step's keys, and does so a step ahead.
+  template <class Keys, int Stages> TP_DEVICE void produce_keys(Feed<Keys, Stages>& feed, const tensor_map& map) const {
+    int box = Traits::paged ? int(a.box_keys) : Traits::block_k, own = Traits::paged ? thread_id() % 32 * box : 0;
+    u64 policy = a.read_once ? EVICT_FIRST : EVICT_NORMAL;
+    each_tile([&](const Tile& tile) {
+      struct Source { int batch, token; };
+      auto locate = [&](int key) -> Source {
+        if (own >= Traits::block_k || key >= tile.end_key) return {-1, 0};  // outside the tensor, so it reads as zero
+        if constexpr (Traits::paged) {
+          u32 page = divide(key, a.by_page);
+          return {static_cast<const i32*>(a.page_table)[tile.keys.batch * a.pages + page], int(key - page * u32(a.page_size))};
+        }
+        return {tile.keys.batch, tile.keys.start + key};
       };
-      fill(k, a.k_map);
-      if (step == 0 && leader) {
-        note = tile;
-        Mbarrier full = q.acquire(a.pack * a.tile_tokens * Traits::head_dim * sizeof(T));
-        TP_UNROLL for (int panel = 0; panel < Traits::head_dim / PANEL; ++panel)
-          load_box(q.tile().at(0, panel * PANEL), a.q_map, full, panel * PANEL, tile.head, tile.queries.start + tile.token, tile.queries.batch);
+      Source next = locate(tile.first_key + own);
+      for (int step = 1; step <= tile.steps; ++step, feed.advance()) {
+        Source mine = next;
+        next = locate(tile.first_key + step * Traits::block_k + own);
+        if (elect_one()) feed.acquire(Keys::BYTES);
+        for (int line = 0, lane = 0; line < Traits::block_k; line += box, ++lane) {
+          int batch = __shfl_sync(~0u, mine.batch, lane), token = __shfl_sync(~0u, mine.token, lane);
+          if (elect_one())
+            TP_UNROLL for (int panel = 0; panel < Keys::LINE_BYTES / 128; ++panel)
+              load_box(feed.tile().base + (panel * Keys::LINES + line) * 128, map, feed.full(feed.index), panel * PANEL, token,
+                       tile.kv_head, batch, policy);
+        }
       }
-      fill(v, a.v_map);
-    }
-    q.advance();
+    });
   }
 
   // The step whose scores are being worked on.
@@ -136,12 +146,11 @@ template <class Traits, class Arguments> struct HopperAttention {
       if constexpr (Traits::varlen || Traits::cached) clear_values(at.lines, group);
     };
     // The warpgroups take turns at the tensor cores, so that one's softmax meets another's multiplies.
-    auto step = [&](auto between) {
+    auto step = [&] {
       k.await_full();
       if constexpr (Traits::pingpong) named_barrier(1 + group, 256);
       start_scores(), start_sums();
       if constexpr (Traits::pingpong) named_arrive(group + 1 == GROUPS ? 1 : 2 + group, 256);
-      between();
       Atom::template await<1>(), weigh_scores();
       // This wait is over already. Its branch stops the assembler from waiting for the sums ahead of the softmax.
       if constexpr (Traits::fenced) v.await_full();
@@ -154,19 +163,18 @@ template <class Traits, class Arguments> struct HopperAttention {
     while (true) {
       while (at.steps_left > 0) {
         at.key += Traits::block_k, at.lines -= Traits::block_k;
-        step([] {});
+        step();
         if (Traits::slack == 0 || __any_sync(~0u, softmax.decayed())) softmax.rescale(sums);
         keep_weights();
       }
       const Tile& finished = *at.tile;
       if (!open_tile(at)) {
-        admit_next_kernel();
         start_sums(), await_sums();
         return store(finished, sums, softmax);
       }
-      Weights final;
-      step([&] { final = softmax, softmax = {}; });
-      keep_weights();
+      Weights final = softmax;
+      softmax = {};
+      step(), keep_weights();
       store(finished, sums, final), sums.clear();
     }
   }
@@ -196,9 +204,10 @@ template <class Traits, class Arguments> struct HopperAttention {
       if (row.exists && lane % 4 == 0) result_of(a, tile, row).write_lse(normaliser.log2_sum());
     }
     T* lines[4];
+    bool wanted[4];
     TP_UNROLL for (int i = 0; i < 4; ++i) {
       auto row = tile.row(a, warp * 16 + i * 4 + lane / 8);
-      lines[i] = row.exists ? result_of(a, tile, row).out() + lane % 8 * 8 : nullptr;
+      lines[i] = result_of(a, tile, row).out() + lane % 8 * 8, wanted[i] = row.exists;
     }
     TP_UNROLL for (int first = 0; first < Traits::v_dim; first += PANEL) {
       __syncwarp();
@@ -211,7 +220,7 @@ template <class Traits, class Arguments> struct HopperAttention {
       __syncwarp();
       TP_UNROLL for (int i = 0; i < 4; ++i) {
         auto chunk = *reinterpret_cast<const uint4*>(strip.at(i * 4 + lane / 8, lane % 8 * 8));
-        if (lines[i]) __stwb(reinterpret_cast<uint4*>(lines[i] + first), chunk);
+        if (wanted[i]) __stwb(reinterpret_cast<uint4*>(lines[i] + first), chunk);
       }
     }
   }
@@ -219,15 +228,18 @@ template <class Traits, class Arguments> struct HopperAttention {
 
 template <class Traits, class Arguments> TP_DEVICE void attention_hopper(const Arguments& a, char* shared) {
   HopperAttention<Traits, Arguments> block(a, shared, shared + Traits::shared_bytes - Traits::small_bytes);
-  u32 warp = uniform(thread_id() / 32);
-  if (warp == Traits::warps && elect_one()) prefetch_map(a.k_map), prefetch_map(a.q_map), prefetch_map(a.v_map);
-  if (warp == Traits::warps && elect_one()) block.q.init(Traits::warps), block.k.init(Traits::warps), block.v.init(Traits::warps);
+  int producer = uniform(thread_id() / 32) - Traits::warps;
+  if (producer == 0 && elect_one()) prefetch_map(a.k_map), block.k.init(Traits::warps);
+  if (producer == 1 && elect_one()) prefetch_map(a.v_map), block.v.init(Traits::warps);
+  if (producer == 2 && elect_one()) prefetch_map(a.q_map), block.q.init(Traits::warps);
   barrier();
-  await_previous_kernel();
+  if constexpr (Traits::split) admit_next_kernel();
 
-  if (warp >= Traits::warps) {
-    if constexpr (Traits::registers > 0) shrink_registers<Traits::warps == 8 ? 40 : 32>();
-    if (warp == Traits::warps) block.produce();
+  if (producer >= 0) {
+    if constexpr (Traits::registers > 0) shrink_registers<Traits::warps == 12 ? 32 : 40>();
+    if (producer == 0) block.produce_keys(block.k, a.k_map);
+    else if (producer == 1) block.produce_keys(block.v, a.v_map);
+    else if (producer == 2 && elect_one()) block.produce_queries();
   } else {
     if constexpr (Traits::registers > 0) grow_registers<Traits::registers>();
     block.consume();

@@ -27,12 +27,12 @@ template <class Traits> struct AttentionTile {
   // Under a causal mask the last queries have the most keys, so they go first. A band of heads shares the cache.
   static TP_DEVICE AttentionTile find(const auto& a, u32 index) {
     AttentionTile tile;
-    u32 parts = Traits::split ? u32(a.split_k) : 1, packs = u32(a.heads) / u32(a.pack);
-    Place place = banded_order(index, u32(a.batch) * packs * parts, a.query_tiles, a.band);
-    int sequence = place.down / (packs * parts);
-    tile.part = place.down / packs % parts;
-    tile.head = place.down % packs * u32(a.pack);
-    tile.kv_head = tile.head / u32(a.group);
+    Place place = planned_order(index, a);
+    u32 rest = divide(place.down, a.by_packs);
+    int sequence = Traits::split ? divide(rest, a.by_parts) : rest;
+    tile.part = Traits::split ? rest - sequence * u32(a.split_k) : 0;
+    tile.head = place.down * u32(a.pack) - rest * u32(a.heads);
+    tile.kv_head = divide(tile.head, a.by_group);
 
     tile.queries = {sequence, 0, int(a.seq_q)}, tile.keys = {sequence, 0, int(a.seq_kv)};
     if constexpr (Traits::varlen) tile.queries = Sequence::packed(a.q_starts, sequence);
@@ -43,10 +43,14 @@ template <class Traits> struct AttentionTile {
 
     int last_token = lesser<int>(tile.token + a.tile_tokens, tile.queries.length) - 1;
     int first = tile.first_visible(a, tile.token) & -int(a.key_alignment), end = tile.end_visible(a, last_token);
-    Slice slice = even_slice(ceil_div<u32>(greater(end - first, 0), Traits::block_k), tile.part, parts);
-    tile.steps = slice.count;
-    tile.first_key = slice.count ? first + slice.first * Traits::block_k : 0;
-    tile.end_key = lesser<int>(tile.first_key + slice.count * Traits::block_k, greater(end, 0));
+    u32 all = ceil_div<u32>(greater(end - first, 0), Traits::block_k), skipped = 0;
+    tile.steps = all;
+    if constexpr (Traits::split) {
+      skipped = divide(all * tile.part, a.by_parts);
+      tile.steps = divide(all * (tile.part + 1), a.by_parts) - skipped;
+    }
+    tile.first_key = tile.steps ? first + skipped * Traits::block_k : 0;
+    tile.end_key = lesser<int>(tile.first_key + tile.steps * Traits::block_k, greater(end, 0));
     return tile;
   }
 
@@ -145,8 +149,8 @@ template <class Traits, class Arguments> TP_DEVICE void attention_merge(const Ar
   constexpr int WIDTH = Traits::merge_columns, PER_ROW = Traits::v_dim / WIDTH;
   constexpr int AHEAD = 16;  // parts whose loads are in flight together
   u32 index = block_id() * Traits::merge_threads + thread_id(), row = index / PER_ROW, column = index % PER_ROW * WIDTH;
-  u32 token = row / u32(a.heads);
-  AttentionResult<Traits, Arguments> result{a, int(token / u32(a.tokens)), int(token % u32(a.tokens)), int(row % u32(a.heads))};
+  int token = row / u32(a.heads), batch = token / u32(a.tokens);
+  AttentionResult<Traits, Arguments> result{a, batch, int(token - batch * a.tokens), int(row - token * a.heads)};
   admit_next_kernel();
   await_previous_kernel();
   if (row >= a.rows) return;

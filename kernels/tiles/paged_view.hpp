@@ -1,5 +1,6 @@
 // A view of a matrix whose lines of K lie in pages, as the keys of a paged KV cache do.
 #pragma once
+#include "schedulers.hpp"
 #include "views.hpp"
 
 namespace tile {
@@ -11,6 +12,7 @@ template <class T> struct PagedView {
   const T* pool;
   const i32* table;  // only the entries of the lines that exist are read
   i64 page_stride, ld;
+  u64 by_page;  // see `divide`
   u32 page_size, depth;
 
   struct Step {
@@ -20,7 +22,7 @@ template <class T> struct PagedView {
 
   TP_DEVICE const T* row(int r) const { return pool + r; }
   TP_DEVICE Step step(i64 k) const {
-    u32 line = k, page = line / page_size;
+    u32 line = k, page = divide(line, by_page);
     if (line >= depth) return {0, false};
     return {table[page] * page_stride + (line - page * page_size) * ld, true};
   }

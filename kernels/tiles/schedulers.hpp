@@ -33,6 +33,17 @@ TP_DEVICE Place banded_order(u32 index, u32 tiles_m, u32 tiles_n, u32 band, u32 
   return {batch, first + index % height, index / height};
 }
 
+// banded_order without divisions; families/order.py gives the arguments.
+TP_DEVICE Place planned_order(u32 index, const auto& order) {
+  u32 batch = divide(index, order.by_batch);
+  index -= batch * u32(order.per_batch);
+  u32 band = divide(index, order.by_band), first = band * u32(order.band);
+  index -= band * u32(order.per_band);
+  bool whole = first + u32(order.band) <= u32(order.groups_m);
+  u32 across = divide(index, whole ? order.by_height : order.by_last_height);
+  return {batch, first + index - across * (whole ? u32(order.band) : u32(order.groups_m) - first), across};
+}
+
 struct Slice {
   u32 first, count;
 };

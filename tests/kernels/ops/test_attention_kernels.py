@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
 from rigs.checking import DEVICES, assert_right, runtime
 from rigs.simulator import AMD_TARGETS, assert_simulated
-
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.families.attention import HEAD_SIZES, TiledAttention
 from tilepick.kernels.ops.attention import Attention
