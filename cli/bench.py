@@ -1,6 +1,7 @@
 """tilepick bench"""
 
 import csv
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, TextIO
@@ -40,6 +41,8 @@ def bench(
     if csv_path:
         csv_path.open("a").close()  # a bad path should not cost the run
     local = local_devices(device)[0]
+    if local.device.target.platform == "host" and os.getloadavg()[0] > local.device.units:
+        typer.echo("warning: this machine is busy, which slows PyTorch's threads more than ours", err=True)
     providers = installed_providers([OWN_LIBRARY, VENDOR_LIBRARY])
     contests = []
     with Tuner(local, CodeCache(bundles or ()), providers, probe_all=False) as tuner:

@@ -62,6 +62,8 @@ def build_bundle(
 ) -> Built:
     """Write the bundle, in place of an earlier one in the folder. An instance that fails to compile is left out."""
     earlier = _files(Bundle(folder).manifest) if (folder / MANIFEST).exists() else set()
+    toolchain = cache.compiler(target).toolchain
+    (folder / "support").mkdir(parents=True, exist_ok=True)
     helpers = _helpers(kernels, target)
     programs = {program.id: program for program in (*helpers.values(), *(kernel.program for kernel in kernels))}
     codes: dict[str, Code | CompileError] = {}
@@ -69,10 +71,7 @@ def build_bundle(
         codes[program.id] = code
         progress(len(codes), len(programs))
 
-    (folder / "support").mkdir(parents=True, exist_ok=True)
-    manifest = Manifest(
-        version=VERSION, target=target.arch, toolchain=cache.compiler(target).toolchain, instances=[], programs={}
-    )
+    manifest = Manifest(version=VERSION, target=target.arch, toolchain=toolchain, instances=[], programs={})
 
     def add(name: str, program: Program, code: Code) -> str:
         # The content is in the name, so a reader of the earlier manifest never finds other code under its names.

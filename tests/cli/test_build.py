@@ -8,7 +8,9 @@ from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.errors import TilepickError
 from tilepick.kernels.manifest import Bundle
 from tilepick.kernels.ops.gemm import Gemm
+from tilepick.kernels.problem import operations
 from tilepick.kernels.runtimes import local_devices
+from tilepick.kernels.targets import TARGETS
 from tilepick.profiler.providers import installed_providers
 from tilepick.profiler.tuner import Tuner
 
@@ -89,3 +91,11 @@ def test_a_manifest_that_is_not_ours_is_refused_and_left_alone(bundle, change, m
 def test_bad_requests_write_nothing(tmp_path, arguments, message):
     finished = tilepick("build", *arguments, "--out", tmp_path / "bundle", check=False)
     assert finished.code == 1 and message in finished.err and not (tmp_path / "bundle").exists()
+
+
+@pytest.mark.parametrize("op", operations())
+def test_the_bundled_reference_serves_every_size_of_its_specialisation(op):
+    target = TARGETS["gfx942"]
+    for example in operations()[op].examples():
+        bundled = example.specialisation.reference(target).program.id
+        assert {problem.reference(target).program.id for problem in (example, *example.probes())} == {bundled}
