@@ -53,8 +53,8 @@ def run(*command, **options):
 def rehearse(folder, db):
     ignored = (DOCKER / "Dockerfile.dockerignore").read_text().replace("**/", "").split()
     shutil.copytree(DOCKER.parent, folder / "src", ignore=shutil.ignore_patterns(*ignored))
-    starts = {name: install(name, stage, folder) for name, stage in read_stages().items()}
     run(*TILEPICK, "build", "--target", "cpu", "--op", "gemm", "--out", folder / "bundle")
+    starts = {name: install(name, stage, folder) for name, stage in read_stages().items()}
 
     port = free_port()
     url, admin = f"http://127.0.0.1:{port}", starts["service"][0]

@@ -120,18 +120,22 @@ class DeviceWorker:
         return any(status.queued for status in self._service.queue() if status.device == self.identity.device)
 
     def _recovered(self) -> bool:
-        if monotonic() < self._next_check:
-            return False
-        try:
-            self._station.check()
-        except (DeviceBusy, NodeFault) as trouble:
-            self._set_aside(trouble)
+        if monotonic() < self._next_check or not self._fit():
             return False
         self._become("idle")
         self._log(logging.INFO, "the device is usable again")
         return True
 
-    def _set_aside(self, trouble: DeviceBusy | NodeFault) -> None:
+    def _fit(self) -> bool:
+        """Run a known-good kernel. That also fails for want of a compiler, or with a bundle of another release."""
+        try:
+            self._station.check()
+        except TilepickError as trouble:
+            self._set_aside(trouble)
+            return False
+        return True
+
+    def _set_aside(self, trouble: TilepickError) -> None:
         self._station.close()
         state: WorkerState = "waiting" if isinstance(trouble, DeviceBusy) else "faulted"
         if state != self.identity.state:
@@ -168,7 +172,8 @@ class DeviceWorker:
             again, self._faulted_on = self._faulted_on == job.id, job.id
             return "failed" if again else "released", str(trouble)
         except TilepickError as error:
-            return "failed", str(error)
+            # A node that can run nothing would otherwise park the whole queue within seconds.
+            return "failed" if self._fit() else "released", str(error)
         except OSError:
             raise  # such as a full disk, which is the node's fault and would fail every job
         except Exception as error:

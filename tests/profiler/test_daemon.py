@@ -192,7 +192,10 @@ def test_a_zombie_drops_its_job_and_goes_on(service, hire):
     assert set(made(rival)) <= set(stored(service))
 
 
-@pytest.mark.parametrize(("trouble", "state"), [(DeviceBusy("in use"), "waiting"), (NodeFault("lost"), "faulted")])
+@pytest.mark.parametrize(
+    ("trouble", "state"),
+    [(DeviceBusy("in use"), "waiting"), (NodeFault("lost"), "faulted"), (TilepickError("no compiler"), "faulted")],
+)
 def test_a_device_in_trouble_is_reported_and_blames_nothing(service, hire, trouble, state):
     job, line, station = submit(service), Line(service), Scripted(trouble=trouble)
     with Crew([hire(station, line=line)]):
