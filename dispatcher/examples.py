@@ -1,14 +1,18 @@
 """A snapshot's rankings as what a predictor learns from and is scored on."""
 
+import hashlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ..kernels.device import Device
 from ..kernels.errors import FieldError
 from ..kernels.instance import OWN_LIBRARY, Instance
 from ..kernels.problem import Problem, parse_key
-from .model import Range
+from .model import Network, Range, Scorer
 from .ranking import Entry, findings
 from .snapshot import Snapshot
 
@@ -31,8 +35,20 @@ class Example:
         _, _, n, k = self.problem.extents
         return n, k
 
+    @property
+    def scope(self) -> tuple[str, str]:
+        """Examples of one scope have the same instances to choose from."""
+        return self.problem.specialisation.key, self.protocol
 
-def examples(snapshot: Snapshot, device: Device, op: str) -> Iterator[Example]:
+
+def place(unit: object, salt: str) -> float:
+    """A fixed position from 0 to 1, so that what is held out stays so as the data grows."""
+    return int.from_bytes(hashlib.sha256(f"{salt}{unit}".encode()).digest()[:6]) / (1 << 48)
+
+
+def examples(
+    snapshot: Snapshot, device: Device, op: str, libraries: Collection[str] | None = None
+) -> Iterator[Example]:
     """The device's own, in order of key. Of one protocol's rankings the preferred counts, stale or not."""
     for key in sorted(key for key in snapshot.keys(device.name) if key.startswith(f"{op}:")):
         try:
@@ -43,22 +59,59 @@ def examples(snapshot: Snapshot, device: Device, op: str) -> Iterator[Example]:
         for ranking in findings(snapshot, device, problem).rankings:
             if ranking.device == device.name and ranking.protocol not in protocols:
                 protocols.add(ranking.protocol)
-                entries = sorted(ranking.entries, key=lambda entry: (entry.time_us, entry.instance.id))
-                yield Example(problem, ranking.protocol, entries, ranking.sequence)
+                entries = [entry for entry in ranking.entries if not libraries or entry.instance.library in libraries]
+                if entries:
+                    entries.sort(key=lambda entry: entry.time_us)
+                    yield Example(problem, ranking.protocol, entries, ranking.sequence)
+
+
+class Field:
+    """Every instance that the examples of each scope have between them."""
+
+    def __init__(self, seen: Iterable[Example]) -> None:
+        by_id: dict[tuple[str, str], dict[str, Instance]] = {}
+        for example in seen:
+            by_id.setdefault(example.scope, {}).update((e.instance.id, e.instance) for e in example.entries)
+        # In order of id, so that a tie in a score does not go to whoever was fastest.
+        self.instances = {scope: [found[id] for id in sorted(found)] for scope, found in by_id.items()}
+        self._places = {scope: {id: index for index, id in enumerate(sorted(found))} for scope, found in by_id.items()}
+
+    def places(self, example: Example) -> list[int]:
+        places = self._places[example.scope]
+        return [places[entry.instance.id] for entry in example.entries]
+
+    def share(self, example: Example, scores: NDArray[np.floating]) -> float:
+        """Of the best speed, for the timed instance with the least score."""
+        places = self.places(example)
+        return example.entries[0].time_us / example.entries[np.lexsort((places, scores[places]))[0]].time_us
+
+
+class Judge:
+    """A network's log times for all of an example's field."""
+
+    def __init__(self, field: Field, device: Device, network: Network | None) -> None:
+        self._field = field
+        self._device = device
+        self._network = network
+        self._scorers: dict[tuple[str, str], Scorer] = {}
+
+    def __call__(self, example: Example) -> NDArray[np.floating]:
+        if example.scope not in self._scorers:
+            instances, spec = self._field.instances[example.scope], example.problem.specialisation
+            self._scorers[example.scope] = Scorer(instances, spec, self._device, self._network, example.protocol)
+        return self._scorers[example.scope](example.problem)
 
 
 class Coverage:
     """Gathers where each of other libraries' instances has run."""
 
-    def __init__(self, seen: Iterable[Example] = ()) -> None:
+    def __init__(self) -> None:
         self._fields: dict[tuple[str, str], dict[Instance, int]] = {}
         self._numbers: dict[str, int] = {}
         self._problems: Counter[str] = Counter()
         self._own: dict[str, int] = {}
-        for example in seen:
-            self.add(example)
 
-    def add(self, example: Example) -> None:
+    def add(self, example: Example) -> Example:
         # One lane of bits a field, so that a problem joins an instance's record in one OR. Bit 0 says that the field
         # was set, and the rest hold its lowest bits. Lane 0 is for the workspace.
         problem, bits = example.problem, 0
@@ -67,13 +120,14 @@ class Coverage:
             if name in given or type(value) is int:
                 low = value % MAX_MULTIPLE if type(value) is int else 0
                 bits |= (low << 1 | (name in given)) << _LANE * self._numbers.setdefault(name, len(self._numbers) + 1)
-        records = self._fields.setdefault((problem.specialisation.key, example.protocol), {})
+        records = self._fields.setdefault(example.scope, {})
         self._problems[example.protocol] += 1
         for entry in example.entries:
             if entry.instance.library == OWN_LIBRARY:
                 self._own[example.protocol] = max(example.sequence, self._own.get(example.protocol, 0))
             else:
                 records[entry.instance] = records.get(entry.instance, 0) | bits | (entry.workspace_bytes != 0)
+        return example
 
     @property
     def own_protocols(self) -> list[str]:

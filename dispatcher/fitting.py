@@ -1,20 +1,20 @@
 """When to fit a device's predictor again, and whether the new one is any better."""
 
-import hashlib
 import random
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from math import sqrt
+from math import log, sqrt
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..kernels.device import Device, parse_device
-from ..kernels.instance import Instance, content_id
+from ..kernels.instance import OWN_LIBRARY, content_id
 from ..kernels.problem import operations
-from .examples import Coverage, Example, examples
-from .model import Model, Network, Scorer
-from .physics import Floats
-from .snapshot import Snapshot
+from .examples import Coverage, Example, Field, Judge, examples, place
+from .model import Model, Network
+from .snapshot import Snapshot, Table
 from .training import Corpus, Recipe, Trainer
 
 GROWTH = 1.1  # of the measurements, between fits
@@ -23,13 +23,12 @@ MAX_EXAMPLES = 16_000
 MAX_ENTRIES = 1_000_000
 MAX_SCORED = 400
 HELD_OUT = 0.15
-LEAST_KIN = 8  # with fewer (N, K) pairs, holding one out says nothing
+LEAST_KIN = 6  # with fewer (N, K) pairs, holding one out says nothing
 UNTESTED_ERROR, UNTESTED_LOSS = 0.5, 0.08
 
 
 def due(snapshot: Snapshot) -> list[tuple[str, str]]:
     """The (device, operation) pairs whose model is missing or behind."""
-    revocations = _revocations(snapshot)
     return [
         (device, op)
         for device, table in sorted(snapshot.tables.items())
@@ -38,7 +37,8 @@ def due(snapshot: Snapshot) -> list[tuple[str, str]]:
         and (
             (model := snapshot.models.get((device, op))) is None
             or count > GROWTH * model.measurements
-            or model.revocations != revocations
+            or model.revocations != _revocations(snapshot)
+            or model.instances != _foreign_instances(snapshot, device, op)
         )
     ]
 
@@ -50,76 +50,72 @@ def refit(snapshot: Snapshot, device: Device | str, op: str) -> Model:
     revocations = _revocations(snapshot)
     if previous.revocations != revocations:
         previous = Model()  # it may have learned from a node that is no longer trusted
-    table = snapshot.tables.get(known.name)
-    model = fit(examples(snapshot, known, op), known, previous)
-    return replace(model, measurements=table.counts.get(op, 0) if table else 0, revocations=revocations)
+    return replace(
+        fit(examples(snapshot, known, op), known, previous),
+        measurements=snapshot.tables.get(known.name, Table()).counts.get(op, 0),
+        instances=_foreign_instances(snapshot, known.name, op),
+        revocations=revocations,
+    )
 
 
-def fit(seen: Iterable[Example], device: Device, previous: Model | None = None, seed: int = 0) -> Model:
+def fit(seen: Iterable[Example], device: Device, previous: Model | None = None) -> Model:
     previous = previous or Model()
     coverage = Coverage()
-    sample = _sample(seen, coverage)
+    kept = sample(map(coverage.add, seen))
     model = replace(previous, ranges=coverage.ranges, own_protocols=coverage.own_protocols)
-    if not sample:
+    if not kept:
         return model
-    corpus = Corpus(sample, device)
-    recipe = recipe_for(corpus, seed)
+    corpus = Corpus(kept, device)
+    recipe = recipe_for(corpus)
     trainer = Trainer(corpus, recipe)
-    out = held_out(sample, HELD_OUT, "fit")
+    out = _held_out(kept)
     time_error, loss = UNTESTED_ERROR, UNTESTED_LOSS
     if out.any():
-        trainer.train(np.flatnonzero(~out), recipe.steps * 2 // 3, recipe.rate)
+        trainer.train(np.flatnonzero(~out), recipe.steps // 2, recipe.rate)
         trial = trainer.network(time_error, loss)
-        unseen = _some([example for example, held in zip(sample, out, strict=True) if held])
+        unseen = _some([example for example, held in zip(kept, out, strict=True) if held])
         errors, losses = _score(trial, unseen, device)
         # A few easy shapes must not make the search trust the model.
-        loss = (sum(losses) + 2 * UNTESTED_LOSS) / (len(losses) + 2)
+        loss = (sum(losses) + UNTESTED_LOSS) / (len(losses) + 1)
         time_error = sqrt((sum(error**2 for error in errors) + UNTESTED_ERROR**2) / (len(errors) + 1))
         # Only on what neither has seen can the two be compared as predictors.
         new_to_both = [example for example in unseen if example.sequence > previous.sequence]
         if _clearly_worse(trial, previous.network, new_to_both, device):
             return model
-        trainer.train(np.arange(len(sample)), recipe.steps // 3, recipe.rate / 2)
-    else:
-        trainer.train(np.arange(len(sample)), recipe.steps, recipe.rate)
+    trainer.train(np.arange(len(kept)), recipe.steps - trainer.steps, recipe.rate)
     network = trainer.network(time_error, loss)
     finite = all(np.isfinite(weights).all() for weights in network.weights.values())
-    if not finite or _clearly_worse(network, previous.network, _some(sample), device):
+    if not finite or _clearly_worse(network, previous.network, _some(kept), device):
         return model
-    return replace(model, network=network, sequence=max(example.sequence for example in sample))
+    return replace(model, network=network, sequence=max(example.sequence for example in kept))
 
 
-def recipe_for(corpus: Corpus, seed: int = 0) -> Recipe:
+def recipe_for(corpus: Corpus) -> Recipe:
     problems = len(corpus.counts)
-    return Recipe(steps=int(np.clip(12 * problems, 150, 6000)), tower=32 if problems < 2000 else 128, seed=seed)
+    return Recipe(steps=int(np.clip(20 * problems, 150, 7000)), tower=32 if problems < 2000 else 128)
 
 
-def held_out(seen: Sequence[Example], share: float, salt: str) -> np.typing.NDArray[np.bool_]:
-    """Whole (N, K) pairs, by a hash, so that a pair stays on its side as the data grows."""
-    places = {kin: place(kin, salt) for kin in {example.kin for example in seen}}
-    out = np.array([places[example.kin] < share for example in seen], bool)
-    return out if len(places) >= LEAST_KIN and not out.all() else np.zeros(len(seen), bool)
-
-
-def place(kin: tuple[int, int], salt: str) -> float:
-    return int.from_bytes(hashlib.sha256(f"{salt}{kin}".encode()).digest()[:6]) / (1 << 48)
-
-
-def _sample(seen: Iterable[Example], coverage: Coverage) -> list[Example]:
+def sample(seen: Iterable[Example]) -> list[Example]:
     """A uniform sample of bounded size, in one pass."""
     chance = random.Random(0)
-    sample: list[tuple[float, Example]] = []
+    drawn: list[tuple[float, Example]] = []
     entries, threshold = 0, 1.0
     for example in seen:
-        coverage.add(example)
         if (draw := chance.random()) < threshold:
-            sample.append((draw, example))
+            drawn.append((draw, example))
             entries += len(example.entries)
-        if len(sample) > MAX_EXAMPLES or (entries > MAX_ENTRIES and len(sample) > 8):
+        if len(drawn) > MAX_EXAMPLES or (entries > MAX_ENTRIES and len(drawn) > LEAST_KIN):
             threshold *= 0.9
-            sample = [pair for pair in sample if pair[0] < threshold]
-            entries = sum(len(kept.entries) for _, kept in sample)
-    return [example for _, example in sample]
+            drawn = [pair for pair in drawn if pair[0] < threshold]
+            entries = sum(len(kept.entries) for _, kept in drawn)
+    return [example for _, example in drawn]
+
+
+def _held_out(seen: Sequence[Example]) -> NDArray[np.bool_]:
+    kin = [example.kin for example in seen]
+    order = sorted(set(kin), key=lambda pair: place(pair, "fit"))
+    chosen = set(order[: round(HELD_OUT * len(order))] if len(order) >= LEAST_KIN else ())
+    return np.array([pair in chosen for pair in kin], bool)
 
 
 def _some(seen: Sequence[Example]) -> Sequence[Example]:
@@ -128,30 +124,15 @@ def _some(seen: Sequence[Example]) -> Sequence[Example]:
 
 def _score(network: Network | None, seen: Sequence[Example], device: Device) -> tuple[list[float], list[float]]:
     """For each example, the error in the winner's log time; and where there was a choice, the share that it lost."""
-    scorers: dict[tuple[str, str], tuple[Scorer, dict[str, int]]] = {}
-    pools: dict[tuple[str, str], dict[Instance, None]] = {}
-    for example in seen:
-        pool = pools.setdefault((example.problem.specialisation.key, example.protocol), {})
-        pool.update(dict.fromkeys(entry.instance for entry in example.entries))
+    field = Field(seen)
+    judge = Judge(field, device, network)
     errors, losses = [], []
     for example in seen:
-        spec = example.problem.specialisation
-        scope = spec.key, example.protocol
-        if scope not in scorers:
-            places = {instance.id: index for index, instance in enumerate(pools[scope])}
-            scorers[scope] = Scorer(list(pools[scope]), spec, device, network, example.protocol), places
-        scorer, places = scorers[scope]
-        scores = scorer(example.problem)[[places[entry.instance.id] for entry in example.entries]]
-        best_us = example.entries[0].time_us
-        errors.append(float(scores[0] - np.log(best_us)))
-        if len(scores) > 1:
-            losses.append(1 - best_us / example.entries[_pessimal_argmin(scores)].time_us)
+        scores = judge(example)
+        errors.append(float(scores[field.places(example)[0]]) - log(example.entries[0].time_us))
+        if len(example.entries) > 1:
+            losses.append(1 - field.share(example, scores))
     return errors, losses
-
-
-def _pessimal_argmin(scores: Floats) -> int:
-    """Entries come fastest first, so a tie must not go to the first."""
-    return len(scores) - 1 - int(scores[::-1].argmin())
 
 
 def _clearly_worse(new: Network, old: Network | None, seen: Sequence[Example], device: Device) -> bool:
@@ -162,3 +143,11 @@ def _clearly_worse(new: Network, old: Network | None, seen: Sequence[Example], d
 
 def _revocations(snapshot: Snapshot) -> str:
     return content_id(sorted(snapshot.policy.revoked_nodes))
+
+
+def _foreign_instances(snapshot: Snapshot, device: str, op: str) -> int:
+    """A new one cannot be predicted before a model holds its limits, however few its results."""
+    if (counts := snapshot.derived.get(("foreign", device))) is None:
+        instances = [snapshot.instances[index] for index in {i for i, _ in snapshot.tables.get(device, Table()).firsts}]
+        counts = snapshot.derived["foreign", device] = Counter(i.op for i in instances if i.library != OWN_LIBRARY)
+    return int(counts[op])

@@ -89,6 +89,7 @@ class Model:
     ranges: Mapping[str, Mapping[str, Sequence[Range]]] = field(default_factory=dict)
     own_protocols: Sequence[str] = ()  # those under which our own instances were timed
     measurements: int = 0  # how many the device had of this operation at the time
+    instances: int = 0  # and how many of other libraries' instances
     sequence: int = 0  # of the newest measurement that the network has seen
     revocations: str = ""  # a digest of those in force at the time
 
@@ -128,6 +129,7 @@ class Model:
             "ranges": ranges,
             "own_protocols": list(self.own_protocols),
             "measurements": self.measurements,
+            "instance_count": self.instances,
             "sequence": self.sequence,
             "revocations": self.revocations,
         }
@@ -153,7 +155,7 @@ class Model:
                 }
                 for spec, groups in header["ranges"].items()
             }
-            history = header["measurements"], header["sequence"], header["revocations"]
+            history = header["measurements"], header["instance_count"], header["sequence"], header["revocations"]
             return cls(network, ranges, header["own_protocols"], *history)
 
 

@@ -35,16 +35,16 @@ class Recipe:
     joint: int = 47
     second: int = 32
     rate: float = 0.01
-    decay: float = 0.02
-    own_decay: float = 0.02
+    decay: float = 0.2
+    own_decay: float = 1.0
     temperature: float = 0.05
-    contest: float = 0.05
+    contest: float = 0.02
     level: float = 0.1
     absent: float = 0.3
     skew: float = 2.0
     power: float = 2.0
     huber: float = 0.05
-    jitter: float = 0.0
+    jitter: float = 0.1
     seed: int = 0
 
 
@@ -83,7 +83,7 @@ class Corpus:
                         owners.append(owner)
                         described.append(physics.describe(instance.traits, device, operand_bytes))
                 columns.append(column)
-            pools.setdefault((spec.key, example.protocol), {}).update(dict.fromkeys(columns[start:]))
+            pools.setdefault(example.scope, {}).update(dict.fromkeys(columns[start:]))
         problems = [example.problem for example in examples]
         self.vocabulary = Vocabulary.learn(problems, {example.protocol for example in examples}, traits)
         self.identities = list(identities)
@@ -98,7 +98,7 @@ class Corpus:
         self.log_times = np.log([entry.time_us for e in examples for entry in e.entries]).astype(np.float32)
         sizes = np.array([len(pool) for pool in pools.values()])
         numbers = {scope: number for number, scope in enumerate(pools)}
-        pool_of = [numbers[example.problem.specialisation.key, example.protocol] for example in examples]
+        pool_of = [numbers[example.scope] for example in examples]
         self.pool_counts, self.pool_starts = sizes[pool_of], (np.cumsum(sizes) - sizes)[pool_of]
         self.pool_columns = np.array([column for pool in pools.values() for column in pool])
 
@@ -158,19 +158,19 @@ class Trainer:
         self._weights["own"][...] = self._random.normal(0, 0.05, self._weights["own"].shape)
         gaps = sample.log_times[:, 0] - corpus.basis(sample.chosen, sample.columns[:, :1])[-1] / 2
         self._weights["direct_bias"][-1] = np.median(gaps) / _DIRECT
-        self._step = 0
+        self.steps = 0
 
     def train(self, among: Integers, steps: int, rate: float) -> None:
         """AdamW, with a short warm-up and a cosine decay."""
         problems = self.recipe.problems * self.recipe.slots // max(self._slots, 8)
         for step in range(steps):
             self._differentiate(self._draw(among, problems))
-            self._step += 1
+            self.steps += 1
             pace = rate * min(1, (step + 1) / 50) * (1 + cos(pi * step / steps)) / 2
             self._mean += 0.1 * (self._slopes - self._mean)
             # The constant keeps idle weights clear of denormal numbers, which are many times slower.
             self._square += 0.01 * (self._slopes**2 + 1e-20 - self._square)
-            correction = (1 - 0.99**self._step) ** 0.5 / (1 - 0.9**self._step)
+            correction = (1 - 0.99**self.steps) ** 0.5 / (1 - 0.9**self.steps)
             self._values -= pace * (
                 correction * self._mean / (np.sqrt(self._square) + 1e-8) + self._decay * self._values
             )

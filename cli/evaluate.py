@@ -1,0 +1,118 @@
+"""tilepick evaluate."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.progress import Progress
+from rich.table import Table
+
+from ..dispatcher.evaluation import HoldOut, Quality
+from ..dispatcher.evaluation import evaluate as score
+from ..dispatcher.examples import Example, examples
+from ..dispatcher.fitting import sample
+from ..dispatcher.results import Results
+from ..dispatcher.snapshot import Snapshot
+from ..dispatcher.storage import load_snapshot
+from ..formats.options import Options
+from ..formats.reading import read_results
+from ..kernels.device import Device, parse_device
+from ..kernels.errors import TilepickError
+from .connection import connect
+from .options import Db, DeviceName, Json, Token, Url
+from .terminal import plain_console
+
+HELD_OUT = {
+    "pairs": "whole (N, K) pairs",
+    "sizes": "every N and K of the scored problems",
+    "problems": "single problems",
+}
+
+
+def evaluate(
+    files: Annotated[
+        list[Path] | None, typer.Argument(metavar="[FILE]...", help="Results to score, in place of the database's.")
+    ] = None,
+    device: DeviceName = None,
+    op: Annotated[str | None, typer.Option(help="Default: all.")] = None,
+    library: Annotated[list[str] | None, typer.Option(help="Only these libraries' instances. May be repeated.")] = None,
+    hold_out: Annotated[
+        HoldOut, typer.Option(help="Whole (N, K) pairs; sizes, so that N and K are both new; or single problems.")
+    ] = "pairs",
+    folds: Annotated[int, typer.Option(min=2, max=20, help="Each is one fit.")] = 5,
+    url: Url = None,
+    token: Token = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Score predictions on held-out shapes, as shares of the best instance's speed, beside simple baselines.
+
+    Each fold fits a new predictor as the service would. Nothing is stored. By default every device is scored.
+    """
+    wanted = parse_device(device) if device else None
+    snapshots = [_from_files(files, wanted)] if files else _from_database(url, token, db, wanted)
+    reports = []
+    for known, name, seen in _sets(snapshots, wanted, op, library):
+        errors = plain_console(stderr=True)
+        with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
+            task = bar.add_task(f"fitting {name} on {known.name}", total=folds)
+            qualities = score(seen, known, hold_out, folds, progress=partial(bar.advance, task))
+        if not qualities:
+            errors.print(f"{name} on {known.name}: too few different shapes to hold out {HELD_OUT[hold_out]}")
+            continue
+        selectors = [asdict(quality) for quality in qualities]
+        reports.append({"device": known.name, "op": name, "hold_out": hold_out, "folds": folds, "selectors": selectors})
+        if not as_json:
+            _show(f"{name} on {known.name}, holding out {HELD_OUT[hold_out]} in {folds} folds", qualities)
+    if not reports:
+        raise TilepickError("there are no timings to score; import or tune some, or check --device, --op and --library")
+    if as_json:
+        print(json.dumps(reports, indent=2))
+
+
+def _from_files(files: Sequence[Path], device: Device | None) -> Snapshot:
+    options = Options(device=device.name if device else None)
+    measurements = chain.from_iterable(read_results(path, options) for path in files)
+    return Snapshot().with_results(Results.of(enumerate(measurements, 1)))
+
+
+def _from_database(url: str | None, token: str | None, db: str | None, device: Device | None) -> list[Snapshot]:
+    with closing(connect(url, token, db)) as service:
+        names = [device.name] if device else [status.name for status in service.devices()]
+        return [load_snapshot(served.content) for name in names if (served := service.snapshot(name, "live"))]
+
+
+def _sets(
+    snapshots: Sequence[Snapshot], wanted: Device | None, op: str | None, libraries: Sequence[str] | None
+) -> Iterator[tuple[Device, str, list[Example]]]:
+    # A device's snapshot holds its family's results too, which are scored once.
+    holders = {name: snapshot for snapshot in snapshots for name in snapshot.devices}
+    for name, snapshot in sorted(holders.items()):
+        if wanted is not None and name not in Snapshot.tables_of(wanted):
+            continue
+        device = parse_device(name)
+        for each in sorted(snapshot.tables[name].counts):
+            if op in (None, each) and (seen := sample(examples(snapshot, device, each, libraries))):
+                yield device, each, seen
+
+
+def _show(title: str, qualities: Sequence[Quality]) -> None:
+    table = Table("selector", box=None)
+    for heading in ("mean", "geometric mean", "10th percentile", "worst", "names the winner"):
+        table.add_column(heading, justify="right")
+    for q in qualities:
+        shares = q.mean, q.geometric_mean, q.tenth_percentile, q.worst, q.names_winner
+        table.add_row(q.selector, *("-" if share is None else f"{share:.2%}" for share in shares))
+    console = plain_console()
+    console.print(title, table, sep="\n")
+    first = qualities[0]
+    console.print(
+        f"{first.problems:,} problems held out. Shares of the best are over the {first.compared:,} with two or more "
+        "timings, picking among the timed instances.\n"
+    )
