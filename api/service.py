@@ -18,6 +18,7 @@ from typing import IO, Any, Self
 from sqlalchemy import Connection
 
 from ..client import wire
+from ..dispatcher.fitting import due
 from ..dispatcher.records import (
     MAX_BATCH,
     Comparison,
@@ -105,11 +106,9 @@ class Service:
             self.flush_misses()
             if self._stored_results and self._chores is None:
                 self._stored_results = False
-                feed.number_batches(self.database)
-                if self.settings.refit:
-                    upkeep.perform(self.database, quick=True)
+                upkeep.checkpoint_if_due(self.database, feed.Follower(self.database))
         except Unavailable as error:
-            log.warning("misses were not queued, or models not refitted: %s", error)
+            log.warning("the last misses were not queued, or no checkpoint was written: %s", error)
         finally:
             self.database.close()
 
@@ -135,18 +134,25 @@ class Service:
         return [json.loads(answer.body) for answer in answers]
 
     def snapshot(
-        self, device: str, name: str | None = None, etag: str | None = None, problem: Problem | None = None
+        self,
+        device: str,
+        name: str | None = None,
+        etag: str | None = None,
+        problem: Problem | None = None,
+        *,
+        predicting: bool = True,
     ) -> Served | None:
         self.replica.catch_up()
-        self._fit(operations(), self.replica.live.tables_of(parse_device(device)))
+        if predicting and name in (None, LIVE):
+            self._fit([problem.op] if problem else operations(), self.replica.live.tables_of(parse_device(device)))
         return self.snapshot_in_memory(device, name, etag, problem.key if problem else None)
 
     def _fit(self, ops: Collection[str], devices: Collection[str]) -> None:
-        """With no service to do it meanwhile, the first command that needs a large import's model fits it."""
+        """With no service to do it meanwhile, a model is fitted by the first command that needs it."""
         if self.settings.refit and not self.replica.following:
-            for device, op in upkeep.due_large(self.replica.live):
+            for device, op in due(self.replica.live):
                 if device in devices and op in ops:
-                    log.warning("fitting the predictor of %s on %s, once; this can take half a minute", op, device)
+                    log.warning("Fitting the predictor of %s on %s to the new results...", op, device)
                     upkeep.store_refit(self.database, self.replica.live, device, op)
                     self.replica.refresh()
 
@@ -356,8 +362,10 @@ class Service:
             return decisions.revoked(connection)
 
     def create_snapshot(self, name: str) -> SnapshotInfo:
+        name = wire.SnapshotRequest(name=name).name
         self.replica.refresh()
-        decisions.save_snapshot(self.database, wire.SnapshotRequest(name=name).name, self.replica.live)
+        self._fit(operations(), self.replica.live.devices)
+        decisions.save_snapshot(self.database, name, self.replica.live)
         return next(snapshot for snapshot in self.snapshots() if snapshot.name == name)
 
     def snapshots(self) -> list[SnapshotInfo]:

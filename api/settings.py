@@ -13,7 +13,7 @@ class Settings(Record):
     lease_s: Annotated[float, Field(gt=0, le=86_400)] = 60
     max_attempts: Annotated[int, Field(ge=1, le=1_000_000)] = 3
     max_misses: Annotated[int, Field(ge=0, le=10_000_000)] = 10_000
-    refit: bool = True  # whether this process may refit models and write checkpoints
+    refit: bool = True  # whether this process may refit models
 
     @classmethod
     def from_environment(cls) -> Self:

@@ -20,18 +20,12 @@ from ..tuning_db.database import Database
 DUTY = "upkeep"
 DUTY_S = 120
 CHECKPOINT_ROWS = 50_000  # fewer than this are read from the tables in a moment
-QUICK_ROWS = 50_000
 PAUSE_S = 2
 
 log = logging.getLogger("tilepick.service")
 
 
-def due_large(snapshot: Snapshot) -> list[tuple[str, str]]:
-    """The refits that are due, and take too long for a command to make unless it needs the model."""
-    return [(device, op) for device, op in due(snapshot) if snapshot.tables[device].counts[op] > QUICK_ROWS]
-
-
-def perform(database: Database, *, quick: bool = False) -> None:
+def perform(database: Database) -> None:
     """Do what is due, unless another process is at it."""
     holder = secrets.token_hex(8)
 
@@ -42,15 +36,10 @@ def perform(database: Database, *, quick: bool = False) -> None:
     if not hold():
         return
     try:
-        feed.number_batches(database)
         follower = feed.Follower(database)
+        checkpoint_if_due(database, follower)
         snapshot = follower.refresh()
-        if _checkpoint_due(database):
-            follower.save_checkpoint()
-        later = due_large(snapshot) if quick else []
         for device, op in due(snapshot):
-            if (device, op) in later:
-                continue
             if not hold():
                 return
             store_refit(database, snapshot, device, op)
@@ -63,6 +52,13 @@ def store_refit(database: Database, snapshot: Snapshot, device: str, op: str) ->
     model = refit(snapshot, device, op)
     with database.write() as connection:
         feed.store_model(connection, device, op, model)
+
+
+def checkpoint_if_due(database: Database, follower: feed.Follower) -> None:
+    feed.number_batches(database)
+    if _checkpoint_due(database):
+        follower.refresh()
+        follower.save_checkpoint()
 
 
 def _checkpoint_due(database: Database) -> bool:

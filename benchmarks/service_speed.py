@@ -58,19 +58,12 @@ def made_up(indices, per_problem):
 
 
 def fill(url, indices, per_problem):
-    """As `tilepick import` leaves a database, but with no model."""
+    """As `tilepick import` leaves a database."""
     from tilepick.api.service import Service
     from tilepick.api.settings import Settings
-    from tilepick.tuning_db import feed
 
     with closing(Service.open(url, settings=Settings(refit=False))) as service:
-        added = service.add_checked(made_up(indices, per_problem), "benchmark").added
-        if added > 100_000:
-            feed.number_batches(service.database)
-            follower = feed.Follower(service.database)
-            follower.refresh()
-            follower.save_checkpoint()
-    return added
+        return service.add_checked(made_up(indices, per_problem), "benchmark").added
 
 
 def ask(port, path, body=None):

@@ -43,11 +43,18 @@ class Backend(Protocol):
         """The answers' JSON, in order. Where nothing can run a problem, `instance` is None and `detail` says why."""
 
     def snapshot(
-        self, device: str, name: str | None = None, etag: str | None = None, problem: Problem | None = None
+        self,
+        device: str,
+        name: str | None = None,
+        etag: str | None = None,
+        problem: Problem | None = None,
+        *,
+        predicting: bool = True,
     ) -> Served | None:
         """What selection on this device (of this one problem) needs, or None if `etag` is still current.
 
-        The name `live` ignores a promotion.
+        The name `live` ignores a promotion. Where there is no service, a model that is behind is fitted first, unless
+        the caller is not `predicting`.
         """
 
     def report_misses(self, device: str, calls: Mapping[Problem, int], toolchain: str | None = None) -> None: ...

@@ -87,7 +87,13 @@ class Client:
         return selections
 
     def snapshot(
-        self, device: str, name: str | None = None, etag: str | None = None, problem: Problem | None = None
+        self,
+        device: str,
+        name: str | None = None,
+        etag: str | None = None,
+        problem: Problem | None = None,
+        *,
+        predicting: bool = True,
     ) -> Served | None:
         query = _given(device=parse_device(device).name, name=name, problem=problem and problem.key)
         headers = self._freshness() | ({"If-None-Match": etag} if etag else {})

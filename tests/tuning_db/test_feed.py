@@ -83,8 +83,11 @@ def test_an_unreadable_checkpoint_is_passed_over(service):
     assert feed.Follower(service.database).refresh().count == 1
 
 
-def test_a_command_that_stores_results_leaves_a_model_for_the_next(url):
+def test_with_no_service_the_first_prediction_fits_and_stores_the_model(url):
     with closing(Service.open(url, settings=SETTINGS.model_copy(update={"refit": True}))) as service:
         service.add(result(name, m * us, gemm(m)) for m in (16, 32) for name, us in (("a", 1.0), ("b", 2.0)))
+        service.select(DEVICE, [gemm(16)])
+        assert not service.replica.live.models
+        service.select(DEVICE, [gemm(24)])
     with closing(Service.open(url, settings=SETTINGS)) as service:
         assert service.select(DEVICE, [gemm(48)])[0]["source"] == "predicted"
