@@ -25,13 +25,8 @@ ELEMENT_BYTES = 2
 LOG2_E = 1.4426950408889634
 
 
-def is_plain(spec: Attention) -> bool:
-    """Whether it has none of the features that are keyed for other libraries only."""
-    return not (spec.kv_dtype or spec.softcap or spec.sinks)
-
-
 def has_kernels(spec: Attention) -> bool:
-    return is_plain(spec) and spec.dtype in ("fp16", "bf16") and (spec.head_dim, spec.width("v")) in HEAD_SIZES
+    return spec.plain and spec.dtype in ("fp16", "bf16") and (spec.head_dim, spec.width("v")) in HEAD_SIZES
 
 
 def _members(spec: Attention) -> dict[str, Trait]:

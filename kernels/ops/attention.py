@@ -136,6 +136,11 @@ class Attention(Problem):
         return unset | min(spellings, key=len)
 
     @property
+    def plain(self) -> bool:
+        """Whether it has none of the features that are keyed for other libraries only."""
+        return not (self.kv_dtype or self.softcap or self.sinks)
+
+    @property
     def key_heads(self) -> int:
         return self.kv_heads or self.heads
 
@@ -299,39 +304,17 @@ class Attention(Problem):
             yield from TiledAttention.space(self, target)
 
     def reference(self, target: Target) -> Kernel:
-        from ..families.attention import AttentionReference, is_plain
+        from ..families.attention import AttentionReference
 
         reference = AttentionReference(target=target, spec=self.specialisation)
-        if not (is_plain(self) and self.dtype in ("fp16", "bf16", "fp32") and reference.rows):
+        if not (self.plain and self.dtype in ("fp16", "bf16", "fp32") and reference.rows):
             raise NotImplementedError
         return reference
 
     def vendor(self, torch: Any, tensors: Mapping[str, Any]) -> Callable[[], Any] | None:
-        """PyTorch's scaled_dot_product_attention, which takes dense operands and returns no log-sum-exp."""
-        if self.varlen or self.kv_cache != "none" or self.lse or self.kv_dtype or self.softcap or self.sinks:
-            return None
-        if self.dtype not in ("fp16", "bf16", "fp32"):
-            return None
-        q, k, v = (tensors[name].transpose(1, 2) for name in "qkv")
-        options: dict[str, Any] = {"scale": self.scale, "enable_gqa": self.group > 1}
-        if self.window is None and self.seq_q == self.seq_kv:
-            options["is_causal"] = self.causal
-        elif self.window is not None or self.causal:
-            if self.seq_q > self.seq_kv:  # what a fully masked row gives depends on the back end
-                return None
-            before, after = self.reach
-            own = self.seq_kv - self.seq_q
-            visible = torch.ones(self.seq_q, self.seq_kv, dtype=torch.bool, device=q.device)
-            options["attn_mask"] = visible.tril(own + after).triu(own - before)
-        backends = torch.nn.attention.SDPBackend
-        # cuDNN is the fastest where it applies; on other GPUs and the CPU PyTorch moves down the list.
-        order = [backends.CUDNN_ATTENTION, backends.FLASH_ATTENTION, backends.EFFICIENT_ATTENTION, backends.MATH]
+        from ..families.attention_vendor import vendor_call
 
-        def call() -> Any:
-            with torch.nn.attention.sdpa_kernel(order, set_priority=True):
-                return torch.nn.functional.scaled_dot_product_attention(q, k, v, **options).transpose(1, 2)
-
-        return call
+        return vendor_call(self, torch, tensors)
 
 
 def _lengths(count: int, longest: int, total: int, seed: int) -> list[int]:

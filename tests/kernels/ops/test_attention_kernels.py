@@ -16,7 +16,8 @@ from tilepick.kernels.ops.attention import Attention
 from tilepick.kernels.resources import read_resources
 from tilepick.kernels.targets import TARGETS
 from tilepick.profiler.memory import Memory
-from tilepick.profiler.verify import check
+from tilepick.profiler.providers.pytorch import VendorCandidate
+from tilepick.profiler.verify import Verifier, check
 
 DENSE, PACKED, PAGED = Attention.examples()
 SERVING = DENSE.replace(head_dim=64, varlen=True, page_size=16, lse=True)
@@ -155,3 +156,16 @@ def test_no_spills(arch):
             assert not any(used.scratch_bytes for used in read_resources(kernel, cache.get(kernel.program))), (
                 kernel.name
             )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_pytorch_computes_the_same_function(device):
+    pytest.importorskip("torch")
+    on = runtime(device)
+    for changes in ({}, {"seq_q": 1}, {"seq_q": 30, "layout": "bhsd"}, {"causal": False, "window": 9, "scale": 0.2}):
+        problem = DENSE.replace(**changes)
+        verifier = Verifier(on, problem, problem.reference(on.target))
+        verdict = verifier.verify(VendorCandidate(problem.op, "torch"))
+        verifier.close()
+        assert verdict.outcome == "ok", verdict.detail

@@ -1,0 +1,128 @@
+"""Attention on this GPU: our best instance beside PyTorch's default (cuDNN where it applies) and its flash back end.
+
+python benchmarks/attention.py [GROUP...]
+"""
+
+import argparse
+from statistics import geometric_mean, median
+
+from tilepick.kernels.cache import CodeCache
+from tilepick.kernels.families.attention_vendor import flash_call
+from tilepick.kernels.ops.attention import Attention
+from tilepick.kernels.runtimes import local_devices
+from tilepick.kernels.targets import find_target
+from tilepick.profiler.providers.own import KernelCandidate
+from tilepick.profiler.providers.pytorch import VendorCandidate
+from tilepick.profiler.workbench import Workbench
+
+
+def case(batch, seq_q, seq_kv, heads=32, kv_heads=8, head_dim=128, causal=True, dtype="bf16", **fields):
+    sizes = {"batch": batch, "seq_q": seq_q, "seq_kv": seq_kv, "heads": heads, "kv_heads": kv_heads}
+    return Attention(**sizes, head_dim=head_dim, causal=causal, dtype=dtype, **fields)
+
+
+GROUPS = {
+    "prefill": [case(4, 1024, 1024), case(2, 4096, 4096)],
+    "decode": [case(1, 1, 8192), case(32, 1, 2048)],
+    "other-prefill": [
+        case(1, 333, 333),
+        case(1, 16384, 16384),
+        case(3, 1500, 1500, 28, 4),
+        case(1, 3000, 3000, 8, 1),
+        case(1, 512, 8192),
+        case(1, 8192, 8192, window=1024),
+        case(16, 2048, 2048, varlen=True, q_tokens=12000, kv_tokens=12000),
+        case(1, 4608, 4608, 24, 24, causal=False, layout="bhsd"),
+        case(2, 2048, 2048, 32, 8, 64),
+        case(64, 197, 197, 12, 12, 64, causal=False, dtype="fp16"),
+        case(8, 1500, 1500, 20, 20, 64, causal=False, dtype="fp16"),
+        case(2, 2048, 2048, 16, 8, 256),
+        case(1, 2048, 2048, 32, 32, 192, v_dim=128),
+    ],
+    "other-decode": [
+        case(1, 1, 700),
+        case(1, 1, 100_000),
+        case(5, 1, 3000, 28, 4),
+        case(24, 1, 1000, 64, 8),
+        case(128, 1, 512),
+        case(8, 1, 4096, 32, 32, layout="bhsd"),
+        case(16, 4, 4096),
+        case(16, 1, 4096, 32, 8, 64),
+        case(8, 1, 4096, 16, 8, 256),
+    ],
+    # PyTorch has no call for these, so they are set beside its time on the same keys in a dense tensor.
+    "paged": [case(32, 1, 2048, page_size=16), case(1, 1, 8192, page_size=16), case(4, 1024, 1024, page_size=16)],
+}
+TARGETS = {"prefill": 1.0, "decode": 1.1}
+
+
+class Flash(VendorCandidate):
+    def call(self, torch, problem, tensors):
+        return None if problem.v_dim else flash_call(problem, torch, tensors)
+
+
+def best_times(bench, problem, entrants):
+    """For each named list of candidates, the time and candidate of its fastest. Wrong results end the run."""
+    bench.prepare(problem, problem.reference(bench.runtime.target))
+    finalists = []
+    for name, candidates in entrants.items():
+        times_us = {}
+        for candidate in candidates:
+            timing = bench.screen(problem.key, candidate, False, 1.1 * min(times_us.values(), default=0) or None)
+            if timing.samples_us:
+                times_us[candidate] = median(timing.samples_us)
+            elif timing.verdict.outcome != "unsupported":
+                raise SystemExit(f"{candidate.instance.name} on {problem}: {timing.verdict.detail}")
+        finalists += [(name, candidate) for candidate in sorted(times_us, key=times_us.get)[:3]]
+    timings = bench.final(problem.key, [candidate for _, candidate in finalists])
+    bench.release([problem.key])
+    results = [(median(timing.samples_us), *finalist) for finalist, timing in zip(finalists, timings, strict=True)]
+    return {name: (time_us, candidate) for time_us, name, candidate in sorted(results, key=lambda r: -r[0])}
+
+
+def compare(bench, problem, family):
+    """Prints a row, and returns our speed over the faster of PyTorch's two."""
+    ours = {"ours": [KernelCandidate(kernel) for kernel in instances(problem, bench.runtime.target, family)]}
+    vendors = {"default": [VendorCandidate(problem.op, "")], "flash": [Flash(problem.op, "")]}
+    if problem.page_size:
+        dense = problem.replace(kv_cache="none", page_size=None)
+        best = best_times(bench, problem, ours) | best_times(bench, dense, vendors)
+    else:
+        best = best_times(bench, problem, ours | vendors)
+    ours_us, winner = best.pop("ours")
+    gain = min(time_us for time_us, _ in best.values()) / ours_us
+    theirs = " ".join(f"{name} {best[name][0]:8.2f}" for name in vendors if name in best)
+    rates = f"{problem.flops / ours_us / 1e6:4.0f} TFLOPS {problem.traffic_bytes / ours_us / 1e3:5.0f} GB/s"
+    print(
+        f"{problem}\n  {gain:5.2f}x  ours {ours_us:8.2f} us {theirs} {rates}  {winner.kernel.configuration}", flush=True
+    )
+    return gain
+
+
+def instances(problem, target, family):
+    return [k for k in problem.kernels(target) if k.supports(problem) and family in (None, k.family)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", default=list(GROUPS), help=", ".join(GROUPS))
+    parser.add_argument("--family", help="only this family of instances")
+    parser.add_argument("--build-for", metavar="TARGET", help="only compile, which needs no GPU")
+    options, cache = parser.parse_args(), CodeCache()
+    local = None if options.build_for else local_devices("gpu")[0]
+    target = local.device.target if local else find_target(options.build_for)
+    problems = [problem for group in options.groups for problem in GROUPS[group]]
+    kernels = [k for p in problems for k in (p.reference(target), *instances(p, target, options.family))]
+    for _, code in cache.build(kernel.program for kernel in kernels):
+        if isinstance(code, Exception):
+            raise code
+    if local:
+        bench = Workbench(local.open(cache))
+        for group in options.groups:
+            gains = [compare(bench, problem, options.family) for problem in GROUPS[group]]
+            goal = f", target {TARGETS[group]}x" if group in TARGETS else ""
+            print(f"== {group} on {local.device.name}: {geometric_mean(gains):.3f}x, worst {min(gains):.2f}x{goal}")
+
+
+if __name__ == "__main__":
+    main()
