@@ -73,7 +73,8 @@ def evaluate(
     for train, test in splits(seen, hold_out, folds):
         baselines = _Baselines(train, field)
         learned, analytical = Judge(field, device, learn(train, device).network), Judge(field, device, None)
-        for name, selector in zip(SELECTORS, (learned, baselines.nearest, baselines.single, analytical), strict=True):
+        selectors: list[Callable[[Example], Scores]] = [learned, baselines.nearest, baselines.single, analytical]
+        for name, selector in zip(SELECTORS, selectors, strict=True):
             for example in test:
                 scores = selector(example)
                 hits[name].append(int(scores.argmin()) == field.places(example)[0])
@@ -113,4 +114,4 @@ def _shares(example: Example) -> Scores:
 
 def _point(example: Example) -> Scores:
     values = [value for _, value in example.problem]
-    return np.log([max(value, 0.5) if isinstance(value, int) else 1 for value in values])
+    return np.log(np.array([max(value, 0.5) if isinstance(value, int) else 1 for value in values], np.float64))

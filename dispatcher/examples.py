@@ -82,7 +82,7 @@ class Field:
 
     def share(self, example: Example, scores: NDArray[np.floating]) -> float:
         """Of the best speed, for the timed instance with the least score."""
-        places = self.places(example)
+        places = np.array(self.places(example))
         return example.entries[0].time_us / example.entries[np.lexsort((places, scores[places]))[0]].time_us
 
 

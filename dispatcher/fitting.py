@@ -2,12 +2,13 @@
 
 import random
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from math import log, sqrt
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
 
 from ..kernels.device import Device, parse_device
 from ..kernels.instance import OWN_LIBRARY, content_id
@@ -22,6 +23,8 @@ GROWTH = 1.1  # of the measurements, between fits
 MAX_EXAMPLES = 16_000
 MAX_ENTRIES = 1_000_000
 MAX_SCORED = 400
+MAX_STEPS = 7000
+BRIEF_STEPS, BRIEF_PROBLEMS = 8000, 50_000  # a device with more problems takes seconds just to read
 HELD_OUT = 0.15
 LEAST_KIN = 6  # with fewer (N, K) pairs, holding one out says nothing
 UNTESTED_ERROR, UNTESTED_LOSS = 0.5, 0.08
@@ -43,7 +46,19 @@ def due(snapshot: Snapshot) -> list[tuple[str, str]]:
     ]
 
 
-def refit(snapshot: Snapshot, device: Device | str, op: str) -> Model:
+def refit_briefly(snapshot: Snapshot) -> Iterator[tuple[str, str, Model]]:
+    """What is due, in a few seconds in all, for a command that someone waits for. What was cut short stays due."""
+    sizes = {scope: sum(key.startswith(f"{scope[1]}:") for key in snapshot.keys(scope[0])) for scope in due(snapshot)}
+    scopes = sorted((scope for scope, size in sizes.items() if size <= BRIEF_PROBLEMS), key=sizes.__getitem__)
+    steps = BRIEF_STEPS
+    for index, (device, op) in enumerate(scopes):
+        share = min(steps // (len(scopes) - index), _steps(sizes[device, op]))
+        steps -= share
+        model = refit(snapshot, device, op, share)
+        yield device, op, model if share == _steps(sizes[device, op]) else replace(model, measurements=0)
+
+
+def refit(snapshot: Snapshot, device: Device | str, op: str, max_steps: int = MAX_STEPS) -> Model:
     """The model to store. It keeps the present network unless a new one does at least as well."""
     known = parse_device(device) if isinstance(device, str) else device
     previous = snapshot.models.get((known.name, op), Model())
@@ -51,22 +66,27 @@ def refit(snapshot: Snapshot, device: Device | str, op: str) -> Model:
     if previous.revocations != revocations:
         previous = Model()  # it may have learned from a node that is no longer trusted
     return replace(
-        fit(examples(snapshot, known, op), known, previous),
+        fit(examples(snapshot, known, op), known, previous, max_steps),
         measurements=snapshot.tables.get(known.name, Table()).counts.get(op, 0),
         instances=_foreign_instances(snapshot, known.name, op),
         revocations=revocations,
     )
 
 
-def fit(seen: Iterable[Example], device: Device, previous: Model | None = None) -> Model:
-    previous = previous or Model()
+def fit(seen: Iterable[Example], device: Device, previous: Model | None = None, max_steps: int = MAX_STEPS) -> Model:
+    # On matrices this small, BLAS's threads spend many times longer waiting for each other than working.
+    with threadpool_limits(1, "blas"):
+        return _fit(seen, device, previous or Model(), max_steps)
+
+
+def _fit(seen: Iterable[Example], device: Device, previous: Model, max_steps: int) -> Model:
     coverage = Coverage()
     kept = sample(map(coverage.add, seen))
     model = replace(previous, ranges=coverage.ranges, own_protocols=coverage.own_protocols)
     if not kept:
         return model
     corpus = Corpus(kept, device)
-    recipe = recipe_for(corpus)
+    recipe = recipe_for(corpus, max_steps)
     trainer = Trainer(corpus, recipe)
     out = _held_out(kept)
     time_error, loss = UNTESTED_ERROR, UNTESTED_LOSS
@@ -90,9 +110,13 @@ def fit(seen: Iterable[Example], device: Device, previous: Model | None = None) 
     return replace(model, network=network, sequence=max(example.sequence for example in kept))
 
 
-def recipe_for(corpus: Corpus) -> Recipe:
+def _steps(problems: int) -> int:
+    return min(max(20 * problems, 150), MAX_STEPS)
+
+
+def recipe_for(corpus: Corpus, max_steps: int = MAX_STEPS) -> Recipe:
     problems = len(corpus.counts)
-    return Recipe(steps=int(np.clip(20 * problems, 150, 7000)), tower=32 if problems < 2000 else 128)
+    return Recipe(steps=min(_steps(problems), max_steps), tower=32 if problems < 2000 else 128)
 
 
 def sample(seen: Iterable[Example]) -> list[Example]:

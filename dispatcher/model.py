@@ -179,7 +179,7 @@ class Scorer:
 
     def __call__(self, problem: Problem) -> Floats:
         """The logarithm of each candidate's expected time in microseconds."""
-        extents = batch, m, n, k = problem.extents
+        batch, m, n, k = problem.extents
         basis = self._blank.copy()
         physics.fill_basis(basis, self._described, np.array(((m,), (n,), (k,), (batch,)), np.float32))
         cost = physics.log_cost(basis)

@@ -257,7 +257,7 @@ class Trainer:
         wanted = _shares(np.where(batch.timed, -gaps / recipe.temperature, -np.inf))
         entered = np.where(batch.timed, 0, np.where(batch.absent, log(recipe.absent), -np.inf))
         slope += recipe.contest / recipe.temperature * (wanted - _shares(entered - scores / recipe.temperature))
-        return slope.astype(np.float32)
+        return np.asarray(slope, np.float32)
 
     def network(self, time_error: float, loss: float) -> Network:
         """The weights with every scaling folded in, in the form that `Scorer` multiplies."""
