@@ -20,6 +20,7 @@ from sqlalchemy import Connection
 from ..client import wire
 from ..dispatcher.fitting import due
 from ..dispatcher.records import (
+    LIVE,
     MAX_BATCH,
     Comparison,
     DeviceStatus,
