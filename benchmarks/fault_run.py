@@ -47,7 +47,8 @@ def storm(cluster, folder, arguments):
     figures = run.run()
     title = f"{plan.jobs} jobs, {plan.workers} workers, {plan.replicas} replicas, seed {plan.seed}"
     show(title, figures, dict.fromkeys(MUST_BE_ZERO, 0))
-    print(*run.failed_selects[:5], sep="\n", end="")
+    for line in run.failed_selects[:5] + run.stuck[:5]:
+        print(f"  {line}")
     return not any(figures[name] for name in MUST_BE_ZERO)
 
 

@@ -56,7 +56,7 @@ def tune(
         toolchain = None
         if devices:
             # The service decides which jobs are out of date from the toolchain of the workers that it knows.
-            identity = node.identity(devices[0])
+            identity = node.identities(devices)[0]
             device, toolchain = identity.device, identity.toolchain
             service.announce(identity)
         jobs = service.submit(device, workload, retune=retune, exhaustive=exhaustive, toolchain=toolchain)

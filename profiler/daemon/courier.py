@@ -1,6 +1,7 @@
 """The thread that talks to the service during a job, so that the device never waits for the network."""
 
 import threading
+from math import inf
 from time import monotonic
 
 from ...client.backend import Backend
@@ -28,7 +29,8 @@ class Courier:
         lease = spool.lease
         assert lease is not None
         beat_s = lease.lease_s / 4
-        renewed, pause_s = monotonic(), gather_s
+        # The first beat comes at once. It tells the service that the job arrived, and so counts as an attempt.
+        renewed, pause_s = -inf, gather_s
         while not self._closing.wait(min(pause_s, beat_s)):
             try:
                 if spool.send_results(service):

@@ -26,11 +26,17 @@ class Node:
     libraries: Sequence[str] = ()  # default: every installed provider
     spool_folder: Path | None = None
 
-    def identity(self, local: LocalDevice) -> Worker:
-        # By bus address, since two processes with different visible devices both have an ordinal 0.
-        node = self.name or socket.gethostname()
-        toolchain = CodeCache(self.bundles).toolchain(local.device.target)
-        return Worker(name=f"{node}/{local.bus_id or 'cpu'}", node=node, device=local.device.name, toolchain=toolchain)
+    def identities(self, devices: Sequence[LocalDevice]) -> list[Worker]:
+        """Named by bus address, since two processes with different visible devices both have an ordinal 0."""
+        node, cache = self.name or socket.gethostname(), CodeCache(self.bundles)
+        buses = [local.bus_id for local in devices]
+        identities = []
+        for index, (local, bus) in enumerate(zip(devices, buses, strict=True)):
+            partition = buses[:index].count(bus)  # those of one board may share its address
+            name = f"{node}/{bus}#{partition}" if partition else f"{node}/{bus}"
+            toolchain = cache.toolchain(local.device.target)
+            identities.append(Worker(name=name, node=node, device=local.device.name, toolchain=toolchain))
+        return identities
 
     @contextmanager
     def workers(self, service: Backend, devices: Sequence[LocalDevice], pace: Pace) -> Iterator[list[DeviceWorker]]:
@@ -39,8 +45,7 @@ class Node:
         folder = self.spool_folder or user_state_path("tilepick") / "spool"
         with ExitStack() as stack:
             workers = []
-            for local in devices:
-                identity = self.identity(local)
+            for local, identity in zip(devices, self.identities(devices), strict=True):
                 digest = hashlib.sha256(f"{service.address}\n{identity.name}".encode()).hexdigest()[:20]
                 spool = stack.enter_context(closing(Spool(folder / f"{digest}.spool")))
                 tuner = Tuner(local, cache, providers=installed_providers(self.libraries))

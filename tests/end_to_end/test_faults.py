@@ -16,7 +16,7 @@ def test_a_fleet_under_faults_loses_and_doubles_nothing(tmp_path):
     with Postgres() as cluster:
         storm = Storm(plan, cluster, tmp_path)
         figures = storm.run()
-    assert {name: figures[name] for name in MUST_BE_ZERO if figures[name]} == {}, storm.failed_selects
+    assert {name: figures[name] for name in MUST_BE_ZERO if figures[name]} == {}, storm.failed_selects + storm.stuck
     assert figures["results acknowledged"] > 8 * plan.jobs
     assert figures["restart database"] == figures["kill replica"] == figures["freeze replica"] == 1
 

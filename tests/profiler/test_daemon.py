@@ -15,8 +15,11 @@ from tilepick.api.service import Service
 from tilepick.api.settings import Settings
 from tilepick.dispatcher.records import Job, Lease, MeasurementQuery
 from tilepick.dispatcher.refusals import Unauthorized, Unavailable
+from tilepick.kernels.device import parse_device
 from tilepick.kernels.errors import TilepickError
+from tilepick.kernels.runtimes import LocalDevice
 from tilepick.profiler.daemon.crew import Crew
+from tilepick.profiler.daemon.node import Node
 from tilepick.profiler.daemon.spool import HEADER, Spool, SpoolTaken
 from tilepick.profiler.daemon.worker import DeviceWorker, Pace
 from tilepick.profiler.errors import DeviceBusy, NodeFault, Stopped
@@ -246,6 +249,17 @@ def test_a_daemon_that_was_killed_gives_its_job_back_at_once(service, hire, tmp_
         spool.begin(service.claim(identity("node")))
     hire(Scripted()).run(exit_when_empty=True)
     assert job().state == "done"
+
+
+def test_each_device_gets_one_worker_and_only_one_daemon(service, tmp_path):
+    node = Node("host", libraries=["tilepick"], spool_folder=tmp_path)
+    first, second, third = (LocalDevice(parse_device("cpu"), ordinal) for ordinal in range(3))
+    with node.workers(service, [first, second, second], QUICK) as workers:
+        assert [worker.identity.name for worker in workers] == ["host/0", "host/1", "host/1#1"]
+        with node.workers(service, [third], QUICK) as others:
+            assert others[0].identity.name == "host/2"
+        with pytest.raises(SpoolTaken), node.workers(service, [third, second], QUICK):
+            pass
 
 
 def test_a_spool_has_one_owner_and_leaves_no_empty_file(tmp_path):

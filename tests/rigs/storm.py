@@ -92,6 +92,7 @@ class Storm:
         self.problems = replay_workers.problems(plan.jobs)
         self.counts = Counter()
         self.failed_selects = []
+        self.stuck = []
         self._over = threading.Event()
         # Odd while the replica is knocked down. A select counts if the number is even and has not changed.
         self._epochs = [0] * plan.replicas
@@ -217,7 +218,9 @@ class Storm:
         acknowledged = {tag for report in reports for tag in report["results"]}
         rows = list(self.service.measurements(MeasurementQuery()))
         stored = Counter(row.code_hash for row in rows)
-        finished = {job.problem for job in self.service.list_jobs(state="done", limit=self.plan.jobs)}
+        jobs = self.service.list_jobs(limit=self.plan.jobs)
+        self.stuck = [f"{job.problem} is {job.state}: {job.reason}" for job in jobs if job.state != "done"]
+        finished = {job.problem for job in jobs if job.state == "done"}
         finished &= {row.problem for row in rows if row.stage == "final"}
 
         filters = Filters(library=(LIBRARY,), count_miss=False)
