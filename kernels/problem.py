@@ -92,6 +92,11 @@ class Problem(BaseModel):
         """What the operands' pointers are multiples of; 16 stands for 16 or more."""
         return 16
 
+    @property
+    def implied(self) -> Mapping[str, int]:
+        """Optional sizes, given or not, with their values. Generated code lets its callers set these."""
+        return {}
+
     def kernels(self, target: Target) -> Sequence["Kernel"]:
         """Our instances for this specialisation. Each still has to `support` the sizes."""
         return _kernels(self.specialisation, target)
@@ -121,6 +126,11 @@ class Problem(BaseModel):
     def probes(self) -> Sequence[Self]:
         """Small ragged problems of this specialisation. Every instance supports at least one."""
         raise NotImplementedError
+
+    @property
+    def vendor_variants(self) -> tuple[str, ...]:
+        """Other PyTorch calls that compete. Variant X is the method `vendor_X`, which works as `vendor` does."""
+        return ()
 
     def vendor(self, torch: Any, tensors: Mapping[str, Any]) -> Callable[[], Any] | None:
         """PyTorch's default for this problem over these torch tensors, or None where it has none.

@@ -69,10 +69,10 @@ class ConvContraction(Contraction):
 
     def _copies(self, problem: Conv) -> tuple[Rows, Rows, int]:
         """Where a stem keeps x and w, after the family's own workspace, and where they end."""
-        geometry, (channels, _) = self.geometry(problem), self.stem_layout(problem)
+        geometry, (channels, granule) = self.geometry(problem), self.stem_layout(problem)
         x = Rows(Pointer(WORKSPACE, super().workspace(problem)), geometry.sweeps[0].size * geometry.x_pitch, channels)
         end = x.pointer.offset_bytes + round_up(2 * problem.in_pixels // problem.w * x.length, 256)
-        if (geometry.c, channels) == (problem.filter_w * problem.c, problem.c):
+        if granule == 1:
             return x, Rows(Pointer("w"), geometry.c, channels), end
         return x, Rows(Pointer(WORKSPACE, end), geometry.c, channels), end + 2 * problem.k * geometry.taps * geometry.c
 
@@ -104,8 +104,18 @@ class ConvContraction(Contraction):
     def _repack_threads(self) -> int:
         return 1 if self.target.platform == "host" else _REPACK_CHUNKS
 
+    @property
+    def _many_parts(self) -> bool:
+        """A filter's few tiles are each split over many blocks, so summing them is bound by latency."""
+        return bool(self.spec.direction == "backward_weight" and self.target.platform != "host")
+
+    def reduce_rows(self, threads: int) -> int:
+        return super().reduce_rows(32 if self._many_parts else threads)
+
     def members(self) -> Mapping[str, Trait]:
         sizes = {"repack_threads": self._repack_threads, "repack_chunks": _REPACK_CHUNKS}
+        if self._many_parts:
+            sizes["reduce_depth"] = 16
         return {**super().members(), **direction_member(self.spec), **sizes}
 
     def arguments(self, problem: Conv) -> Mapping[str, Argument]:
@@ -131,7 +141,7 @@ class ConvContraction(Contraction):
             return steps
 
         def step(entry: str, blocks: int, arguments: Mapping[str, Argument]) -> Step:
-            return Step(entry, (blocks, 1, 1), self._repack_threads, arguments, overlap=steps[0].overlap)
+            return Step(entry, (blocks, 1, 1), self._repack_threads, arguments)
 
         x, w, _ = self._copies(problem)
         x_rows, w_rows = problem.in_pixels // problem.w, problem.k * problem.taps // problem.filter_w
@@ -144,7 +154,7 @@ class ConvContraction(Contraction):
         steps.insert(0, step("conv_pack", x_blocks + forward * w_blocks, packing | {"x_blocks": x_blocks}))
         if not forward and w_blocks:
             steps.append(step("conv_unpack", w_blocks, repack("w", w_rows, w, given_w)))
-        return steps
+        return [steps[0], *(replace(later, overlap="wgmma" in self.target.features) for later in steps[1:])]
 
     def legal(self) -> bool:
         # A gradient that is unpacked afterwards has no place for an epilogue.

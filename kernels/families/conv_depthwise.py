@@ -8,7 +8,7 @@ from ..device import Device
 from ..dtypes import DTYPES
 from ..instance import Trait
 from ..kernel import Kernel, trait
-from ..launch import WORKSPACE, Argument, Pointer, Step, ceil_div
+from ..launch import WORKSPACE, Argument, Pointer, Step, ceil_div, round_up
 from ..ops.conv import DEPTHWISE_FILTERS, Conv
 from ..targets import Target
 from .conv import direction_member
@@ -28,7 +28,7 @@ class Depthwise(Kernel):
     vector: int = trait("v{}")  # channels a thread
     filter: int = trait("f{}", default=0)  # the side of the square filter that it is compiled for, or 0 for any
     stride: int = trait("u{}", default=0)  # likewise
-    blocks: int = trait("b{}", compiled=False, default=0)  # that backward-weight shares the pixels among
+    blocks: int = trait("b{}", compiled=False)  # that share the work, at most
 
     @property
     def _weight(self) -> bool:
@@ -44,7 +44,7 @@ class Depthwise(Kernel):
 
     @property
     def _runs(self) -> int:
-        """Filter rows whose gradients one thread has the registers for."""
+        """Filter rows that one thread has the registers for."""
         return 3 if self.filter == 3 else 1
 
     @property
@@ -86,10 +86,13 @@ class Depthwise(Kernel):
         """Blocks that take the same pixels and channels, each with its own taps."""
         return ceil_div(problem.taps, self._block_taps) if self._weight else Geometry.of(problem).phases
 
+    def _part_strips(self, problem: Conv) -> int:
+        """Of one block."""
+        parts = max(self.blocks // (ceil_div(problem.c, self.block_n) * self._bands(problem)), 1)
+        return round_up(ceil_div(self._strips(Geometry.of(problem))[1], parts), self._lanes)
+
     def _parts(self, problem: Conv) -> int:
-        parts = ceil_div(self._strips(Geometry.of(problem))[1], self._lanes)
-        each = ceil_div(problem.c, self.block_n) * self._bands(problem)
-        return min(parts, max(self.blocks // each, 1)) if self._weight else parts
+        return ceil_div(self._strips(Geometry.of(problem))[1], self._part_strips(problem))
 
     def _blocks(self, problem: Conv) -> int:
         return ceil_div(problem.c, self.block_n) * self._bands(problem) * self._parts(problem)
@@ -106,12 +109,13 @@ class Depthwise(Kernel):
             **divisor("slabs", ceil_div(problem.c, self.block_n)),
             **divisor("row_strips", row_strips),
             "strips": strips,
+            "part_strips": self._part_strips(problem),
             "c": problem.c,
             "taps": problem.taps,
         }
 
         def step(entry: str, blocks: int, floats: int) -> Step:
-            overlap = "wgmma" in self.target.features
+            overlap = entry.endswith("reduce") and "wgmma" in self.target.features
             return Step(entry, (blocks, 1, 1), self.threads, arguments, 4 * floats, overlap=overlap)
 
         if not self._weight:
@@ -127,8 +131,8 @@ class Depthwise(Kernel):
 
 # block_m, block_n, strip, vector.
 _ANY_FILTER = ((128, 32, 4, 8), (128, 64, 4, 8), (32, 32, 4, 1))
-_KNOWN_FILTER = ((128, 32, 4, 8), (64, 64, 4, 8), (128, 32, 4, 4), (112, 32, 7, 4), (32, 64, 2, 8))
-_GRADIENT = ((128, 32, 4, 4), (112, 32, 7, 4))
+_KNOWN_FILTER = ((128, 32, 4, 8), (64, 64, 4, 8), (64, 32, 4, 4), (112, 32, 7, 4), (56, 32, 7, 2))
+_GRADIENT = ((64, 32, 4, 4), (112, 32, 7, 4), (56, 32, 7, 2))
 
 
 def depthwise_convs(spec: Conv, target: Target) -> Iterator[Depthwise]:
@@ -140,7 +144,7 @@ def depthwise_convs(spec: Conv, target: Target) -> Iterator[Depthwise]:
             shapes = _GRADIENT if weight or side > 3 else _KNOWN_FILTER
             rows += [(shape, side, stride) for shape in shapes]
     for (block_m, block_n, strip, vector), side, stride in rows:
-        for blocks in (256, 1024) if weight else (0,):
+        for blocks in (512, 1024, 2048):
             yield Depthwise(
                 target=target,
                 spec=spec,

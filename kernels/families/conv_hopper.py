@@ -46,6 +46,8 @@ class HopperConv(ConvContraction, Hopper):
 
     def stem_layout(self, problem: Conv) -> tuple[int, int]:
         # Each window has to start at a multiple of 16 bytes.
+        if self.granule == 64:
+            return round_up(problem.c, CHUNK), self.granule
         return round_up(problem.c, CHUNK // gcd(CHUNK, problem.stride_w)), self.granule
 
     def limit(self, problem: Conv) -> str | None:
@@ -144,9 +146,11 @@ _FORWARD_ROWS: list[Row] = [
     ((128, 32, 64, 2, 160), _PINGPONG | {"stem": True}),
     ((128, 64, 64, 2, 180), _PINGPONG | {"stem": True}),
     ((256, 64, 64, 2, 180), _PINGPONG | {"stem": True}),
+    ((256, 64, 128, 2, 200), _PINGPONG | {"stem": True}),
 ]
 _DATA_ROWS: list[Row] = [
     ((128, 64, 128, 2, 192), _SCATTER),
+    ((64, 128, 128, 2, 192), _SCATTER),
     ((128, 128, 128, 2, 192), _SCATTER),
     ((128, 256, 128, 2, 192), _WARP),
 ]

@@ -86,7 +86,8 @@ class Contraction(Kernel):
         return {name: Pointer(name) for name in self.fused.operands}
 
     def members(self) -> Mapping[str, Trait]:
-        return {"T": str(DTYPES[self.dtype].cpp), "C": str(DTYPES[self.out_dtype].cpp), "Fused": "tile::Fused"}
+        types = {"T": str(DTYPES[self.dtype].cpp), "C": str(DTYPES[self.out_dtype].cpp), "Fused": "tile::Fused"}
+        return {**types, "reduce_depth": 4}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -255,11 +255,8 @@ class Conv(Problem):
         fused = self.fused
         if not self._plain or self.dtype not in ("fp16", "bf16", "fp32") or any(s.torch is None for s in fused.stages):
             return None
-        # Without this cuDNN and MIOpen guess at an algorithm, which would flatter us.
-        torch.backends.cudnn.benchmark = True
         x, w, y = (tensors[name].movedim(-1, 1) for name in "xwy")
-        _, _, stride, pad, dilation = (list(values) for values in zip(*self.axes[-self.dims :], strict=True))
-        geometry = (stride, pad, dilation, False, [0] * self.dims, self.groups)
+        geometry = (*self._prepare(torch), False, [0] * self.dims, self.groups)
         if self.direction == "forward":
             has_bias = self.epilogue.partition("+")[0] == "bias"
             bias = tensors["bias"] if has_bias else None
@@ -273,6 +270,29 @@ class Conv(Problem):
             return fused.on_torch(torch, gradients[wanted.index(True)].movedim(1, -1), tensors)
 
         return backward
+
+    @property
+    def vendor_variants(self) -> tuple[str, ...]:
+        fusable = self._plain and self.direction == "forward" and self.epilogue in ("bias+relu", "bias+residual+relu")
+        return ("fused",) if fusable else ()
+
+    def vendor_fused(self, torch: Any, tensors: Mapping[str, Any]) -> Callable[[], Any] | None:
+        """cuDNN's or MIOpen's one kernel for the convolution and its epilogue."""
+        x, w = (tensors[name].movedim(-1, 1) for name in "xw")
+        if not x.is_cuda:
+            return None
+        residual = [tensors["residual"].movedim(-1, 1), 1.0] if "residual" in tensors else []
+        call = getattr(
+            torch, f"{'miopen' if torch.version.hip else 'cudnn'}_convolution{'_add' if residual else ''}_relu"
+        )
+        arguments = (x, w, *residual, tensors["bias"], *self._prepare(torch), self.groups)
+        return lambda: call(*arguments).movedim(1, -1)
+
+    def _prepare(self, torch: Any) -> list[list[int]]:
+        """The strides, padding and dilations, as PyTorch takes them."""
+        # Without this cuDNN and MIOpen guess at an algorithm, which would flatter us.
+        torch.backends.cudnn.benchmark = True
+        return [[getattr(axis, name) for axis in self.axes[-self.dims :]] for name in ("stride", "pad", "dilation")]
 
 
 def _take_adjoint(values: dict[str, Any]) -> None:

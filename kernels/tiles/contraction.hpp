@@ -64,7 +64,7 @@ template <class Traits, class Work> TP_DEVICE void reduce_parts(const Work& work
   Output output = work.output();
   Partials<sum_of<Traits, Output>, Traits::block_m, Traits::block_n, Output> partials(
       output, arguments.workspace, u64(block_id()) * arguments.split_k);
-  partials.template reduce<Traits::reduce_rows, Traits::threads>(arguments.split_k);
+  partials.template reduce<Traits::reduce_rows, Traits::threads, Traits::reduce_depth>(arguments.split_k);
 }
 
 }  // namespace tile

@@ -98,13 +98,16 @@ template <class Value, int Rows, int Columns, class Final> struct Partials {
   }
 
   // Finishes this block's Share rows from `parts` adjacent slots. They add up in order, so the result is repeatable.
-  template <int Share, int Threads> TP_DEVICE void reduce(int parts) const {
+  // Depth of them are in flight at once.
+  template <int Share, int Threads, int Depth> TP_DEVICE void reduce(int parts) const {
     static_assert(Rows % Share == 0);
     store_rows<Columns, Share, Threads>(final, block_id(1) * Share, thread_id(), [&]<int W>(int row, int column) {
       Vector<Value, W> total{};
-      _Pragma("unroll 4") for (int part = 0; part < parts; ++part) {
-        auto sums = *reinterpret_cast<const Vector<Value, W>*>(values + (part * Rows + row) * Columns + column);
-        TP_UNROLL for (int i = 0; i < W; ++i) total[i] += sums[i];
+      _Pragma("unroll 1") for (int first = 0; first < parts; first += Depth) {
+        Vector<Value, W> sums[Depth] = {};
+        TP_UNROLL for (int j = 0; j < Depth; ++j)
+          if (first + j < parts) sums[j] = *reinterpret_cast<const Vector<Value, W>*>(values + ((first + j) * Rows + row) * Columns + column);
+        TP_UNROLL for (int i = 0; i < Depth * W; ++i) total[i % W] += sums[i / W][i % W];
       }
       return total;
     });

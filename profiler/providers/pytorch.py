@@ -75,12 +75,13 @@ class TorchCandidate(Candidate):
 class VendorCandidate(TorchCandidate):
     composite = True
 
-    def __init__(self, op: str, toolchain: str) -> None:
-        self.instance = foreign_instance(VENDOR_LIBRARY, op, f"pytorch_{op}", multiples={})
+    def __init__(self, op: str, toolchain: str, variant: str = "") -> None:
+        self.suffix = variant and f"_{variant}"
+        self.instance = foreign_instance(VENDOR_LIBRARY, op, f"pytorch_{op}{self.suffix}", multiples={})
         self.toolchain = toolchain
 
     def call(self, torch: Any, problem: Any, tensors: Mapping[str, Any]) -> Callable[[], Any] | None:
-        work: Callable[[], Any] | None = problem.vendor(torch, tensors)
+        work: Callable[[], Any] | None = getattr(problem, f"vendor{self.suffix}")(torch, tensors)
         return work
 
 
@@ -89,7 +90,8 @@ class VendorProvider(Provider):
 
     def candidates(self, problem: Problem, site: Site) -> Sequence[Candidate]:
         toolchain = torch_toolchain(site.local.device.target.platform)
-        return [VendorCandidate(problem.op, toolchain)] if toolchain else []
+        variants = ("", *problem.vendor_variants)
+        return [VendorCandidate(problem.op, toolchain, variant) for variant in variants] if toolchain else []
 
 
 @cache

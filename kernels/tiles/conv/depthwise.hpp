@@ -29,32 +29,47 @@ template <class Traits, class Arguments> struct Depthwise {
       if (first_channel + item % VECTORS * WIDTH < u32(g.c)) visit(item / VECTORS, item % VECTORS * WIDTH);
   }
 
-  struct Strip {
-    u32 pixel, along;  // its first pixel, in the grid and in its row
-  };
-  TP_DEVICE Strip strip(u32 index) const {
-    u32 along = Divisor(g.row_strips, g.by_row_strips).take(index) * STRIP;
-    return {index * window.axes[0].pixels.value + along, along};
+  // visit(first pixel, its place in its row, its corner) for a lane's strips. A part is a run of rows, so the rows
+  // that one round shares with the next are still in the cache.
+  TP_DEVICE void each_strip(u32 part, u32 lane, auto visit) const {
+    u32 end = lesser<u32>((part + 1) * u32(g.part_strips), g.strips);
+    _Pragma("unroll 1") for (u32 index = part * u32(g.part_strips) + lane; index < end; index += LANES) {
+      u32 row = index, along = Divisor(g.row_strips, g.by_row_strips).take(row) * STRIP;
+      u32 pixel = row * window.axes[0].pixels.value + along, image = pixel;
+      visit(pixel, along, window.corner(image));
+    }
   }
 
-  static TP_DEVICE Values load(const T* from, bool exists) {
-    Vector<u16, WIDTH> bits{};
-    if (exists) bits = *reinterpret_cast<const Vector<u16, WIDTH>*>(from);
+  // Kept in whole words until it is used, so that no load has to wait for the one before.
+  using Packed = choose<WIDTH == 1, u16, Vector<u32, (WIDTH + 1) / 2>>;
+  static TP_DEVICE Packed load(const T* from, bool exists) {
+    Packed packed{};
+    if (exists) packed = *reinterpret_cast<const Packed*>(from);
+    return packed;
+  }
+  static TP_DEVICE Values unpack(const Packed& packed) {
     Values values;
-    TP_UNROLL for (int i = 0; i < WIDTH; ++i) values[i] = to_float(T{bits[i]});
+    TP_UNROLL for (int i = 0; i < WIDTH; ++i) values[i] = to_float(bit_cast<Vector<T, WIDTH>>(packed)[i]);
     return values;
   }
 
-  // meet(pixel of the strip, tap of the run, source values) for RUN adjacent taps that start at `reach`.
-  TP_DEVICE void slide(Point<DIMS> corner, const Point<DIMS>& reach, u32 channel, auto meet) const {
-    constexpr int STEP = RUN > 1 ? Traits::stride : 1;
+  // meet(pixel of the strip, run, tap of the run, source values) for Runs runs of RUN adjacent taps.
+  template <int Runs> TP_DEVICE void slide(const Point<DIMS>& corner, u32 first_run, u32 channel, auto meet) const {
+    constexpr int STEP = RUN > 1 ? Traits::stride : 1, SPAN = (STRIP - 1) * STEP + RUN;
     int gap = RUN > 1 ? 1 : window.axes[0].stride;
     const T* source = static_cast<const T*>(DATA ? g.y : g.x) + first_channel + channel;
-    TP_UNROLL for (int i = 0; i < (STRIP - 1) * STEP + RUN; ++i, corner.at[0] += gap, corner.index += gap) {
-      Values values = load(source + u64(corner.index + reach.index) * u32(g.c), window.inside(corner, reach));
-      TP_UNROLL for (int tap = 0; tap < RUN; ++tap)
-        if (i >= tap && (i - tap) % STEP == 0 && (i - tap) / STEP < STRIP) meet((i - tap) / STEP, tap, values);
+    Packed loaded[Runs][SPAN];
+    TP_UNROLL for (int run = 0; run < Runs; ++run) {
+      Point<DIMS> at = reach(first_run + run);
+      TP_UNROLL for (int i = 0; i < SPAN; ++i, at.at[0] += gap, at.index += gap)
+        loaded[run][i] = load(source + u64(corner.index + at.index) * u32(g.c), window.inside(corner, at));
     }
+    TP_UNROLL for (int run = 0; run < Runs; ++run)
+      TP_UNROLL for (int i = 0; i < SPAN; ++i) {
+        Values values = unpack(loaded[run][i]);
+        TP_UNROLL for (int tap = 0; tap < RUN; ++tap)
+          if (i >= tap && (i - tap) % STEP == 0 && (i - tap) / STEP < STRIP) meet((i - tap) / STEP, run, tap, values);
+      }
   }
 
   // How far a tap lies from the first, which a compiled filter knows without dividing.
@@ -73,7 +88,7 @@ template <class Traits, class Arguments> TP_DEVICE void depthwise(const Argument
   using Block = Depthwise<Traits, Arguments>;
   using T = typename Block::T;
   using Values = typename Block::Values;
-  constexpr int RUN = Block::RUN, SLAB = Block::SLAB;
+  constexpr int RUN = Block::RUN, SLAB = Block::SLAB, STRIP = Block::STRIP;
   Block block = Block::of_block(g);
   const auto& window = block.window;
   u32 taps = RUN > 1 ? RUN * RUN : window.taps();
@@ -89,25 +104,26 @@ template <class Traits, class Arguments> TP_DEVICE void depthwise(const Argument
   barrier();
 
   block.each_item([&](u32 lane, u32 channel) {
-    u32 index = block.rest * Block::LANES + lane;
-    if (index >= u32(g.strips)) return;
-    auto strip = block.strip(index);
-    u32 image = strip.pixel;
-    auto corner = window.corner(image);
-    Values sums[Block::STRIP] = {};
-    _Pragma("unroll 3") for (u32 run = 0; run < taps / RUN; ++run) {
-      Values weights[RUN];
-      TP_UNROLL for (int tap = 0; tap < RUN; ++tap) weights[tap] = *reinterpret_cast<const Values*>(filter + (run * RUN + tap) * SLAB + channel);
-      block.slide(corner, block.reach(run), channel, [&](int pixel, int tap, const Values& values) { add_products(sums[pixel], values, weights[tap]); });
-    }
+    block.each_strip(block.rest, lane, [&](u32 first_pixel, u32 along, const auto& corner) {
+      Values sums[STRIP] = {};
+      _Pragma("unroll 1") for (u32 first = 0; first < taps / RUN; first += Traits::runs) {
+        auto weights = reinterpret_cast<const Values*>(filter + first * RUN * SLAB + channel);
+        block.template slide<Traits::runs>(corner, first, channel, [&](int pixel, int run, int tap, const Values& values) {
+          add_products(sums[pixel], values, weights[(run * RUN + tap) * Block::VECTORS]);
+        });
+      }
 
-    const Axis& across = window.axes[0];
-    int first = Block::DATA ? window.in_output(strip.pixel) : strip.pixel;
-    if (first < 0) return;
-    StridedRows rows{first * g.c, across.out_stride * g.c, Block::STRIP};
-    Output<Traits, Arguments> output{g, static_cast<T*>(Block::DATA ? g.x : g.y), rows, block.first_channel, g.c, true};
-    TP_UNROLL for (int pixel = 0; pixel < Block::STRIP; ++pixel)
-      if (across.first_out + (strip.along + pixel) * across.out_stride < u32(across.out_size)) output.store(pixel, channel, sums[pixel], sums[pixel]);
+      const Axis& across = window.axes[0];
+      int first = Block::DATA ? window.in_output(first_pixel) : first_pixel;
+      if (first < 0) return;
+      StridedRows rows{first * g.c, across.out_stride * g.c, STRIP};
+      Output<Traits, Arguments> output{g, static_cast<T*>(Block::DATA ? g.x : g.y), rows, block.first_channel, g.c, true};
+      auto exists = [&](int pixel) { return across.first_out + (along + pixel) * across.out_stride < u32(across.out_size); };
+      // A write would hold back the next pixel's operand loads.
+      Vector<T, Block::WIDTH> results[STRIP];
+      TP_UNROLL for (int pixel = 0; pixel < STRIP; ++pixel) results[pixel] = output.finish(exists(pixel) ? pixel : 0, channel, sums[pixel], sums[pixel]);
+      TP_UNROLL for (int pixel = 0; pixel < STRIP; ++pixel) if (exists(pixel)) output.write(pixel, channel, results[pixel]);
+    });
   });
 }
 
@@ -124,18 +140,15 @@ template <class Traits, class Arguments> TP_DEVICE void depthwise_weight(const A
 
   block.each_item([&](u32 lane, u32 channel) {
     Values sums[RUNS][RUN] = {};
-    for (u32 index = part * Block::LANES + lane; index < u32(g.strips); index += u32(g.parts) * Block::LANES) {
-      auto strip = block.strip(index);
-      u32 image = strip.pixel, width = block.window.axes[0].pixels.value;
-      auto corner = block.window.corner(image);
-      auto y = static_cast<const typename Block::T*>(g.y) + u64(strip.pixel) * u32(g.c) + block.first_channel + channel;
-      Values gradients[Block::STRIP];
-      TP_UNROLL for (int pixel = 0; pixel < Block::STRIP; ++pixel) gradients[pixel] = Block::load(y + pixel * g.c, strip.along + pixel < width);
-      TP_UNROLL for (int run = 0; run < RUNS; ++run)
-        block.slide(corner, block.reach(first_run + run), channel, [&](int pixel, int tap, const Values& values) {
-          if (strip.along + pixel < width) add_products(sums[run][tap], values, gradients[pixel]);
-        });
-    }
+    block.each_strip(part, lane, [&](u32 first_pixel, u32 along, const auto& corner) {
+      int count = block.window.axes[0].pixels.value - along;
+      auto y = static_cast<const typename Block::T*>(g.y) + u64(first_pixel) * u32(g.c) + block.first_channel + channel;
+      typename Block::Packed gradients[Block::STRIP];
+      TP_UNROLL for (int pixel = 0; pixel < Block::STRIP; ++pixel) gradients[pixel] = Block::load(y + pixel * u32(g.c), pixel < count);
+      block.template slide<RUNS>(corner, first_run, channel, [&](int pixel, int run, int tap, const Values& values) {
+        if (pixel == 0 || pixel < count) add_products(sums[run][tap], values, Block::unpack(gradients[pixel]));
+      });
+    });
     TP_UNROLL for (int tap = 0; tap < RUNS * RUN; ++tap)
       *reinterpret_cast<Values*>(totals + lane * RESULTS + tap * SLAB + channel) = sums[tap / RUN][tap % RUN];
   });

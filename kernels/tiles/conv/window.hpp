@@ -43,7 +43,14 @@ struct AxisArguments {
   TP_DEVICE Axis backward(u32& phases) const {
     int step = stride, gap = dilation, last = filter - 1;
     Axis axis{{pixels, by_pixels}, {taps, by_taps}, int(out), int(pad) - last * gap, 1, gap, int(filter), last, -1, int(size), 0, step};
-    if (step == 1) return axis;
+    // Dividing by a variable takes as long as a small tile's multiplies, so the usual case has constants.
+    if (step == 2 && gap == 1) narrow(axis, phases, 2, 1);
+    else if (step > 1) narrow(axis, phases, step, gap);
+    return axis;
+  }
+
+  // Keeps the taps of one phase.
+  TP_DEVICE void narrow(Axis& axis, u32& phases, int step, int gap) const {
     axis.first_out = phases % step, phases /= step;
     int period = 1;
     while (period * gap % step != 0) ++period;
@@ -52,7 +59,6 @@ struct AxisArguments {
     else if (axis.first_tap < (int(taps) - 1) * period) axis.taps = {taps - 1, by_fewer_taps};
     axis.origin = (axis.first_out + int(pad) - axis.first_tap * gap) / step;
     axis.tap_stride = -period, axis.tap_step = period * gap / step;
-    return axis;
   }
 };
 

@@ -175,7 +175,7 @@ template <class Traits> TP_DEVICE void reduce_streamed(const auto& plan, const a
   if (split.whole + remaining >= plan.tiles()) return;
   Slice slots = split.slots(remaining);
   auto output = plan.work(split.whole + remaining).output();
-  stream_partials<Traits>(output, arguments, slots.first).template reduce<Traits::reduce_rows, 128>(slots.count);
+  stream_partials<Traits>(output, arguments, slots.first).template reduce<Traits::reduce_rows, 128, Traits::reduce_depth>(slots.count);
 }
 
 }  // namespace tile
