@@ -31,7 +31,7 @@ _SOME = (1, 2, 4, 8)
 _MANY = (1, 2, 4, 8, 16, 64)
 
 # Decode. Time goes to reading the weights, so steps are deep, and K is split until every unit has work.
-_SKINNY = (
+_CDNA_SKINNY = (
     Tiling(16, 32, 512, 1, 2, "interleaved", 2, _SOME),
     Tiling(16, 64, 256, 1, 4, "interleaved", 2, _MANY),
     Tiling(16, 64, 512, 1, 4, "prefetch", 1, _SOME),
@@ -49,6 +49,10 @@ _SKINNY = (
     Tiling(64, 128, 256, 2, 2, "prefetch", 1, _FEW),
     Tiling(128, 32, 128, 4, 1, "interleaved", 2, _FEW),
     Tiling(128, 64, 128, 2, 2, "interleaved", 2, _FEW),
+)
+
+# AMD GPUs load 16 bytes from any address, so these lose only the interleaving.
+_UNALIGNED = (
     Tiling(16, 64, 256, 1, 4, "prefetch", 2, _MANY, aligned=False),
     Tiling(64, 64, 128, 2, 2, "prefetch", 2, (1, 4), aligned=False),
     Tiling(128, 128, 128, 2, 4, "prefetch", 2, (1, 2), aligned=False),
@@ -78,7 +82,6 @@ _CDNA4_DEEP = (
     Tiling(128, 256, 128, 2, 4, "interleaved", 2, (1, 2)),
     Tiling(256, 128, 128, 4, 2, "interleaved", 2, (1, 2)),
     Tiling(192, 256, 128, 2, 4, "interleaved", 2),
-    Tiling(256, 256, 128, 2, 4, "interleaved", 2),
 )
 
 # Half the LDS reads a multiply, at a higher power draw.
@@ -90,13 +93,34 @@ _SIDE_32 = (
 )
 
 # A wave of 32 lanes has 256 registers, which hold a quarter of what a CDNA wave's can.
+_RDNA_SKINNY = (
+    Tiling(16, 32, 256, 1, 2, "interleaved", 2, _SOME),
+    Tiling(16, 64, 128, 1, 4, "interleaved", 2, _MANY),
+    Tiling(16, 64, 256, 1, 4, "interleaved", 2, _MANY),
+    Tiling(16, 128, 128, 1, 8, "interleaved", 2, _SOME),
+    Tiling(16, 128, 256, 1, 8, "prefetch", 1, _MANY),
+    Tiling(16, 256, 128, 1, 8, "prefetch", 1, _SOME),
+    Tiling(32, 32, 256, 2, 2, "interleaved", 2, _SOME),
+    Tiling(32, 64, 256, 2, 4, "interleaved", 2, _SOME),
+    Tiling(32, 128, 128, 1, 8, "interleaved", 2, _SOME),
+    Tiling(32, 128, 256, 1, 8, "prefetch", 1, _SOME),
+    Tiling(64, 32, 256, 4, 2, "interleaved", 2, _MANY),
+    Tiling(64, 64, 64, 2, 2, "interleaved", 2, _SOME),
+    Tiling(64, 64, 128, 2, 2, "interleaved", 2, _SOME),
+    Tiling(64, 96, 64, 2, 2, "interleaved", 2, _FEW),
+    Tiling(64, 128, 128, 2, 4, "interleaved", 2, _SOME),
+    Tiling(128, 32, 128, 4, 2, "interleaved", 2, _FEW),
+    Tiling(128, 64, 128, 4, 2, "interleaved", 2, _FEW),
+)
+
 _RDNA_LARGE = (
-    Tiling(64, 256, 64, 1, 8, "interleaved", 2, _FEW),
-    Tiling(128, 96, 64, 2, 2, "interleaved", 2, (1, 2)),
+    Tiling(64, 256, 64, 2, 4, "interleaved", 2, _FEW),
+    Tiling(128, 96, 64, 4, 2, "interleaved", 2, (1, 2)),
     Tiling(128, 128, 64, 2, 4, "interleaved", 2, _FEW),
     Tiling(128, 128, 128, 2, 4, "interleaved", 2, _FEW),
     Tiling(128, 128, 128, 2, 4, "prefetch", 1, _FEW),
     Tiling(128, 128, 64, 2, 2, "prefetch", 2, (1, 2)),
+    Tiling(128, 256, 64, 4, 4, "interleaved", 2, (1, 2)),
     Tiling(128, 256, 64, 2, 4, "prefetch", 2, (1, 2)),
     Tiling(256, 128, 64, 4, 2, "prefetch", 2, (1, 2)),
 )
@@ -106,8 +130,8 @@ def _tilings(generation: str, side: int) -> tuple[Tiling, ...]:
     if side == 32:
         return _SIDE_32
     if generation.startswith("rdna"):
-        return _SKINNY + _RDNA_LARGE
-    return _SKINNY + _CDNA_LARGE + (_CDNA4_DEEP if generation == "cdna4" else _CDNA_SHALLOW)
+        return _RDNA_SKINNY + _RDNA_LARGE + _UNALIGNED
+    return _CDNA_SKINNY + _UNALIGNED + _CDNA_LARGE + (_CDNA4_DEEP if generation == "cdna4" else _CDNA_SHALLOW)
 
 
 def amd_atoms(target: Target, dtype: str) -> Iterator[Atom]:
@@ -118,5 +142,13 @@ def amd_atoms(target: Target, dtype: str) -> Iterator[Atom]:
         for side in sides[:1] if dtype == "fp32" else sides:
             k = depth_bytes[dtype] * 16 // side // DTYPES[dtype].bytes
             cpp = f"MatrixCore<{DTYPES[dtype].cpp}, {side}>"
-            tilings = _tilings(name, side)
-            yield Atom(f"{instruction}{side}", "atoms/matrix_core.hpp", cpp, side, side, k, target.wave_size, tilings)
+            shape = (side, side, k, target.wave_size)
+            crowded = instruction == "wmma" or depth_bytes[dtype] > 64
+            yield Atom(
+                f"{instruction}{side}",
+                "atoms/matrix_core.hpp",
+                cpp,
+                *shape,
+                _tilings(name, side),
+                turned_results=64 if crowded else None,
+            )

@@ -60,10 +60,10 @@ class TiledGemm(GemmContraction, Tiled):
     entry: ClassVar[str] = "gemm"
 
     def legal(self) -> bool:
-        if not self.atom_type.transposes and self.spec.layout != "rcr":
+        atom, results = self.atom_type, self.block_m * self.block_n // self.threads
+        if self.spec.layout != "rcr" and (not atom.transposes or results > (atom.turned_results or results)):
             return False
         # Block scales need a second set of sums, and a K step inside one block.
-        results = self.block_m * self.block_n // self.threads
         if self.by_block and (SCALE_BLOCK % self.block_k or (self.threads > 1 and results > 64)):
             return False
         return super().legal()

@@ -32,3 +32,5 @@ class Atom:
     preamble: str = ""
     # Whether it reads shared tiles whose lines run along M or N.
     transposes: bool = True
+    # Where turning such operands takes registers, the most results that a lane can hold beside them.
+    turned_results: int | None = None

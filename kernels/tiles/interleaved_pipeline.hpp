@@ -18,42 +18,51 @@ struct InterleavedPipeline {
     static_assert(Traits::stages == 2);
     TileLoader<ViewA, typename Tiles::A, Traits::threads> left(a);
     TileLoader<ViewB, typename Tiles::B, Traits::threads> right(b);
-    auto advance = [&](u32 step, i64 next) {
-      Tiles stage(shared, step % 2);
-      left.store(stage.a), left.fetch(next, step + 1 < steps);
-      right.store(stage.b), right.fetch(next, step + 1 < steps);
+    auto advance = [&](char* buffer, i64 next, bool wanted) {
+      Tiles stage(buffer, 0);
+      left.store(stage.a), left.fetch(next, wanted);
+      right.store(stage.b), right.fetch(next, wanted);
+    };
+    // Only if the compiler knows that the two stages do not overlap will it mix their writes and reads.
+    auto overlap = [&](char* __restrict__ current, char* __restrict__ following, bool more) {
+      Tiles stage(current, 0);
+      consume(stage.a, stage.b, k);
+      advance(following, k + 2 * Traits::block_k, more);
     };
 
     left.fetch(k), right.fetch(k);
-    advance(0, k + Traits::block_k);
+    advance(shared, k + Traits::block_k, steps > 1);
     shared_barrier();
     _Pragma("unroll 1") for (u32 step = 0; step < steps; ++step, k += Traits::block_k) {
-      Tiles stage(shared, step % 2);
-      consume(stage.a, stage.b, k);
-      advance(step + 1, k + 2 * Traits::block_k);
-      if constexpr (ViewA::ALIGNED && ViewB::ALIGNED) interleave<Traits, left.READS + right.READS, left.WRITES + right.WRITES>();
+      overlap(shared + step % 2 * Tiles::BYTES, shared + (step + 1) % 2 * Tiles::BYTES, step + 2 < steps);
+      if constexpr (ViewA::ALIGNED && ViewB::ALIGNED) Order<Traits, left.READS + right.READS, left.WRITES + right.WRITES>::from();
       shared_barrier();
     }
   }
 
  private:
-  // The order that Product::issue reads in, kept one fragment of B ahead; then the writes and fetches, spread out.
-  template <class Traits, int Fetches, int Writes> static TP_DEVICE void interleave() {
+  // One turn for each fragment of B that Product::issue reads. Reads run a little ahead; the rest is spread evenly.
+  template <class Traits, int Fetches, int Writes> struct Order {
     using Atom = typename Traits::Atom;
-    constexpr int DOWN = Traits::block_m / Traits::warps_m / Atom::M;
-    constexpr int ACROSS = Traits::block_n / (Traits::threads / Atom::LANES / Traits::warps_m) / Atom::N;
-    constexpr int SLICES = Traits::block_k / Atom::K, COLUMN = DOWN * Atom::ISSUES, MATRIX = SLICES * ACROSS * COLUMN;
-    constexpr int FIRST = (DOWN + 1) * Atom::READS, LATER = SLICES * (DOWN + ACROSS) - DOWN - 1;
-    // Writes may not pass reads, so the reads hurry and leave the last third of the multiplies to the writes.
-    constexpr int PER_READ = LATER ? 2 * MATRIX / (3 * LATER) : 0, PER_FETCH = (MATRIX - PER_READ * LATER) / Fetches;
-    schedule<Unit::shared_read, FIRST>();
-    TP_UNROLL for (int i = 0; i < LATER; ++i) schedule<Unit::shared_read, Atom::READS>(), schedule<Unit::matrix, PER_READ>();
-    TP_UNROLL for (int i = 0; i < Fetches; ++i) {
-      schedule<Unit::shared_write, (Writes + Fetches - 1) / Fetches>();
-      schedule<Unit::global_read, 1>();
-      schedule<Unit::matrix, PER_FETCH>();
+    static constexpr int DOWN = Traits::block_m / Traits::warps_m / Atom::M;
+    static constexpr int ACROSS = Traits::block_n / (Traits::threads / Atom::LANES / Traits::warps_m) / Atom::N;
+    static constexpr int TURNS = Traits::block_k / Atom::K * ACROSS, LEAD = DOWN + 1 + 2 / Atom::READS;
+
+    static TP_DEVICE constexpr int reads(int turns) {
+      return turns ? lesser(LEAD + (turns - 1) * (DOWN + ACROSS) / ACROSS, TURNS / ACROSS * (DOWN + ACROSS)) : 0;
     }
-  }
+    static TP_DEVICE constexpr int share(int count, int turn) { return count * (turn + 1) / TURNS - count * turn / TURNS; }
+
+    template <int Turn = 0> static TP_DEVICE void from() {
+      constexpr int MATRIX = DOWN * Atom::ISSUES;
+      schedule<Unit::shared_read, (reads(Turn + 1) - reads(Turn)) * Atom::READS>();
+      schedule<Unit::matrix, MATRIX / 2>();
+      schedule<Unit::shared_write, share(Writes, Turn)>();
+      schedule<Unit::global_read, share(Fetches, Turn)>();
+      schedule<Unit::matrix, MATRIX - MATRIX / 2>();
+      if constexpr (Turn + 1 < TURNS) from<Turn + 1>();
+    }
+  };
 };
 
 }  // namespace tile
