@@ -59,8 +59,10 @@ class Gemm(Problem):
             short["out_dtype"] = None
         if self.align != 16:
             short["align"] = min(self.align & -self.align, 16)
-            if short["align"] < min(DTYPES[self.dtype].bytes, 16):
-                raise FieldError("align", f"must be a multiple of the size of one {self.dtype}")
+            # Scales are fp32, and have to be aligned as such whatever this says.
+            widest = max(self.dtypes, key=lambda dtype: DTYPES[dtype].bytes)
+            if short["align"] < DTYPES[widest].bytes:
+                raise FieldError("align", f"must be a multiple of the size of one {widest}")
         for name, dtype, (lines, length) in zip("abc", self.dtypes, self.stored, strict=True):
             ld, stride = self.__dict__["ld" + name], self.__dict__["stride_" + name]
             if ld is not None and ld < length and lines > 1:

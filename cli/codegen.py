@@ -1,0 +1,58 @@
+"""tilepick codegen"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..client.backend import Backend
+from ..client.codegen.choices import Chooser
+from ..client.codegen.header import check_namespace, struct_names, write_folder
+from ..dispatcher.storage import load_snapshot
+from ..kernels.cache import CodeCache
+from ..kernels.device import parse_device
+from ..kernels.errors import TilepickError
+from .answers import choose_device
+from .connection import takes_service
+from .options import Bundles, DeviceName
+from .workload import Workload, takes_workload
+
+
+@takes_workload
+@takes_service
+def codegen(
+    workload: Workload,
+    service: Backend,
+    out: Annotated[Path, typer.Option(file_okay=False, help="The folder for the header and the code objects.")],
+    device: DeviceName = None,
+    namespace: Annotated[str, typer.Option(help="The C++ namespace, and the header's name.")] = "tilepick",
+    snapshot: Annotated[str | None, typer.Option(help="A named snapshot, or live.")] = None,
+    bundles: Bundles = None,
+) -> None:
+    """Write a C++ header that selects and launches a device's winners, and their code objects.
+
+    It holds every problem tuned on the device, or only those that are named.
+    """
+    check_namespace(namespace)
+    chosen = parse_device(choose_device(device))
+    served = service.snapshot(chosen.name, snapshot)
+    assert served is not None, "no ETag was sent"
+    cache = CodeCache(bundles or ())
+    tables = Chooser(load_snapshot(served.content), chosen, cache).tables(workload)
+    if not tables:
+        raise TilepickError(f"none of our instances has been tuned on {chosen.name}: see tilepick tune")
+    header = write_folder(tables, chosen, cache, out, namespace)
+    print(f"{header}: for {chosen.name}, by {cache.toolchain(chosen.target)}")
+    for variant, name in struct_names(tables).items():
+        rows = tables[variant]
+        instances = len({row.kernel for row in rows})
+        print(f"  {namespace}::{name}: {sum(row.tuned for row in rows)} tuned problems, {instances} instances")
+    held = {row.problem for rows in tables.values() for row in rows}
+    for problem in workload.keys() - held:
+        typer.echo(f"left out {problem}: no instance of ours runs it", err=True)
+    if unverified := {row.kernel: row.problem for rows in tables.values() for row in rows if not row.verified}:
+        typer.echo(
+            f"{len(unverified)} instances are not verified on {chosen.name} under this toolchain, so Launcher refuses "
+            f"them. Pass the --bundle that was tuned, or run: tilepick tune {' '.join(map(str, unverified.values()))}",
+            err=True,
+        )

@@ -1,0 +1,100 @@
+"""Which instances the generated code holds, and for which problems."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...dispatcher.selection import Constraints, NoInstance, select
+from ...dispatcher.snapshot import Snapshot
+from ...kernels.bundle import spread
+from ...kernels.cache import CodeCache
+from ...kernels.device import Device
+from ...kernels.instance import OWN_LIBRARY
+from ...kernels.kernel import Kernel
+from ...kernels.problem import Problem, parse_key
+from .recipes import Statements, Variant, explore, sizes_of, trace_launch
+
+RAGGED_SHAPES = 4
+# Of a fallback's launch logic, beyond the one that its own problem takes.
+MORE_PATHS = 24
+
+
+class Row(NamedTuple):
+    problem: Problem
+    kernel: Kernel
+    recipe: Statements
+    tuned: bool
+    verified: bool
+
+
+class Chooser:
+    """Asks the dispatcher, so that the generated code picks what the service picks among our own instances."""
+
+    def __init__(self, snapshot: Snapshot, device: Device, cache: CodeCache) -> None:
+        self.snapshot = snapshot
+        self.device = device
+        self.cache = cache
+        self._constraints = Constraints(frozenset([OWN_LIBRARY]), cache.toolchain(device.target))
+        if not cache.can_compile(device.target):
+            bundled = frozenset(each.id for bundle in cache.bundles for each in bundle.manifest.instances)
+            self._constraints = replace(self._constraints, launchable=bundled)
+
+    def tables(self, only: Collection[Problem] = ()) -> dict[Variant, list[Row]]:
+        """Rows for the tuned problems, by default all, then fallbacks. A variant with none tuned has no table."""
+        problems = only or map(parse_key, sorted(self.snapshot.keys(self.device.name)))
+        tables: dict[Variant, list[Row]] = defaultdict(list)
+        for problem in problems:
+            if (row := self._row(problem, self._constraints)) and (row.tuned or only):
+                tables[Variant.of(problem)].append(row)
+        return {variant: [*rows, *self._fallbacks(rows)] for variant, rows in tables.items()}
+
+    def _row(self, problem: Problem, constraints: Constraints) -> Row | None:
+        try:
+            selection = select(self.snapshot, self.device, problem, constraints, top=1)
+        except NoInstance:
+            return None
+        assert selection.kernel is not None
+        tuned = selection.source in ("measured", "imported", "stale")
+        recipe = trace_launch(selection.kernel, problem, self.device)
+        return Row(problem, selection.kernel, recipe, tuned, selection.verified)
+
+    def _fallbacks(self, tuned: Sequence[Row]) -> Iterator[Row]:
+        """For what the winners cannot run: picks for ragged sizes near the tuned ones, then one that needs no workspace."""
+        ragged = [_ragged(row.problem) for row in spread(tuned, RAGGED_SHAPES)]
+        for problem in ragged:
+            if row := self._row(problem, self._constraints):
+                yield row._replace(tuned=False)
+        smallest = _as_variant(tuned[0].problem.probes()[0], tuned[0].problem) or ragged[0]
+        frugal = replace(self._constraints, max_workspace=0)
+        if last := self._row(smallest, frugal) or self._row(smallest, self._constraints):
+            kernel = last.kernel
+
+            def path(problem: Problem) -> Statements | None:
+                return trace_launch(kernel, problem, self.device) if kernel.supports(problem) else None
+
+            for recipe, problem in explore([smallest, *ragged], path, MORE_PATHS).items():
+                yield Row(problem, kernel, recipe, False, last.verified)
+
+
+def _ragged(problem: Problem) -> Problem:
+    """With each size that the operation requires made odd, as far as that is valid."""
+    variant = Variant.of(problem)
+    for name, value in sizes_of(problem).items():
+        if type(problem).model_fields[name].is_required():
+            for odd in (value | 1, (value | 2) & ~1):
+                with suppress(ValueError):
+                    if Variant.of(changed := problem.replace(**{name: odd})) == variant:
+                        problem = changed
+                        break
+    return problem
+
+
+def _as_variant(probe: Problem, example: Problem) -> Problem | None:
+    variant = Variant.of(example)
+    sizes = {name: value for name, value in probe.fields.items() if name in variant.sizes}
+    with suppress(ValueError):
+        if Variant.of(problem := type(probe)(**{**dict(variant.fixed), **sizes})) == variant:
+            return problem
+    return None

@@ -1,0 +1,120 @@
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <tuple>
+#include <vector>
+
+using i64 = std::int64_t;
+
+// Of a size that has not been given. Leading dimensions and strides then are those of packed tensors.
+inline constexpr i64 unset = -1;
+
+struct Instance {
+  struct Entry {
+    const char* symbol;
+    int shared_bytes;
+  };
+  const char *name, *id, *file;
+  std::vector<Entry> entries;
+};
+
+inline const std::vector<Instance>& instances();
+
+// An address in one of the tensors, which goes at byte `at` of a kernel's arguments.
+struct Address {
+  i64 at, tensor, offset_bytes;
+};
+
+struct TensorMap {
+  Address address;
+  i64 element_bytes, swizzle_bytes;
+  std::vector<i64> shape, strides_bytes, box, lower_corner, upper_corner, element_strides;
+};
+
+struct Step {
+  i64 entry, threads, cluster, shared_bytes;
+  bool overlap;
+  i64 grid[3];
+  std::vector<i64> arguments;
+  std::vector<Address> pointers;
+  std::vector<TensorMap> maps;
+};
+
+// How to run one problem. It holds no addresses, so keep it for as long as the sizes recur.
+template <class Problem> struct Plan {
+  const Instance* instance;
+  bool tuned;     // it won on this very problem
+  bool verified;  // it was checked on this kind of device, as this toolchain compiles it
+  i64 workspace_bytes, alignment_bytes;
+  std::vector<Step> steps;
+};
+
+// Python's integer arithmetic, within 64 bits. `ok` turns false where that is not enough.
+struct Checked {
+  bool ok = true;
+  i64 fail() { return ok = false, 1; }
+  i64 add(i64 a, i64 b) { return __builtin_add_overflow(a, b, &a) ? fail() : a; }
+  i64 sub(i64 a, i64 b) { return __builtin_sub_overflow(a, b, &a) ? fail() : a; }
+  i64 mul(i64 a, i64 b) { return __builtin_mul_overflow(a, b, &a) ? fail() : a; }
+  i64 div(i64 a, i64 b) { return b == 0 || a == INT64_MIN ? fail() : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+  i64 mod(i64 a, i64 b) { return sub(a, mul(div(a, b), b)); }
+  i64 abs(i64 a) { return a < 0 ? sub(0, a) : a; }
+  i64 two_to(i64 a) { return a < 0 || a > 62 ? fail() : i64(1) << a; }
+  i64 bit_length(i64 a) { return a ? 64 - __builtin_clzll(abs(a)) : 0; }
+};
+
+// A recipe fills in the plan of any problem that the instance runs in the same way as the row's, and refuses others.
+template <class Problem> struct Row {
+  Problem problem;
+  int instance;
+  bool (*recipe)(const Problem&, Plan<Problem>&);
+  bool tuned, verified;
+};
+
+template <class Problem> struct Table;
+
+template <class Problem> auto logarithms(const Problem& problem) {
+  std::array<i64, Table<Problem>::sizes> sizes;
+  std::memcpy(sizes.data(), &problem, sizeof sizes);
+  std::array<double, Table<Problem>::sizes> logs;
+  for (size_t i = 0; i < sizes.size(); ++i) logs[i] = std::log1p(double(sizes[i]));
+  return logs;
+}
+
+// The winner of a tuned problem; else that of the nearest one whose winner can run it; else a fallback.
+// Empty if the sizes are not valid, or if nothing here runs them within the workspace.
+template <class Problem> std::optional<Plan<Problem>> select(Problem problem, i64 max_workspace_bytes = INT64_MAX) {
+  using Known = Table<Problem>;
+  if (!Known::complete(problem)) return std::nullopt;
+  static const auto places = [] {
+    std::vector<decltype(logarithms(Problem{}))> all;
+    for (const auto& row : Known::rows) all.push_back(logarithms(row.problem));
+    return all;
+  }();
+  const auto place = logarithms(problem);
+  auto rank = [&](size_t index) {
+    double distance = 0;
+    for (size_t i = 0; i < place.size(); ++i) distance += Known::weights[i] * std::abs(place[i] - places[index][i]);
+    const auto& row = Known::rows[index];
+    return std::tuple(distance != 0 && !row.verified, distance != 0 && !row.tuned, distance);
+  };
+  std::vector<bool> refused(places.size());
+  while (true) {
+    const Row<Problem>* best = nullptr;
+    decltype(rank(0)) best_rank;
+    for (size_t index = 0; index < places.size(); ++index) {
+      if (refused[index]) continue;
+      if (auto own = rank(index); !best || own < best_rank) best = &Known::rows[index], best_rank = own;
+    }
+    if (!best) return std::nullopt;
+    bool tuned = best->tuned && !std::memcmp(&problem, &best->problem, sizeof problem);
+    Plan<Problem> plan{&instances()[best->instance], tuned, best->verified, 0, 0, {}};
+    if (best->recipe(problem, plan) && plan.workspace_bytes <= max_workspace_bytes) return plan;
+    for (size_t index = 0; index < places.size(); ++index)
+      if (Known::rows[index].recipe == best->recipe) refused[index] = true;
+  }
+}
