@@ -117,13 +117,14 @@ def _check_device(supervisor: Supervisor, problems: list[Problem], every: bool) 
             "verified" if right == len(tried) else "FAILED", f"{op}, {family} family: {right} of {len(tried)} instances"
         )
     if sound := [kernel for tried in totals.values() for kernel in tried if kernel not in failed]:
-        _check_timing(supervisor, sound[0])
+        _check_timing(supervisor, sound)
     _line("took", f"{time.monotonic() - start_s:.0f} s")
     return len(failed)
 
 
-def _check_timing(supervisor: Supervisor, kernel: Kernel) -> None:
-    problem = next(filter(kernel.supports, kernel.spec.probes()))
+def _check_timing(supervisor: Supervisor, kernels: list[Kernel]) -> None:
+    runs = [(kernel, probe) for kernel in kernels for probe in filter(kernel.supports, kernel.spec.probes())]
+    kernel, problem = min(runs, key=lambda run: run[1].flops)
     try:
         timing = supervisor.screen(problem, KernelCandidate(kernel))
     except DeviceBusy as error:

@@ -15,6 +15,9 @@ try:
 except ImportError:
     raise MissingDevice("AMD GPUs need hip-python: pip install 'tilepick[hip]'") from None
 
+# From hip_runtime_api.h; the bindings lack it.
+_EVENT_DISABLE_SYSTEM_FENCE = 0x20000000
+
 # A loaded module may go on pointing into its image.
 _images: list[bytes] = []
 
@@ -34,7 +37,8 @@ def _error(call: str, status: Any) -> DeviceError:
 
 
 def _text(value: Any) -> str:
-    return bytes(value).partition(b"\0")[0].decode()
+    """hip-python 10 gives str where 7 gives bytes."""
+    return value if isinstance(value, str) else bytes(value).partition(b"\0")[0].decode()
 
 
 def _properties(ordinal: int) -> Any:
@@ -147,7 +151,7 @@ class HipRuntime(GpuRuntime):
 
     def _create_event(self) -> Any:
         # By default recording writes the caches back, which would count towards the kernel's time.
-        return _call(hip.hipEventCreateWithFlags, hip.hipEventDisableSystemFence)
+        return _call(hip.hipEventCreateWithFlags, _EVENT_DISABLE_SYSTEM_FENCE)
 
     def _record(self, event: Any) -> None:
         _call(hip.hipEventRecord, event, self.stream)

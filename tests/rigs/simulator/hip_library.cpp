@@ -8,8 +8,8 @@ using sim::size;
 
 enum Status {
   success = 0, invalid_value = 1, out_of_memory = 2, no_device = 100, invalid_device = 101, invalid_image = 200,
-  no_binary_for_gpu = 209, invalid_handle = 400, illegal_state = 401, not_found = 500, launch_failure = 719,
-  capture_unsupported = 900,
+  no_binary_for_gpu = 209, file_not_found = 301, invalid_handle = 400, illegal_state = 401, not_found = 500,
+  launch_failure = 719, capture_unsupported = 900,
 };
 
 constexpr size memory_bytes = size(2) << 30;
@@ -82,6 +82,8 @@ Status hipGetLastError() {
   return status;
 }
 
+const char* hipGetErrorName(Status status) { return status == file_not_found ? "hipErrorFileNotFound" : "hipErrorUnknown"; }
+
 Status hipRuntimeGetVersion(int* version) { return *version = 70253211, success; }
 Status hipGetDeviceCount(int* count) { return *count = getenv("SIMULATED_GPU") != nullptr, check_device(0); }
 Status hipGetDevice(int* ordinal) { return *ordinal = 0, check_device(0); }
@@ -124,7 +126,15 @@ Status hipModuleLoadData(void** module, const char* image) {
   *module = dlopen(arch + __builtin_strlen(arch) + 1, rtld_now);
   return *module ? success : fail(invalid_image);
 }
-Status hipModuleUnload(void*) { return success; }
+
+Status hipModuleLoad(void** module, const char* path) {
+  void* file = fopen(path, "rb");
+  if (!file) return fail(file_not_found);
+  static char image[4 << 20];
+  fread(image, 1, sizeof image, file);
+  fclose(file);
+  return hipModuleLoadData(module, image);
+}
 
 Status hipModuleGetFunction(Function** function, void* module, const char* name) {
   char shape[256];

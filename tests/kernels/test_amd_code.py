@@ -1,0 +1,105 @@
+"""Real code objects for AMD's targets, judged by their metadata."""
+
+import re
+import subprocess
+
+import pytest
+
+from rigs.covers import pairwise
+from rigs.simulator import AMD_TARGETS
+from tilepick.kernels.cache import CodeCache
+from tilepick.kernels.compiler import find_compiler
+from tilepick.kernels.ops.gemm import Gemm
+from tilepick.kernels.problem import operations
+from tilepick.kernels.program import TILES
+from tilepick.kernels.reflection import filter_kernels
+from tilepick.kernels.resources import amd_metadata, read_resources
+from tilepick.kernels.support import support
+from tilepick.kernels.targets import TARGETS
+from tilepick.profiler.checkup import cover, parts
+
+
+def complaints(kernel, code):
+    target = kernel.target
+    for step in kernel.entries.values():
+        facts = amd_metadata(code.path)[step.symbol]
+        arguments = [each for each in facts[".args"] if not each[".value_kind"].startswith("hidden")]
+        layout = [(each[".value_kind"], each[".offset"], each[".size"]) for each in arguments]
+        wanted = {
+            "no spills": facts[".vgpr_spill_count"] == facts[".private_segment_fixed_size"] == 0,
+            "the LDS that Python reckons": facts[".group_segment_fixed_size"] == step.shared_bytes,
+            "LDS within the limit": step.shared_bytes <= target.shared_bytes,
+            "the arguments that Python packs": layout == [("by_value", 0, step.argument_bytes)],
+            "the target's wave size": facts[".wavefront_size"] == target.wave_size,
+            "the step's threads": facts[".max_flat_workgroup_size"] == step.threads,
+        }
+        yield from (f"{kernel.name}, {step.entry}: expected {what}" for what, holds in wanted.items() if not holds)
+
+
+def assert_sound(kernels):
+    cache = CodeCache()
+    list(cache.build(kernel.program for kernel in kernels))
+    found = [complaint for kernel in kernels for complaint in complaints(kernel, cache.get(kernel.program))]
+    assert kernels and not found, "\n".join(found)
+
+
+def gemms(arch, **fields):
+    return Gemm(m=1, n=1, k=1, **{"dtype": "bf16", **fields}).kernels(TARGETS[arch])
+
+
+@pytest.mark.parametrize("arch", AMD_TARGETS)
+def test_at_least_100_configurations_on_the_matrix_cores(arch):
+    fp8 = {"gfx942": ["fp8_fnuz"], "gfx950": ["fp8"], "gfx1201": ["fp8"]}.get(arch, [])
+    for dtype in ("fp16", "bf16", "int8", *fp8):
+        assert len({kernel.configuration for kernel in gemms(arch, dtype=dtype) if kernel.atom != "fma"}) >= 100
+    for dtype in {"fp8", "fp8_fnuz"} - set(fp8):
+        assert {kernel.atom for kernel in gemms(arch, dtype=dtype)} == {"fma"}
+
+
+@pytest.mark.parametrize("arch", AMD_TARGETS)
+def test_a_sample(arch):
+    largest = max(gemms(arch), key=lambda kernel: kernel.block_m * kernel.block_n)
+    split = next(kernel for kernel in gemms(arch, dtype="int8", layout="rrr") if kernel.split_k > 1)
+    assert_sound([largest, split])
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("arch", AMD_TARGETS)
+def test_a_pairwise_cover_of_gemm(arch):
+    assert_sound(pairwise(arch))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", AMD_TARGETS)
+def test_each_part_of_the_other_operations(arch):
+    examples = [example for kind in operations().values() if kind is not Gemm for example in kind.examples()]
+    assert_sound(cover([kernel for example in examples for kernel in example.kernels(TARGETS[arch])], parts))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", [arch for arch in TARGETS if arch.startswith("gfx") and arch not in AMD_TARGETS])
+def test_the_other_amd_targets_compile(arch):
+    assert_sound([gemms(arch)[0], gemms(arch)[-1]])
+    CodeCache().get(support(TARGETS[arch]).program)
+
+
+def assembly(kernel):
+    options = ["-x", "hip", "-nogpuinc", "-nogpulib", "--cuda-device-only", "-S", f"-I{TILES}", "-", "-o", "-"]
+    command = [*find_compiler("hip").clang, *kernel.program.flags, *options]
+    return subprocess.run(command, input=kernel.program.source, text=True, capture_output=True, check=True).stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", AMD_TARGETS)
+def test_the_hot_loop_is_wide_loads_between_matrix_instructions(arch):
+    where = ["block_m=128", "block_n=128", "block_k=64", "pipeline=interleaved", "split_k=1"]
+    kernel = filter_kernels(gemms(arch), where)[0]
+    text = assembly(kernel)
+    loop = max(re.split(r"\n\.LBB|s_cbranch", text), key=lambda block: len(re.findall("v_mfma|v_wmma", block)))
+    accesses = set(re.findall(r"\b(?:ds|global|flat|scratch)_\w+", loop))
+    assert len(accesses) == 3 and all(name.endswith(("b128", "dwordx4")) for name in accesses)
+    stretches = loop.split("global_load")[1:-1]
+    assert stretches and all(re.search("v_mfma|v_wmma", stretch) for stretch in stretches)
+    (resources,) = read_resources(kernel, CodeCache().get(kernel.program))
+    assert resources.waves_per_simd == int(re.search(r"; Occupancy: (\d+)", text)[1])
