@@ -28,6 +28,7 @@ from tilepick.client import wire
 from tilepick.client.http import Client
 from tilepick.dispatcher.records import Result
 from tilepick.kernels.measurement import Measurement
+from tilepick.tuning_db import schema
 
 INGESTED = 100_000
 SENDERS = 8
@@ -116,8 +117,8 @@ def claims(cluster, folder, arguments):
     with ExitStack() as stack:
         clients = {}
         for count in (1_000, 1_000_000):
-            db, _, (url,), token = stack.enter_context(replicas(cluster, folder, 1))
-            _fill_queue(db, count + CLAIMS)
+            db, service, (url,), token = stack.enter_context(replicas(cluster, folder, 1))
+            _fill_queue(db, service, count + CLAIMS)
             clients[count] = stack.enter_context(Client(url, token))
         times_ms = {count: [] for count in clients}
         for _ in range(CLAIMS):
@@ -133,17 +134,15 @@ def claims(cluster, folder, arguments):
     return True
 
 
-def _fill_queue(db, count):
+def _fill_queue(db, service, count):
+    """Copies of one submitted job, each with its own size and stake."""
+    service.submit(DEVICE.name, Counter(problems(1)))
+    columns = {column.name: column.name for column in schema.jobs.columns if column.name != "id"}
+    columns |= {"key": "replace(key, 'm=1,', 'm=' || i || ',')", "stake_us": "i::bigint * 7919 % 100003"}
     with psycopg.connect(db) as connection:
         connection.execute(
-            """
-            INSERT INTO jobs (device, key, toolchain, state, requested, exhaustive, rerun, calls, stake_us, attempts,
-                              results, worker, reason, queued_at)
-            SELECT %s, 'gemm:m=' || i || ',n=256,k=512,dtype=bf16', '', 'queued', true, false, false, 1,
-                   i::bigint * 7919 %% 100003, 0, 0, '', '', date_part('epoch', now())
-            FROM generate_series(1, %s) AS i
-            """,
-            (DEVICE.name, count),
+            f"INSERT INTO jobs ({', '.join(columns)}) "
+            f"SELECT {', '.join(columns.values())} FROM jobs, generate_series(2, {count}) AS i"
         )
 
 

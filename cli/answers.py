@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..kernels.device import parse_device
+from ..kernels.instance import OWN_LIBRARY
 from ..kernels.problem import Problem
 
 Answer = Mapping[str, Any]
@@ -24,7 +25,8 @@ def printable(text: str) -> str:
 
 
 def instance_label(instance: Mapping[str, Any]) -> str:
-    return printable(f"{instance['library']}/{instance['name']}")
+    library, name = instance["library"], instance["name"]
+    return printable(name if library == OWN_LIBRARY else f"{library}/{name}")
 
 
 def source_label(answer: Answer) -> str:

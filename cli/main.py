@@ -1,5 +1,7 @@
 """The command table. Only the module of the command that runs is imported, so start-up stays short."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -74,7 +76,9 @@ def _root(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    if arguments is None:
+        arguments = sys.argv[1:]
+        _trim_start_up()
     chosen = next((word for word in arguments if not word.startswith("-")), None)
     try:
         make_app(chosen)(arguments, prog_name="tilepick")
@@ -85,6 +89,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if extra is None:
             raise
         _fail(f"this needs the {extra} extra, which is not installed: pip install 'tilepick[{extra}]'")
+
+
+def _trim_start_up() -> None:
+    """For a process that is only this command. A remote `select` is nearly all imports and teardown."""
+    # httpx imports Rich, Click and Pygments for a command line of its own, unless that import fails.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    # Imports make few cycles, and the collector need not walk every module again on the way out.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
 
 
 def _fail(message: str) -> None:

@@ -70,29 +70,27 @@ def follow(service: Backend, jobs: Sequence[Job], watch: Watch, stop: threading.
             if not console.is_terminal:
                 for count, job in enumerate(ended, len(latest) - len(pending) - len(ended) + 1):
                     console.print(f"[{count}/{len(latest)}] {job.problem} {job.state}")
-            running = next((job.problem.key for job in found if job.state == "running"), "queued")
+            running = next((job.problem.key for job in found if job.state == "running"), "")
             bar.update(task, completed=len(latest) - len(pending), description=running)
     return list(latest.values())
 
 
 def show_winners(device: str, problems: Sequence[Problem], answers: Sequence[Answer]) -> None:
-    rows = [(problem, answer) for problem, answer in zip(problems, answers, strict=True) if answer["instance"]]
-    numbers = [Column(title, justify="right", no_wrap=True) for title in ("us", "TFLOP/s", "x vendor")]
-    table = Table(
-        Column(f"problem on {device}", overflow="fold"), Column("winner", overflow="fold"), *numbers, "source"
-    )
-    table.box, table.pad_edge = None, False
-    for problem, answer in rows:
-        gain = answer["evidence"].get("gain_over_vendor")
-        table.add_row(
-            problem.key,
-            instance_label(answer["instance"]),
-            f"{answer['time_us']:.2f}",
-            f"{problem.flops / answer['time_us'] / 1e6:.3f}",
-            f"{gain:.2f}" if gain else "",
-            answer["source"],
-        )
-    if rows:
+    table = Table(box=None, pad_edge=False)
+    table.add_column(f"problem on {device}", overflow="fold")
+    table.add_column("measured winner", overflow="fold")
+    compared = any("gain_over_vendor" in answer.get("evidence", ()) for answer in answers)
+    for title in ["us", "TFLOP/s", "x vendor"] if compared else ["us", "TFLOP/s"]:
+        table.add_column(title, justify="right", no_wrap=True)
+    for problem, answer in zip(problems, answers, strict=True):
+        if answer["source"] != "measured":
+            table.add_row(problem.key, f"none; the answer is {answer['source']}")
+            continue
+        numbers = [f"{answer['time_us']:.2f}", f"{problem.flops / answer['time_us'] / 1e6:.3f}"]
+        if gain := answer["evidence"].get("gain_over_vendor"):
+            numbers.append(f"{gain:.2f}")
+        table.add_row(problem.key, instance_label(answer["instance"]), *numbers)
+    if problems:
         plain_console().print(table)
 
 

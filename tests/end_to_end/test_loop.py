@@ -93,7 +93,7 @@ def test_tune_through_the_service_ends_with_the_winners(up):
     for m, row in zip((3, 5), out.splitlines()[1:], strict=True):
         assert row.split()[:2] == [
             f"gemm:m={m},n=32,k=32,dtype=bf16",
-            f"tilepick/{get(up, m=m, n=32, k=32, dtype='bf16')['instance']['name']}",
+            get(up, m=m, n=32, k=32, dtype="bf16")["instance"]["name"],
         ]
     assert "2 of 2 problems are tuned already" in tilepick("tune", *shapes, *up.remote).err
 

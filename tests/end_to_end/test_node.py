@@ -34,7 +34,7 @@ def test_tune_here_names_what_it_could_not_tune_and_leaves_other_jobs(service):
     assert "1 problems are queued" in tilepick("tune", "--gemm", "1x8x8", "--no-wait", *HERE).out
     code, out, err = tilepick("tune", "--gemm", "2x8x8", "gemm:m=3,n=8,k=8,dtype=fp64", *HERE, check=False)
     assert code == 1
-    assert "measured" in out
+    assert out.splitlines()[1].startswith("gemm:m=2,n=8,k=8,dtype=bf16  gemm_bf16_")
     assert "gemm:m=3,n=8,k=8,dtype=fp64: no instance can run" in err
     assert {job.problem.m: job.state for job in service.list_jobs()} == {1: "queued", 2: "done", 3: "parked"}
 
