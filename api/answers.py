@@ -3,7 +3,8 @@
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +13,14 @@ from pydantic_core import to_json
 from ..dispatcher.records import Filters, read_problem, write_problem
 from ..dispatcher.selection import Constraints, NoInstance, select
 from ..dispatcher.snapshot import Snapshot
-from ..kernels.device import Device
+from ..kernels.device import Device, parse_device
 from ..kernels.errors import FieldError
 from ..kernels.problem import Problem
 from .misses import Miss, Misses, unserved_stake_us
 from .replica import Replica
 
 CACHE_BYTES = 80 << 20
+MAX_PREPARED = 16_000
 _OVERHEAD_BYTES = 1500  # of an entry, beside its body
 
 
@@ -48,11 +50,12 @@ class Answers:
     """Entries are found by the question as it was spelt, so a repeat is not even parsed."""
 
     def __init__(self, replica: Replica, misses: Misses) -> None:
+        self.eager = False  # whether `prepare` does anything: a command that asks a few questions has no use for it
         self._replica = replica
         self._misses = misses
         self._known: OrderedDict[Hashable, Answer] = OrderedDict()
         self._bytes = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def recall(self, spelling: Hashable) -> Answer | None:
         """A remembered answer, unless it is from a snapshot asked for by name, which may have to be read first."""
@@ -71,22 +74,45 @@ class Answers:
     def many(self, device: Device, problems: Sequence[Any], filters: Filters) -> list[Answer]:
         """The problems are in their wire form, and all are answered from one snapshot."""
         snapshot = self._replica.snapshot(filters.snapshot)
-        context = device.name + filters.model_dump_json(include=set(Filters.model_fields))
+        context = _context(device, filters)
         answers = []
         for index, given in enumerate(problems):
             spelling = (context, *given, *given.values()) if isinstance(given, dict) else (context, given)
             try:
                 answer = self._known.get(spelling)
             except TypeError:  # a list or an object where a value belongs
-                spelling, answer = (context, repr(given)[:2000], None), None
+                spelling, answer = (context, repr(given), None), None
             if answer is None or not answer.holds(snapshot):
                 try:
                     problem = read_problem(given)
                 except FieldError as error:
                     raise FieldError(f"problems.{index}.{error.field}", error.reason) from None
-                answer = self._remember(spelling, _answer(snapshot, device, problem, filters))
+                answer = self._forget(_plain_spelling(context, problem))
+                if answer is None or not answer.holds(snapshot):
+                    answer = _answer(snapshot, device, problem, filters)
+                self._remember(spelling, answer)
             answers.append(answer)
         return [self._counted(answer) for answer in answers]
+
+    def prepare(self, snapshot: Snapshot) -> Iterator[None]:
+        """Work out the default answers of all known problems, a step at a time, if there is room for them all.
+
+        An engine asks for thousands as it starts, and each takes 30 times as long the first time.
+        """
+        if not self.eager or sum(len(snapshot.keys(name)) for name in snapshot.devices) > MAX_PREPARED:
+            return
+        filters = Filters()
+        for name in snapshot.devices:
+            device = parse_device(name)
+            context = _context(device, filters)
+            for key in snapshot.keys(name):
+                # Not of an operation or a field that only a later release knows.
+                with suppress(FieldError):
+                    problem = read_problem(key)
+                    spelling = _plain_spelling(context, problem)
+                    if (answer := self._known.get(spelling)) is None or not answer.holds(snapshot):
+                        self._remember(spelling, _answer(snapshot, device, problem, filters))
+                yield
 
     def _counted(self, answer: Answer) -> Answer:
         if answer.miss is not None:
@@ -98,13 +124,27 @@ class Answers:
         if len(repr(spelling)) > _OVERHEAD_BYTES:
             return answer
         with self._lock:
-            if (old := self._known.pop(spelling, None)) is not None:
-                self._bytes -= len(old.body) + _OVERHEAD_BYTES
+            self._forget(spelling)
             self._known[spelling] = answer
             self._bytes += len(answer.body) + _OVERHEAD_BYTES
             while self._bytes > CACHE_BYTES:
-                self._bytes -= len(self._known.popitem(last=False)[1].body) + _OVERHEAD_BYTES
+                self._forget(next(iter(self._known)))
         return answer
+
+    def _forget(self, spelling: Hashable) -> Answer | None:
+        with self._lock:
+            if (answer := self._known.pop(spelling, None)) is not None:
+                self._bytes -= len(answer.body) + _OVERHEAD_BYTES
+        return answer
+
+
+def _context(device: Device, filters: Filters) -> str:
+    return device.name + filters.model_dump_json(include=set(Filters.model_fields))
+
+
+def _plain_spelling(context: str, problem: Problem) -> Hashable:
+    given = write_problem(problem)
+    return context, *given, *given.values()
 
 
 def _answer(snapshot: Snapshot, device: Device, problem: Problem, filters: Filters) -> Answer:

@@ -37,8 +37,11 @@ async def _service(request: Request) -> Service:
 TheService = Annotated[Service, Depends(_service)]
 
 
-def router(scope: Scope, tag: str, max_bytes: int = MAX_BODY_BYTES) -> APIRouter:
-    """Its routes need a token of this scope or a wider one, but for reads on loopback."""
+def router(scope: Scope, tag: str, max_bytes: int = MAX_BODY_BYTES, *, bare: bool = False) -> APIRouter:
+    """Its routes need a token of this scope or a wider one, but for reads on loopback.
+
+    A `bare` router's endpoints take the request and return the response, with nothing of FastAPI's between.
+    """
 
     class Guarded(APIRoute):
         def __init__(self, *arguments: Any, openapi_extra: dict[str, Any] | None = None, **options: Any) -> None:
@@ -47,7 +50,7 @@ def router(scope: Scope, tag: str, max_bytes: int = MAX_BODY_BYTES) -> APIRouter
             super().__init__(*arguments, openapi_extra=extra, **options)
 
         def get_route_handler(self) -> Handler:
-            return _guarded(super().get_route_handler(), self.path, scope, max_bytes)
+            return _guarded(self.endpoint if bare else super().get_route_handler(), self.path, scope, max_bytes)
 
     return APIRouter(route_class=Guarded, tags=[tag])
 

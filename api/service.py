@@ -46,6 +46,7 @@ from ..dispatcher.records import (
     WorkerStatus,
     read_problem,
     storable,
+    write_problem,
 )
 from ..dispatcher.refusals import Forbidden, Unavailable
 from ..dispatcher.storage import dump_snapshot
@@ -97,7 +98,7 @@ class Service:
     def start(self) -> None:
         if self._chores is None:
             self.replica.start()
-            self._chores = Chores(self.database, self.replica, self.misses, self.settings)
+            self._chores = Chores(self.database, self.replica, self.answers, self.misses, self.settings)
 
     def close(self) -> None:
         if self._chores is not None:
@@ -131,7 +132,7 @@ class Service:
         known = parse_device(device)
         tables = self.replica.live.tables_of(known)
         self._fit({p.op for p in problems if not any(self.replica.live.records(t, p.key) for t in tables)}, tables)
-        answers = self.answers.many(known, [problem.key for problem in problems], filters or Filters())
+        answers = self.answers.many(known, [write_problem(problem) for problem in problems], filters or Filters())
         return [json.loads(answer.body) for answer in answers]
 
     def snapshot(

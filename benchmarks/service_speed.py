@@ -106,6 +106,13 @@ def cpu_s(process):
     return (int(stat[11]) + int(stat[12])) / os.sysconf("SC_CLK_TCK")
 
 
+def wait_until_idle(process):
+    before = -1
+    while cpu_s(process) - before > 0.15:
+        before = cpu_s(process)
+        time.sleep(2)
+
+
 def peak_mb(process):
     return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) * 1024 / 1e6
 
@@ -135,7 +142,7 @@ def timed_post(server, body):
 
 
 def show(what, value, target=""):
-    print(f"{what:<58} {value:<44} {target and 'target ' + target}", flush=True)
+    print(f"{what:<60} {value:<44} {target and 'target ' + target}", flush=True)
 
 
 def main():
@@ -146,7 +153,9 @@ def main():
     per_problem, problems = options.per_problem, 1_000_000 // options.per_problem
     with tempfile.TemporaryDirectory() as folder:
         small_url, large_url = f"sqlite:///{folder}/small.db", options.db or f"sqlite:///{folder}/large.db"
+        medium_url = f"sqlite:///{folder}/medium.db"
         fill(small_url, range(HOT), 1000 // HOT)
+        fill(medium_url, range(10_000), 4)
         print(f"{fill(large_url, range(problems), per_problem):,} measurements of {problems:,} problems", flush=True)
         with serve(large_url) as large, serve(small_url) as small, started("-c", EMPTY_APP) as empty:
             show("ready", f"{large.ready_s:.2f} s ({large.ready_cpu_s:.2f} s of CPU)", "5 s")
@@ -171,9 +180,23 @@ def main():
             body = json.dumps({"device": DEVICE, "problems": chosen})
             wall, cpu, content = timed_post(large, body)
             assert content.count(b'"source":"measured"') == 10_000
-            show("POST, 10,000 known problems, never asked before", f"{wall:.0f} ms ({cpu:.0f} of CPU)", "100 ms")
+            show(
+                "POST, 10,000 of the million's problems, never asked before",
+                f"{wall:.0f} ms ({cpu:.0f} of CPU)",
+                "100 ms",
+            )
             wall, cpu = map(median, zip(*(timed_post(large, body)[:2] for _ in range(7)), strict=True))
             show(f"POST, the same again ({len(content) / 1e6:.0f} MB)", f"{wall:.0f} ms ({cpu:.0f} of CPU)", "100 ms")
+
+            with serve(medium_url) as medium:
+                wait_until_idle(medium)  # it works out the answers of so small a database ahead of time
+                known = [{"op": "gemm", **fields(index)} for index in range(10_000)]
+                wall, cpu, _ = timed_post(medium, json.dumps({"device": DEVICE, "problems": known}))
+                show(
+                    "POST, all of a database of 10,000, never asked before",
+                    f"{wall:.0f} ms ({cpu:.0f} of CPU)",
+                    "100 ms",
+                )
 
             delays = []
             for index in range(problems, problems + 5):

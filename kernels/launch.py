@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from .targets import Target
@@ -44,12 +45,22 @@ class Slot(NamedTuple):
     size: int
 
 
-def _slot_type(value: Argument) -> tuple[str, int]:
-    if isinstance(value, TensorMap):
+def _slot_type(kind: type) -> tuple[str, int]:
+    if kind is TensorMap:
         return "tensor_map", 128
-    if isinstance(value, Pointer):
+    if kind is Pointer:
         return "pointer", 8
-    return ("f64" if isinstance(value, float) else "i64"), 8
+    return ("f64" if issubclass(kind, float) else "i64"), 8
+
+
+@lru_cache(maxsize=1024)
+def _layout(names: tuple[str, ...], kinds: tuple[type, ...]) -> tuple[Slot, ...]:
+    slots, offset = [], 0
+    typed = [(name, *_slot_type(kind)) for name, kind in zip(names, kinds, strict=True)]
+    for name, kind, size in sorted(typed, key=lambda slot: -slot[2]):
+        slots.append(Slot(name, kind, offset, size))
+        offset += size
+    return tuple(slots)
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,11 +82,7 @@ class Step:
 
     def slots(self) -> Iterator[Slot]:
         """The struct's members. The largest come first, so there is no padding between them."""
-        offset = 0
-        typed = [(name, *_slot_type(value)) for name, value in self.arguments.items()]
-        for name, kind, size in sorted(typed, key=lambda slot: -slot[2]):
-            yield Slot(name, kind, offset, size)
-            offset += size
+        return iter(_layout(tuple(self.arguments), tuple(map(type, self.arguments.values()))))
 
     @property
     def argument_bytes(self) -> int:
@@ -103,7 +110,9 @@ class Step:
 
     def describe(self, target: Target) -> dict[str, Any]:
         def plain(value: Argument) -> Any:
-            return asdict(value) if isinstance(value, Pointer | TensorMap) else value
+            if isinstance(value, Pointer):
+                return {"tensor": value.tensor, "offset_bytes": value.offset_bytes}
+            return asdict(value) if isinstance(value, TensorMap) else value
 
         return {
             "symbol": self.symbol,

@@ -77,7 +77,8 @@ def _make_current(connection: Connection, device: str, generation: int) -> None:
 
 def requeued(reason: str) -> dict[str, object]:
     """The values that put a finished job back among the misses."""
-    return {"state": "queued", "requested": False, "attempts": 0, "fence": None, "reason": reason, "queued_at": Now()}
+    afresh = {"attempts": 0, "unconfirmed": 0, "fence": None, "queued_at": Now()}
+    return {"state": "queued", "requested": False, "reason": reason, **afresh}
 
 
 _STANDING = select(

@@ -78,7 +78,15 @@ def enqueue(
         changes["rerun"] = or_(old.rerun, and_(old.state == "running", new.exhaustive, ~old.exhaustive))
 
     fresh = {"device": device, "toolchain": toolchain, "requested": requested, "exhaustive": exhaustive}
-    fresh |= {"state": "queued", "rerun": False, "attempts": 0, "results": 0, "worker": "", "reason": ""}
+    fresh |= {
+        "state": "queued",
+        "rerun": False,
+        "attempts": 0,
+        "unconfirmed": 0,
+        "results": 0,
+        "worker": "",
+        "reason": "",
+    }
     # Sorted, so that two replicas with the same misses lock them in one order.
     rows = [
         {**fresh, "key": key, "calls": float(needs[key].calls), "stake_us": needs[key].stake_us}
@@ -123,7 +131,9 @@ def _claiming(*conditions: ColumnElement[bool]) -> Update:
     return (
         update(jobs)
         .where(jobs.c.id == most_urgent.correlate(None).scalar_subquery())
-        .values(state="running", rerun=False, attempts=jobs.c.attempts + 1, expires_at=Now() + bindparam("lease_s"))
+        .values(
+            state="running", rerun=False, unconfirmed=jobs.c.unconfirmed + 1, expires_at=Now() + bindparam("lease_s")
+        )
         .returning(jobs)
     )
 
@@ -149,8 +159,8 @@ def claim(connection: Connection, worker: Worker, lease_s: float, only: Sequence
     return None
 
 
-def _after_failure(max_attempts: int) -> ColumnElement[str]:
-    return case((jobs.c.attempts >= max_attempts, "parked"), else_="queued")
+# An attempt counts from when its worker is first heard from: a claim whose answer was lost is not the job's fault.
+_ATTEMPTS = jobs.c.attempts + case((jobs.c.unconfirmed > 0, 1), else_=0)
 
 
 def reap(connection: Connection, max_attempts: int) -> None:
@@ -158,7 +168,9 @@ def reap(connection: Connection, max_attempts: int) -> None:
     expired = select(jobs.c.id).where(text(RUNNING), jobs.c.expires_at < Now()).with_for_update(skip_locked=True)
     reason = "the lease ran out on " + jobs.c.worker
     statement = update(jobs).where(jobs.c.id.in_(expired.correlate(None)))
-    connection.execute(statement.values(state=_after_failure(max_attempts), reason=reason))
+    # Unconfirmed claims are bounded too, in case the job kills each worker at once.
+    spent = or_(jobs.c.attempts >= max_attempts, jobs.c.unconfirmed >= 3 * max_attempts)
+    connection.execute(statement.values(state=case((spent, "parked"), else_="queued"), reason=reason))
 
 
 _FENCED = and_(jobs.c.id == bindparam("job"), jobs.c.fence == bindparam("proof"))
@@ -167,6 +179,7 @@ _EXTEND = (
     update(jobs)
     .where(_HELD)
     .values(state="running", expires_at=Now() + bindparam("lease_s"), results=jobs.c.results + bindparam("more"))
+    .values(attempts=_ATTEMPTS, unconfirmed=0)
     .returning(jobs.c.device, jobs.c.key, jobs.c.node)
 )
 
@@ -181,13 +194,17 @@ def lost(job: int) -> LeaseLost:
 
 
 def finish(connection: Connection, job: int, fence: str, ending: Ending, reason: str, max_attempts: int) -> None:
-    values: dict[str, Any] = {"state": _after_failure(max_attempts)}
+    values: dict[str, Any] = {
+        "state": case((max_attempts <= _ATTEMPTS, "parked"), else_="queued"),
+        "attempts": _ATTEMPTS,
+    }
     if ending == "released":
-        values = {"state": "queued", "attempts": jobs.c.attempts - 1}
+        values = {"state": "queued", "attempts": _ATTEMPTS - 1}
     elif ending == "done":
         values = {"state": case((jobs.c.rerun, "queued"), else_="done"), "attempts": 0}
     proof = {"job": job, "proof": fence}
-    ended = connection.execute(update(jobs).where(_HELD).values(**values, reason=reason, expires_at=None), proof)
+    values |= {"reason": reason, "expires_at": None, "unconfirmed": 0}
+    ended = connection.execute(update(jobs).where(_HELD).values(values), proof)
     # The fence outlives the lease, so that a repeat of this call succeeds.
     if not ended.rowcount and connection.scalar(select(jobs.c.id).where(_FENCED), proof) is None:
         raise lost(job)

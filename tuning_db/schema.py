@@ -169,6 +169,7 @@ jobs = Table(
     _required("calls", Double),
     _required("stake_us", Double),
     _required("attempts", Integer),
+    _required("unconfirmed", Integer),  # claims in a row after which the worker was not heard from
     _required("results", BigInteger),
     _required("worker", Text),
     _required("reason", Text),

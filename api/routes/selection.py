@@ -26,8 +26,8 @@ from ..openapi import body_of, parameters_of
 T = TypeVar("T")
 JSON = "application/json"
 
-reads = router("read", "selection")
-ROUTERS = [reads]
+selecting, reads = router("read", "selection", bare=True), router("read", "selection")
+ROUTERS = [selecting, reads]
 
 
 class Question(Filters):
@@ -118,7 +118,7 @@ def _selector(op: str) -> Handler:
 
 
 for _op, _kind in operations().items():
-    reads.add_api_route(
+    selecting.add_api_route(
         f"/v1/select/{_op}",
         _selector(_op),
         name=f"select_{_op}",
@@ -128,7 +128,7 @@ for _op, _kind in operations().items():
     )
 
 
-@reads.post("/v1/select", response_model=Selections, openapi_extra=body_of(Questions))
+@selecting.post("/v1/select", response_model=Selections, openapi_extra=body_of(Questions))
 async def select_many(request: Request) -> Response:
     """The best instance for each of many problems, in order and from one snapshot."""
     state, body = request.app.state, await request.body()

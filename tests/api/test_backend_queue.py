@@ -67,6 +67,14 @@ def test_repeated_calls_change_nothing(backend):
     assert backend.submit(DEVICE, {gemm(): 5}, retune=True)[0].state == "queued"
 
 
+def test_a_job_whose_workers_are_never_heard_from_is_parked_in_the_end(backend):
+    (job,) = backend.submit(DEVICE, {gemm(): 1})
+    for _ in range(9):
+        assert backend.claim(worker())
+        expire(backend)
+    assert state(backend, job) == "parked"
+
+
 def test_an_exhaustive_request_is_not_satisfied_by_a_search(backend):
     (job,) = backend.submit(DEVICE, {gemm(): 1})
     search = backend.claim(worker())
@@ -100,7 +108,9 @@ def test_a_poisonous_job_is_parked_and_a_node_fault_costs_no_attempt(backend):
     (job,) = backend.submit(DEVICE, {gemm(): 1})
     for _ in range(4):
         backend.finish(backend.claim(worker()), "released", "the GPU is lost")
-    backend.claim(worker())
+    backend.claim(worker())  # whose answer never arrives
+    expire(backend)
+    backend.heartbeat(backend.claim(worker()))
     expire(backend)
     for _ in range(2):
         backend.finish(backend.claim(worker()), "failed", "out of memory\0")

@@ -219,3 +219,12 @@ def test_metrics(web):
         "tilepick_database_up 1.0",
     ):
         assert line in text
+
+
+def test_known_problems_are_answered_ahead_of_the_first_request(web, running, monkeypatch):
+    running.add([result("a", 1.0, gemm(77))])
+    eventually(lambda: gemm(77).key in [answer.key for answer in list(running.answers._known.values())])
+    monkeypatch.setattr(answers, "select", None)
+    reordered = {**gemm(77).fields, "op": "gemm"}
+    (answer,) = web.post("/v1/select", json={"device": DEVICE, "problems": [reordered]}).json()["selections"]
+    assert answer["source"] == "measured"

@@ -64,7 +64,7 @@ def test_a_silent_workers_job_passes_to_another(url):
         service.submit(DEVICE, {gemm(): 1})
         first = service.claim(worker())
         second = eventually(lambda: service.claim(worker("w2")))
-        assert (second.job.id, second.job.attempts, second.job.reason) == (first.job.id, 2, "the lease ran out on w1")
+        assert (second.job.id, second.job.reason) == (first.job.id, "the lease ran out on w1")
 
 
 def test_a_duty_has_one_holder_until_it_runs_out(service):

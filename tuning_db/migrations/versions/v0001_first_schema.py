@@ -156,6 +156,7 @@ def upgrade() -> None:
         sa.Column("calls", sa.Double(), nullable=False),
         sa.Column("stake_us", sa.Double(), nullable=False),
         sa.Column("attempts", sa.Integer(), nullable=False),
+        sa.Column("unconfirmed", sa.Integer(), nullable=False),
         sa.Column("results", sa.BigInteger(), nullable=False),
         sa.Column("worker", sa.Text(), nullable=False),
         sa.Column("reason", sa.Text(), nullable=False),
