@@ -63,8 +63,8 @@ def coverage(
         console.print("Times are estimates, except stale ones. At stake: calls x time x the gain expected from tuning.")
 
 
-def live_snapshot(service: Backend, device: str) -> Snapshot:
-    served = service.snapshot(device, "live")
+def live_snapshot(service: Backend, device: str, *, predicting: bool = True) -> Snapshot:
+    served = service.snapshot(device, "live", predicting=predicting)
     assert served is not None
     return load_snapshot(served.content)
 

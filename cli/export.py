@@ -14,6 +14,7 @@ from ..client.backend import Backend
 from ..dispatcher.coverage import standings
 from ..dispatcher.ranking import rankings
 from ..dispatcher.records import MeasurementQuery
+from ..dispatcher.results import Origin
 from ..dispatcher.snapshot import Snapshot
 from ..formats.writing import LIST_WRITERS, RESULTS_WRITERS, Choices, Export, ListWriter, ResultsWriter
 from ..kernels.device import parse_device
@@ -78,11 +79,11 @@ def _results(
     names = [status.name for status in service.devices()] if chosen is None else Snapshot.tables_of(chosen)
     ranked: list[Measurement] = []
     newest: list[Measurement] = []
-    for name in names:
+    for name in sorted(names, key=lambda name: not parse_device(name).model):  # a model's own before its family's
         queries = [MeasurementQuery(device=name, library=each, outcome="ok") for each in writer.libraries or [None]]
         found = [result for query in queries for result in service.measurements(query) if result.time_us]
         if found := [result for result in found if not workload or result.problem in workload]:
-            best_first, newest_first = _order(live_snapshot(service, name), name, found)
+            best_first, newest_first = _order(live_snapshot(service, name, predicting=False), name, found)
             ranked += best_first
             newest += newest_first
     made = writer.write(ranked, newest, choices)
@@ -95,18 +96,19 @@ def _results(
 def _order(snapshot: Snapshot, name: str, found: Sequence[Measurement]) -> tuple[list[Measurement], list[Measurement]]:
     """As selection ranks them, so without the barred, the revoked and the failed; and again with the newest first."""
     device = parse_device(name)
-    places = {}
+    places: dict[tuple[object, ...], tuple[tuple[int, int, int], int]] = {}
     for position, problem in enumerate(dict.fromkeys(result.problem for result in found)):
         for preference, ranking in enumerate(r for r in rankings(snapshot, device, problem) if r.device == name):
             for rank, entry in enumerate(ranking.entries):
                 key = problem, entry.instance.id, ranking.protocol, ranking.toolchain, entry.stage
-                places[key] = (position, preference, rank), -ranking.sequence
-    placed = [
-        (place, result)
-        for result in reversed(found)
-        if (place := places.get((result.problem, result.instance.id, result.protocol, result.toolchain, result.stage)))
-    ]
-    best_first, newest_first = (sorted(placed, key=lambda pair: pair[0][order]) for order in (0, 1))
+                places.setdefault(key, ((position, preference, rank), -ranking.sequence))
+    placed = []
+    for result in reversed(found):
+        toolchain = Origin(result.outcome, result.stage, result.protocol, result.toolchain).node_toolchain
+        if place := places.get((result.problem, result.instance.id, result.protocol, toolchain, result.stage)):
+            placed.append((place, result))
+    best_first = sorted(placed, key=lambda pair: pair[0][0])
+    newest_first = sorted(placed, key=lambda pair: pair[0][1])
     return [result for _, result in best_first], [result for _, result in newest_first]
 
 

@@ -95,7 +95,7 @@ def _read(source: Source) -> Iterator[Measurement]:
                 "table": table.name,
                 "index": str(row.integer("kernelid", "solidx", default=0)),
                 "splitK": str(row.integer("splitk", default=0)),
-                "error": f"{error:g}",
+                "error": str(error),
                 "named": "yes" if row.text("kernelname") else "",
             }
             yield imported(

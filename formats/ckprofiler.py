@@ -1,4 +1,4 @@
-"""ckProfiler's output. Its Best line is not trusted: a kernel that failed verification can be named there."""
+"""ckProfiler's output. Its Best line does not pick the winner: a kernel that failed verification can be named there."""
 
 import re
 from collections import Counter
@@ -20,13 +20,17 @@ from .source import Source
 
 PROTOCOL = "ckprofiler"
 FAILED = "ckProfiler's verification failed"
-_COMMAND = re.compile(r"ckProfiler\s+([a-z]\w+(?:\s+-?\d[\d,]*(?!\S))+)")
+_COMMAND = re.compile(r"ckProfiler\s+(?!found )([a-z]\w+(?:\s+-?\d[\d,]*(?!\S))+)")
 _TENSOR = re.compile(r"\b(\w{1,20}): dim \d+, lengths \{([\d, ]+)\}, strides \{([\d, ]+)\}")
 _PERF = re.compile(r"(?<!Best )Perf: +(\S+) ms, \S+ TFlops, (\S+) GB/s, (.*?)(?:, KBatch (\d{1,6}))?\s*$")
-_UNSUPPORTED = re.compile(r"(\w+<.*?),? does not support this")
+_UNSUPPORTED = re.compile(r"(\w+<.*?),? does not support this(?: GEMM problem \(KBatch: (\d{1,6}))?")
 _FOUND = re.compile(r"found (\d{1,9}) instances")
 _FAILURE = re.compile(r"Incorrect results|max err:|wrong values|FAILED|verification failed", re.IGNORECASE)
 _BEST = re.compile(r"Best Perf|Best configuration")
+_BEST_SIZES = re.compile(
+    r"ALayout = +([RC])\w+ BLayout = +([RC])\w+ M = (\d+) N = (\d+) K = (\d+) "
+    r"StrideA = (\d+) StrideB = (\d+) StrideC = (\d+)(?: KBatch = (\d{1,6}))? *: (.*)"
+)
 _OPERANDS = (("a_m_k", "b_k_n", "c_m_n"), ("a_g_m_k", "b_g_k_n", "c_g_m_n"))
 
 
@@ -47,6 +51,7 @@ class Run:
     tensors: dict[str, tuple[str, str]] = field(default_factory=dict)
     timings: list[Timing] = field(default_factory=list)
     names: Counter[str] = field(default_factory=Counter)
+    splits: set[int | None] = field(default_factory=set)
     found: int = 0
     best: str = ""
     failure_pending: bool = False
@@ -56,18 +61,30 @@ class Run:
             split_k = int(perf[4]) if perf[4] else None
             timing = Timing(number, perf[3], perf[1], perf[2], split_k, self.names[perf[3]])
             self.names[timing.name] += 1
+            self.splits.add(split_k)
             # Operations that split K verify before they print the time; the others verify after.
             timing.failed = self.failure_pending and split_k is not None
             self.timings.append(timing)
             self.failure_pending = False
         elif "does not support" in line and (unsupported := _UNSUPPORTED.search(line[:2000])):
             self.names[unsupported[1]] += 1
+            if unsupported[2]:
+                self.splits.add(int(unsupported[2]))
         elif _FAILURE.search(line):
             self.failure_pending = True
             if self.timings and self.timings[-1].split_k is None:
                 self.timings[-1].failed = True
         elif found := _FOUND.search(line):
             self.found = int(found[1])
+
+    def finish(self, number: int, line: str) -> None:
+        """Where a log was cut down to its Best lines, they are all there is."""
+        self.best = line
+        if not self.names and not self.tensors and (best := _BEST_SIZES.search(line)):
+            failed = self.failure_pending
+            self.add(number, f"Perf: {best[10]}" + (f", KBatch {best[9]}" if best[9] else ""))
+            for timing in self.timings:
+                timing.failed = failed
 
     def checked(self, timing: Timing) -> bool:
         """False where the output ends between an instance's time and its verdict."""
@@ -77,7 +94,7 @@ class Run:
         """An instance prints one line for each split that is tried, whether it supports the problem or not."""
         lines = self.names.total()
         whole = self.found and lines >= self.found and lines % self.found == 0
-        splits = lines // self.found if whole else len({timing.split_k for timing in self.timings})
+        splits = lines // self.found if whole else len(self.splits)
         used: set[tuple[str, int | None, int]] = set()
         for timing in self.timings:
             variant = timing.seen // splits
@@ -100,7 +117,7 @@ def runs(lines: Iterable[tuple[int, str]]) -> Iterator[Run]:
         elif tensor:
             run.tensors[tensor[1]] = tensor[2], tensor[3]
         elif _BEST.search(line):
-            run.best = line
+            run.finish(number, line)
             yield run
             run = Run()
         else:
@@ -110,6 +127,10 @@ def runs(lines: Iterable[tuple[int, str]]) -> Iterator[Run]:
 
 def _geometry(run: Run) -> dict[str, Any]:
     """From what was run, not from the command: gemm_universal may have swapped M and N."""
+    if not run.tensors and (best := _BEST_SIZES.search(run.best)):
+        stated_sizes = zip(("m", "n", "k", "lda", "ldb", "ldc"), best.groups()[2:], strict=False)
+        layout = f"{best[1]}{best[2]}r".lower()
+        return {"layout": layout, **{name: values.integer(name, size) for name, size in stated_sizes}}
     names = next((names for names in _OPERANDS if set(names) == set(run.tensors)), None)
     if names is None:
         known = ", ".join(TYPES)
@@ -150,7 +171,8 @@ def _types(source: Source, run: Run, sizes: dict[str, Any]) -> tuple[str, ...]:
     }
     fitting = [row for row in candidates if misfits[row] <= 2e-5 * moved]  # both figures have six digits
     if len(fitting) > 1 and fitting[0] != candidates[0]:
-        raise RowError("either input may be the 8-bit one: give A's type with --dtype, or echo the command")
+        either = " or ".join(f"{a} x {b}" for a, b, _ in fitting)
+        raise RowError(f"the inputs may be {either}: give A's type with --dtype, or echo the command")
     return (fitting or candidates)[0]
 
 
@@ -172,6 +194,8 @@ def _read(source: Source) -> Iterator[Measurement]:
     for run in runs(source.lines()):
         if not run.timings:
             continue
+        if not run.tensors and not run.command:
+            source.report.note("the log was filtered, so a failed verification may be missing from it")
         try:
             problem = _problem(source, run)
             results = [
@@ -190,10 +214,11 @@ def _read(source: Source) -> Iterator[Measurement]:
 
 
 def _recognise(source: Source) -> bool:
-    return any(
-        _PERF.search(line) or _UNSUPPORTED.search(line[:2000])
-        for line in source.head
-        if "Perf:" in line or "does not support this problem" in line
+    text = source.head_text
+    return (
+        ("Perf" in text and " TFlops, " in text and " GB/s, " in text)
+        or "> does not support this problem" in text
+        or "a_m_k: dim 2" in text
     )
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from . import aiter, blas_logs, miopen
-from .format import Call, Format
+from .format import Call, Format, call
 from .source import Source
 
 KINDS = (blas_logs.COMMAND, blas_logs.PROFILE, miopen.COMMAND, aiter.MISS)
@@ -27,6 +27,13 @@ def _joined(source: Source) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
+def _repeats(source: Source, before: str) -> int:
+    counted = re.fullmatch(r"\s*([0-9]{1,9})[ \t][\w./-]*", before)
+    if counted:
+        source.report.note("a number before a command is taken for its count, as `uniq -c` writes it")
+    return int(counted[1]) if counted else 1
+
+
 def _read(source: Source) -> Iterator[Call]:
     titles: dict[str, None] = {}
     for number, line in _joined(source):
@@ -42,7 +49,8 @@ def _read(source: Source) -> Iterator[Call]:
             if match := kind.pattern.search(text):
                 titles[kind.title] = None
                 with source.row(number):
-                    yield from list(kind.read(source, match))
+                    repeats = _repeats(source, text[: match.start()])
+                    yield from [call(problem, repeats * count) for problem, count in kind.read(source, match)]
                 break
     source.report.format = ", ".join(titles)
 

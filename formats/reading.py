@@ -69,7 +69,7 @@ class Results:
             if kind.results is None:
                 if kind is logs.FORMAT and not any(line.pattern.search(source.head_text) for line in logs.KINDS):
                     raise _unknown(source)
-                raise source.error(f"is a workload ({kind.title}), with no timings to import: use tune or coverage")
+                raise source.error(f"is read as a workload only ({kind.title}): give it to tune or coverage")
             for measurement in kind.results(source):
                 report.taken += 1
                 report.failures += measurement.outcome != "ok"

@@ -145,7 +145,8 @@ def read_rows(source: Source, *required: str) -> Iterator[Row]:
             if required[0] in line.lower() and set(required) <= {cell.lstrip("\ufeff# ").lower() for cell in cells}:
                 cells = list(map(column_name, cells))
             elif number > header.line:
-                if any(cells[len(columns) :]) or any(columns[len(cells) :]):
+                # aiter's own tables leave out their optional last column, `_tag`.
+                if any(cells[len(columns) :]) or any(name[:1] not in "_" for name in columns[len(cells) :]):
                     raise RowError(f"has {len(cells)} cells, but the header has {len(columns)}")
                 yield Row(number, dict(zip(columns, cells, strict=False)), numbers)
                 continue

@@ -115,10 +115,10 @@ def _timings(ranked: Sequence[Measurement], newest: Sequence[Measurement], choic
 
 
 def _aiter_untuned(problems: Sequence[Problem], arch: str, choices: Choices) -> Export:
+    # The batched tables could hold a batch of one too, but aiter would not look for it there.
+    current = sorted((table for table in TABLES.values() if table.device), key=lambda table: "batched" in table.name)
     export, left = Export(), list(problems)
-    for table in (
-        [named_table(choices.aiter_table)] if choices.aiter_table else [t for t in TABLES.values() if t.device]
-    ):
+    for table in [named_table(choices.aiter_table)] if choices.aiter_table else current:
         rows = {p: cells for p in left if (cells := table.cells(p, partial(values.native, arch=arch)))}
         left = [problem for problem in left if problem not in rows]
         if rows:

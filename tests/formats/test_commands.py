@@ -1,0 +1,146 @@
+"""import, export and coverage."""
+
+import gzip
+import json
+import os
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from rigs import samples
+from rigs.cli import tilepick
+from rigs.samples import results, workload
+from tilepick.api.service import Service
+from tilepick.dispatcher.records import ImportOptions, MeasurementQuery
+from tilepick.kernels.errors import TilepickError
+from tilepick.tuning_db import results as storage
+
+DEVICE = ("--device", "gfx942-304")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TILEPICK_DB", f"sqlite:///{tmp_path}/db")
+    monkeypatch.setenv("TILEPICK_REFIT", "0")
+    monkeypatch.delenv("TILEPICK_URL", raising=False)
+    for name, text in (samples.RESULTS | samples.WORKLOADS).items():
+        (tmp_path / name).write_text(text)
+    return tmp_path
+
+
+def winners(text):
+    return {(m.device, m.problem, m.instance, m.time_us) for m in results(text)[0] if m.outcome == "ok"}
+
+
+def test_an_import_is_served_and_repeatable():
+    first, again = (json.loads(tilepick("import", *samples.RESULTS, *DEVICE, "--json").out) for _ in range(2))
+    assert (
+        [report["added"] for report in first] == [report["duplicates"] for report in again] == [4, 2, 3, 5, 2, 4, 1, 2]
+    )
+    assert not any(report["added"] for report in again)
+    answer = tilepick("select", "gemm:m=1000,n=3000,k=500,dtype=fp8_fnuz", "--device", "gfx942-304-mi300x").out
+    assert "80.00 us  ck/DeviceGemmXdlUniversal" in answer and "imported" in answer and "32x128x64" not in answer
+
+
+def test_one_bad_file_imports_none():
+    failed = tilepick("import", "aiter", "timings", check=False)
+    assert failed.code == 1 and "timings: does not name its GPU" in failed.err
+    assert "no result" in tilepick("export", "--format", "aiter", check=False).err
+
+
+@settings(max_examples=30, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(st.integers(1, 400))
+def test_a_file_that_fails_late_leaves_nothing(folder, monkeypatch, missing):
+    monkeypatch.setattr(storage, "BATCH_ROWS", 50)
+    monkeypatch.setattr("tilepick.formats.source.HEAD_CHARACTERS", 100)
+    rows = "".join(f"{m},64,64,fp16,{'k' * 40}{m % 7},{m}.5\n" for m in range(1, 400))
+    (folder / "cut").write_bytes(gzip.compress(f"m,n,k,dtype,instance,time_us\n{rows}".encode())[:-missing])
+    service = Service.open(os.environ["TILEPICK_DB"])
+    with pytest.raises(TilepickError, match="cut short"):
+        service.import_file(folder / "cut", ImportOptions(device="gfx942-304"))
+    assert list(service.measurements(MeasurementQuery())) == []
+    service.close()
+
+
+@pytest.mark.parametrize("kind", ["tunableop", "hipblaslt"])
+def test_a_file_of_winners_comes_back_unchanged(kind):
+    tilepick("import", "aiter", "tunableop", "hipblaslt", *DEVICE)
+    exported, original = tilepick("export", "--format", kind).out.splitlines(), samples.RESULTS[kind].splitlines()
+    assert exported[:5] == original[:5] and sorted(exported) == sorted(original)
+
+
+def test_aiter_gets_one_winner_a_key_in_its_own_tables(folder):
+    (folder / "slower").write_text(samples.AITER.replace("12.5625", "20").replace("9.25", "30").replace("_v3", "_v1"))
+    tilepick("import", "aiter", "slower", "aiter_bf16", "timings", *DEVICE)
+    assert "--aiter-table" in tilepick("export", "--format", "aiter", check=False).err
+    tilepick("export", "--format", "aiter", "--out", "tables")
+    for name, text in (("a8w8_tuned_gemm.csv", samples.AITER), ("bf16_tuned_gemm.csv", samples.AITER_BF16)):
+        exported = (folder / "tables" / name).read_text()
+        assert winners(exported) == winners(text)
+        up_to_the_time = {line.rsplit(",", 4)[0] for line in exported.splitlines()}
+        assert up_to_the_time <= {line.rsplit(",", 4)[0] for line in text.splitlines()}
+        assert len(exported.splitlines()) == 3
+
+
+def test_an_export_holds_one_release(folder):
+    (folder / "newer").write_text(samples.HIPBLASLT.replace("0a1b2c3d", "ffff").replace(",104,", ",900,"))
+    tilepick("import", "hipblaslt", "newer")
+    newest = tilepick("export", "--format", "hipblaslt")
+    assert newest.out == (folder / "newer").read_text() and "0a1b2c3d" in newest.err
+    assert tilepick("export", "--format", "hipblaslt", "--release", "0a1b").out == samples.HIPBLASLT
+
+
+def test_a_timings_export_keeps_any_problem_and_no_formula(folder):
+    text = samples.TIMINGS.replace("small", "=1+1")
+    (folder / "timings").write_text(text)
+    tilepick("import", "timings", "find_db", *DEVICE)
+    exported = tilepick("export", "--format", "timings").out
+    assert winners(exported) == winners(text) | winners(samples.FIND_DB)
+    assert ",'=1+1," in exported
+
+
+def test_untuned_lists_leave_out_what_is_tuned_and_start_with_the_most_time(folder):
+    (folder / "wanted").write_text("M,N,K,calls\n1,64,64,1\n100,200,20,9\n4096,4096,4096,2\n")
+    tilepick("import", "tunableop", *DEVICE)
+    assert tilepick("export", "--format", "tunableop-untuned", "wanted", *DEVICE).out.splitlines() == [
+        "GemmTunableOp_BFloat16_TN,tn_4096_4096_4096_ld_4096_4096_4096",
+        "GemmTunableOp_BFloat16_TN,tn_64_1_64_ld_64_64_64",
+    ]
+    (folder / "lists").mkdir()
+    tilepick("export", "--format", "aiter-untuned", "log", *DEVICE, "--out", "lists")
+    listed = {
+        key
+        for path in (folder / "lists").iterdir()
+        for key in workload(path.read_text(), path.name, device=DEVICE[1])[0]
+    }
+    assert listed == {key for key in workload(samples.LOG, device=DEVICE[1])[0] if "layout" not in key}
+
+
+def test_coverage_ranks_by_time_at_stake(folder):
+    (folder / "wanted").write_text("M,N,K,calls\n8,64,64,1\n100,200,20,9\n512,512,512,5000\n")
+    tilepick("import", "tunableop", *DEVICE)
+    report = json.loads(tilepick("coverage", "wanted", *DEVICE, "--json").out)
+    assert [each["problem"][:10] for each in report["problems"] if each["is_miss"]] == ["gemm:m=512", "gemm:m=8,n"]
+    assert report["sources"]["imported"] == {"problems": 1, "calls": 9, "time_us": pytest.approx(9 * 35.1)}
+    assert "Worth tuning next (2)" in tilepick("coverage", "wanted", *DEVICE).out
+
+
+def test_coverage_with_no_workload_ranks_the_misses():
+    assert "no miss" in tilepick("coverage", *DEVICE, check=False).err
+    tilepick("select", "--gemm", "8x64x64", *DEVICE)
+    assert "gemm:m=8,n=64,k=64,dtype=bf16" in tilepick("coverage", *DEVICE).out
+
+
+def test_a_config_takes_the_tensor_parallel_size():
+    report = json.loads(tilepick("coverage", "config", "--tp", "2", "--tokens", "4", *DEVICE, "--json").out)
+    assert "grouped_gemm:groups=4,m=8,n=1536,k=512,dtype=fp16" in {each["problem"] for each in report["problems"]}
+
+
+def test_a_whole_database_moves(folder):
+    tilepick("import", "hipblaslt")
+    tilepick("export", "--out", "all")
+    other = ("--db", f"sqlite:///{folder}/other")
+    tilepick("import", "all", *other)
+    assert tilepick("export", "--format", "hipblaslt", *other).out == samples.HIPBLASLT
