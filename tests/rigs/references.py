@@ -1,0 +1,30 @@
+"""Running a problem's reference kernel, to compare it with NumPy."""
+
+import ml_dtypes  # noqa: F401  (gives NumPy the types' names)
+import numpy as np
+
+from rigs.checking import runtime
+from tilepick.kernels.dtypes import DTYPES
+from tilepick.profiler.memory import Memory
+
+
+def reference_and_operands(problem, seed=0):
+    """The last tensor's expected values, NaN where it must stay untouched, and all tensors in double precision."""
+    on, random = runtime(), np.random.default_rng(seed)
+    operands, addresses, output = {}, {}, problem.tensors()[-1]
+    with Memory(on) as memory:
+        for tensor in problem.tensors():
+            values = tensor.contents(seed) if tensor.contents else random.uniform(-3, 3, tensor.span)
+            flat = np.asarray(values).astype(DTYPES[tensor.dtype].numpy)
+            addresses[tensor.name] = memory.allocate(flat.nbytes)
+            on.write(addresses[tensor.name], flat.tobytes())
+            strides = [8 * stride for stride in tensor.strides]
+            operands[tensor.name] = np.lib.stride_tricks.as_strided(flat.astype(float), tensor.shape, strides)
+        results = memory.allocate(8 * output.elements)
+        addresses |= {f"{output.name}_expected": results, "exact": memory.allocate(16)}
+        on.write(addresses["exact"], bytes(4))
+        reference = problem.reference(on.target)
+        for launch in on.bind(on.cache.get(reference.program), reference.steps(problem, on.device), addresses):
+            launch()
+        values, tolerances = np.frombuffer(on.read(results, 8 * output.elements), np.float32).reshape(-1, 2).T
+    return np.where(tolerances < 0, np.nan, values).reshape(output.shape), operands
