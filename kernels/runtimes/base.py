@@ -64,10 +64,10 @@ class Launch:
         for slot in self._step.slots():
             value = self._step.arguments[slot.name]
             if isinstance(value, Pointer):
-                write = partial(_write_address, self._arguments, slot.offset)
+                write: Callable[[int], None] = partial(_write_address, self._arguments, slot.offset)
                 writers.append((write, value.tensor, value.offset_bytes))
             elif isinstance(value, TensorMap):
-                write = partial(self._runtime.point_tensor_map, ctypes.addressof(self._arguments) + slot.offset)
+                write = self._runtime.tensor_map_writer(ctypes.addressof(self._arguments) + slot.offset)
                 writers.append((write, value.pointer.tensor, value.pointer.offset_bytes))
         return writers
 
@@ -147,8 +147,8 @@ class Runtime(ABC):
     def encode_tensor_map(self, tensor_map: TensorMap, address: int) -> bytes:
         raise DeviceError(f"{self.device.name} has no tensor maps")
 
-    def point_tensor_map(self, at: int, address: int) -> None:
-        """Change the tensor's address in the encoded map at a host address."""
+    def tensor_map_writer(self, at: int) -> Callable[[int], None]:
+        """A function that changes the tensor's address in the encoded map at a host address."""
         raise DeviceError(f"{self.device.name} has no tensor maps")
 
     def bind(self, code: Code, steps: Sequence[Step], addresses: Mapping[str, int]) -> list[Launch]:

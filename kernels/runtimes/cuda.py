@@ -147,8 +147,16 @@ class CudaRuntime(GpuRuntime):
         )
         return ctypes.string_at(encoded.getPtr(), 128)
 
-    def point_tensor_map(self, at: int, address: int) -> None:
-        _call(cu.cuTensorMapReplaceAddress, cu.CUtensorMap(_ptr=at), address)
+    def tensor_map_writer(self, at: int) -> Callable[[int], None]:
+        encoded, written = cu.CUtensorMap(_ptr=at), None
+
+        def write(address: int) -> None:
+            nonlocal written
+            if address != written:  # the call takes a microsecond, and weights stay where they are
+                _call(cu.cuTensorMapReplaceAddress, encoded, address)
+                written = address
+
+        return write
 
     def _load_module(self, image: bytes) -> Any:
         return _call(cu.cuModuleLoadData, image)
