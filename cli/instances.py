@@ -7,9 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from ..kernels.cache import CodeCache
-from ..kernels.code import Code
 from ..kernels.errors import TilepickError
-from ..kernels.kernel import Kernel
 from ..kernels.reflection import describe_kernel, filter_kernels
 from .answers import choose_device
 from .options import Bundles, Json
@@ -64,7 +62,7 @@ def instances(
     single = len(rows) == 1
     cache = CodeCache(bundles or ())
     wanted = [kernel for kernel, _ in rows if resources or (single and cache.offers(kernel.program))]
-    codes = _compile(wanted, cache)
+    codes = cache.get_all(kernel.program for kernel in wanted)
     descriptions = [describe_kernel(kernel, problem, codes.get(kernel.program.id)) for kernel, problem in rows]
     if as_json:
         print(json.dumps(descriptions, indent=1))
@@ -74,15 +72,6 @@ def instances(
         _show_one(descriptions[0])
     else:
         _show_list(descriptions)
-
-
-def _compile(kernels: Sequence[Kernel], cache: CodeCache) -> dict[str, Code]:
-    codes = {}
-    for program, code in cache.build(kernel.program for kernel in kernels):
-        if isinstance(code, Exception):
-            raise code
-        codes[program.id] = code
-    return codes
 
 
 def _verdict(description: Description) -> str:

@@ -80,6 +80,15 @@ class CodeCache:
         finally:
             pool.shutdown(cancel_futures=True)
 
+    def get_all(self, programs: Iterable[Program]) -> dict[str, Code]:
+        """`get` in parallel, by program id."""
+        codes = {}
+        for program, code in self.build(programs):
+            if isinstance(code, CompileError):
+                raise code
+            codes[program.id] = code
+        return codes
+
     def _place(self, program: Program) -> Code:
         toolchain = self.compiler(program.target).toolchain
         return Code(self.folder / toolchain / (program.id + SUFFIXES[program.target.platform]), toolchain)

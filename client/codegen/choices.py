@@ -14,17 +14,14 @@ from ...kernels.device import Device
 from ...kernels.instance import OWN_LIBRARY
 from ...kernels.kernel import Kernel
 from ...kernels.problem import Problem, parse_key
-from .recipes import Statements, Variant, explore, sizes_of, trace_launch
+from .recipes import Variant, sizes_of
 
 RAGGED_SHAPES = 4
-# Of a fallback's launch logic, beyond the one that its own problem takes.
-MORE_PATHS = 24
 
 
 class Row(NamedTuple):
     problem: Problem
     kernel: Kernel
-    recipe: Statements
     tuned: bool
     verified: bool
 
@@ -57,11 +54,10 @@ class Chooser:
             return None
         assert selection.kernel is not None
         tuned = selection.source in ("measured", "imported", "stale")
-        recipe = trace_launch(selection.kernel, problem, self.device)
-        return Row(problem, selection.kernel, recipe, tuned, selection.verified)
+        return Row(problem, selection.kernel, tuned, selection.verified)
 
     def _fallbacks(self, tuned: Sequence[Row]) -> Iterator[Row]:
-        """For what the winners cannot run: picks for ragged sizes near the tuned ones, then one that needs no workspace."""
+        """For what no winner runs: picks for ragged sizes near the tuned ones, then one that needs no workspace."""
         ragged = [_ragged(row.problem) for row in spread(tuned, RAGGED_SHAPES)]
         for problem in ragged:
             if row := self._row(problem, self._constraints):
@@ -69,13 +65,7 @@ class Chooser:
         smallest = _as_variant(tuned[0].problem.probes()[0], tuned[0].problem) or ragged[0]
         frugal = replace(self._constraints, max_workspace=0)
         if last := self._row(smallest, frugal) or self._row(smallest, self._constraints):
-            kernel = last.kernel
-
-            def path(problem: Problem) -> Statements | None:
-                return trace_launch(kernel, problem, self.device) if kernel.supports(problem) else None
-
-            for recipe, problem in explore([smallest, *ragged], path, MORE_PATHS).items():
-                yield Row(problem, kernel, recipe, False, last.verified)
+            yield last._replace(tuned=False)
 
 
 def _ragged(problem: Problem) -> Problem:

@@ -1,5 +1,4 @@
 #include <cuda.h>
-#include <algorithm>
 
 namespace driver {
 

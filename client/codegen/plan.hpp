@@ -1,7 +1,9 @@
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <numeric>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -67,14 +69,14 @@ struct Checked {
   i64 bit_length(i64 a) { return a ? 64 - __builtin_clzll(abs(a)) : 0; }
 };
 
-// A recipe fills in the plan of any problem that the instance runs in the same way as the row's, and refuses others.
 template <class Problem> struct Row {
   Problem problem;
   int instance;
-  bool (*recipe)(const Problem&, Plan<Problem>&);
   bool tuned, verified;
 };
 
+// Generated for each kind of problem: its rows; `complete`, which checks a problem and fills in what is unset;
+// and `fill`, which makes an instance's plan for a problem, or refuses.
 template <class Problem> struct Table;
 
 template <class Problem> auto logarithms(const Problem& problem) {
@@ -102,19 +104,18 @@ template <class Problem> std::optional<Plan<Problem>> select(Problem problem, i6
     const auto& row = Known::rows[index];
     return std::tuple(distance != 0 && !row.verified, distance != 0 && !row.tuned, distance);
   };
-  std::vector<bool> refused(places.size());
+  std::vector<bool> refused(instances().size());
   while (true) {
     const Row<Problem>* best = nullptr;
     decltype(rank(0)) best_rank;
     for (size_t index = 0; index < places.size(); ++index) {
-      if (refused[index]) continue;
+      if (refused[Known::rows[index].instance]) continue;
       if (auto own = rank(index); !best || own < best_rank) best = &Known::rows[index], best_rank = own;
     }
     if (!best) return std::nullopt;
     bool tuned = best->tuned && !std::memcmp(&problem, &best->problem, sizeof problem);
     Plan<Problem> plan{&instances()[best->instance], tuned, best->verified, 0, 0, {}};
-    if (best->recipe(problem, plan) && plan.workspace_bytes <= max_workspace_bytes) return plan;
-    for (size_t index = 0; index < places.size(); ++index)
-      if (Known::rows[index].recipe == best->recipe) refused[index] = true;
+    if (Known::fill(best->instance, problem, plan) && plan.workspace_bytes <= max_workspace_bytes) return plan;
+    refused[best->instance] = true;
   }
 }

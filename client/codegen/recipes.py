@@ -10,12 +10,13 @@ from ...kernels.device import Device
 from ...kernels.kernel import Kernel
 from ...kernels.launch import Pointer, Step, TensorMap
 from ...kernels.problem import Problem
-from .tracing import Trace, cpp
+from .tracing import Trace, branchless, cpp
 
 T = TypeVar("T")
 
 Statements = tuple[str, ...]
 
+_KERNELS = Problem.__module__.rpartition(".")[0]
 _serial_numbers = count()
 
 
@@ -58,6 +59,7 @@ def trace_defaults(problem: Problem) -> Iterator[Statements]:
         yield f"if (p.{name} == unset) {{", *(f"  {line}" for line in trace.body([f"p.{name} = {cpp(value)};"])), "}"
 
 
+@branchless(_KERNELS)
 def trace_checks(problem: Problem) -> Statements:
     """What holds of the problems that are valid, and spelled canonically, for the same reasons as this one."""
     trace = Trace()
@@ -68,13 +70,14 @@ def trace_checks(problem: Problem) -> Statements:
     return tuple(trace.body([]))
 
 
+@branchless(_KERNELS)
 def trace_launch(kernel: Kernel, problem: Problem, device: Device) -> Statements:
     """What fills in `plan`, for the problems that the instance runs in the same way as this one."""
     trace = Trace()
     traced = _traced(problem, trace)
     reason = kernel.limit(traced)
     assert reason is None, f"{kernel.name} was chosen for {problem}, but {reason}"
-    results = [f"plan.workspace_bytes = {cpp(kernel.workspace(traced))};"]
+    results = ["plan.steps.clear();", f"plan.workspace_bytes = {cpp(kernel.workspace(traced))};"]
     results.append(f"plan.alignment_bytes = {cpp(traced.alignment_bytes)};")
     for step in kernel.steps(traced, device):
         results += _step(step, list(kernel.entries).index(step.entry), kernel)
@@ -90,7 +93,8 @@ def _address(pointer: Pointer, offset: int) -> str:
 
 
 def _step(step: Step, entry: int, kernel: Kernel) -> list[str]:
-    words, pointers, maps = [0] * (step.argument_bytes // 8), [], []
+    words: list[Any] = [0] * (step.argument_bytes // 8)
+    pointers, maps = [], []
     for slot in step.slots():
         value = step.arguments[slot.name]
         if isinstance(value, TensorMap):

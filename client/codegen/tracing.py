@@ -6,10 +6,15 @@ same branches; each branch becomes a condition that the C++ checks first.
 
 import operator
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import reduce
+from math import gcd
 from typing import Any
 
 _LIMIT = 1 << 63
+_NEUTRAL = {operator.add: 0, operator.sub: 0, operator.mul: 1, operator.floordiv: 1}
 _NAME = re.compile(r"\bt\d+\b")
 
 
@@ -59,6 +64,8 @@ def _fits(value: Any) -> bool:
 def _arithmetic(function: Callable[[Any, Any], Any], form: str | None) -> tuple[Callable[..., Any], Callable[..., Any]]:
     def apply(trace: Trace, left: Any, right: Any) -> Any:
         value = function(_concrete(left), _concrete(right))
+        if function in _NEUTRAL and type(right) is int and right == _NEUTRAL[function]:
+            return left
         if form and _fits(left) and _fits(right) and _fits(value):
             return trace.define(form.format(cpp(left), cpp(right)), value)
         return function(_pinned(left), _pinned(right))
@@ -69,6 +76,8 @@ def _arithmetic(function: Callable[[Any, Any], Any], form: str | None) -> tuple[
 def _comparison(function: Callable[[Any, Any], bool], holds: str, fails: str) -> Callable[..., bool]:
     def compare(self: "Traced", other: Any) -> bool:
         outcome = function(self.value, _concrete(other))
+        if isinstance(other, Traced) and other.name == self.name:
+            return outcome
         if _fits(other):
             self.trace.require(f"{self.name} {holds if outcome else fails} {cpp(other)}")
         elif isinstance(other, float):
@@ -123,3 +132,37 @@ class Traced:
     __le__ = _comparison(operator.le, "<=", ">")
     __gt__ = _comparison(operator.gt, ">", "<=")
     __ge__ = _comparison(operator.ge, ">=", "<")
+
+
+def _folding(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`min`, `max` or `gcd`, which C++ has under the same name."""
+
+    def pair(left: Any, right: Any) -> Any:
+        traced = [value for value in (left, right) if isinstance(value, Traced)]
+        if not (traced and _fits(left) and _fits(right)):
+            return function(left, right)
+        value = function(_concrete(left), _concrete(right))
+        return traced[0].trace.define(f"std::{function.__name__}<i64>({cpp(left)}, {cpp(right)})", value)
+
+    def fold(*values: Any, **options: Any) -> Any:
+        return function(*values, **options) if options else reduce(pair, values[0] if len(values) == 1 else values)
+
+    return fold
+
+
+@contextmanager
+def branchless(package: str) -> Iterator[None]:
+    """Let a package's `min`, `max` and `gcd` pass Traced values through. As branches they would multiply the paths."""
+    scopes = [vars(module) for name, module in list(sys.modules.items()) if name.startswith(f"{package}.")]
+    importers = [scope for scope in scopes if scope.get("gcd") is gcd]
+    for scope in scopes:
+        scope.update(min=_folding(min), max=_folding(max))
+    for scope in importers:
+        scope["gcd"] = _folding(gcd)
+    try:
+        yield
+    finally:
+        for scope in scopes:
+            del scope["min"], scope["max"]
+        for scope in importers:
+            scope["gcd"] = gcd

@@ -160,7 +160,7 @@ EACH_INSTRUCTION = [(arch, name) for arch, names in INSTRUCTIONS.items() for nam
 
 
 def issuer(arch, names):
-    """Issues one instruction on registers from `data`, all of A's and then all of B's, and writes D's in their place."""
+    """Issues one instruction on A's and then B's registers from `data`, and writes D's in their place."""
     lanes, cases = simulator(arch).target.wave_size, []
     for which, name in enumerate(names):
         dtype, side, _, _ = INSTRUCTIONS[arch][name]

@@ -1,0 +1,235 @@
+"""The generated C++ against the Python that it was traced from."""
+
+import json
+import random
+import shutil
+import struct
+import subprocess
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rigs.cli import tilepick
+from tilepick.api.service import Service
+from tilepick.client.codegen.choices import Chooser
+from tilepick.client.codegen.header import struct_names, write_folder
+from tilepick.client.codegen.recipes import Variant, sizes_of
+from tilepick.dispatcher.records import Filters
+from tilepick.dispatcher.results import Results
+from tilepick.dispatcher.snapshot import Snapshot
+from tilepick.kernels.cache import CodeCache
+from tilepick.kernels.code import Code
+from tilepick.kernels.compiler import Compiler
+from tilepick.kernels.device import parse_device
+from tilepick.kernels.launch import Pointer, TensorMap
+from tilepick.kernels.measurement import Measurement
+from tilepick.kernels.ops.gemm import Gemm
+from tilepick.kernels.problem import operations, parse_key
+
+pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+
+EXAMPLE = Path(__file__).parents[2] / "examples/generated_gemm.cpp"
+TOOLCHAIN = "some-compiler"
+
+# Reads a struct's number, a workspace limit and the struct's members from each line, and prints the plan.
+PRINTER = r"""
+#define TILEPICK_NO_LAUNCHER
+#include "tilepick.hpp"
+#include <cstdio>
+using namespace tilepick;
+void print(const std::vector<i64>& values) { for (i64 value : values) printf(",%ld", value); }
+i64 next() { i64 value; if (scanf("%ld", &value) != 1) exit(0); return value; }
+template <class Problem> void answer() {
+  i64 limit = next(), members[Table<Problem>::sizes];
+  for (i64& member : members) member = next();
+  Problem problem;
+  memcpy((void*)&problem, members, sizeof problem);
+  auto plan = select(problem, limit);
+  if (!plan) return void(puts("null"));
+  printf("[\"%s\",%d,%d,%ld", plan->instance->id, plan->tuned, plan->verified, plan->workspace_bytes);
+  for (const Step& s : plan->steps) {
+    printf(",\"%s\"", plan->instance->entries[s.entry].symbol);
+    print({s.grid[0], s.grid[1], s.grid[2], s.threads, s.cluster, s.shared_bytes}), print(s.arguments);
+    for (const Address& a : s.pointers) print({a.at, a.tensor, a.offset_bytes});
+    for (const TensorMap& m : s.maps) {
+      print({m.address.at, m.address.tensor, m.address.offset_bytes, m.element_bytes, m.swizzle_bytes});
+      for (auto& axes : {m.shape, m.strides_bytes, m.box, m.lower_corner, m.upper_corner, m.element_strides})
+        print(axes);
+    }
+  }
+  puts("]");
+}
+"""
+
+
+class NoCode(CodeCache):
+    """Selection needs no code objects, and so no GPU's compiler."""
+
+    def compiler(self, target):
+        return Compiler(TOOLCHAIN)
+
+    def find(self, program):
+        return Code(EXAMPLE, TOOLCHAIN)
+
+
+def made_up_results(device, problems, toolchain=TOOLCHAIN):
+    """Every instance passes its probes, and chance picks each problem's winner."""
+    chance = random.Random(0)
+
+    def result(problem, kernel, stage, time_us=None):
+        return Measurement(device.name, problem, kernel.instance, "ok", stage, "made-up", time_us, toolchain=toolchain)
+
+    for spec in dict.fromkeys(problem.specialisation for problem in problems):
+        probes = spec.probes()
+        for kernel in spec.kernels(device.target):
+            yield result(next(filter(kernel.supports, probes)), kernel, "probe")
+    for problem in problems:
+        able = [kernel for kernel in problem.kernels(device.target) if kernel.supports(problem)]
+        for kernel in chance.sample(able, min(3, len(able))):
+            yield result(problem, kernel, "final", chance.uniform(10, 100))
+
+
+class Generated:
+    def __init__(self, folder, device, problems, results):
+        self.device, self.problems = device, problems
+        snapshot = Snapshot().with_results(Results.of(enumerate(results, 1)))
+        tables = Chooser(snapshot, device, NoCode()).tables()
+        self.text = write_folder(tables, device, NoCode(), folder, "tilepick").read_text()
+        self.names = struct_names(tables)
+        cases = "".join(f"if (which == {at}) answer<{name}>();" for at, name in enumerate(self.names.values()))
+        (folder / "main.cpp").write_text(f"{PRINTER}int main() {{ for (;;) {{ i64 which = next(); {cases} }} }}")
+        subprocess.run(["c++", "-std=c++17", "-Wall", "-Wextra", "-Werror", "main.cpp"], cwd=folder, check=True)
+        self.program = folder / "a.out"
+
+    def members(self, variant, marker):
+        body = self.text.split(f"struct {self.names[variant]} {{")[1].split("template")[0]
+        return [line.split(" = ")[0].split()[-1] for line in body.splitlines() if marker in line]
+
+    def select(self, problem, limit=1 << 62, **changes):
+        variant = Variant.of(problem)
+        given_sizes = {name: -1 for name in problem.implied if name not in problem.fields}
+        sizes = sizes_of(problem) | given_sizes | changes
+        line = [list(self.names).index(variant), limit, *(sizes[name] for name in self.members(variant, "i64"))]
+        return json.loads(subprocess.check_output(self.program, input=" ".join(map(str, line)), text=True))
+
+    def assert_launchable(self, problem, limit=1 << 62):
+        """The plan is of an instance that supports the problem, and is just what Python would launch."""
+        plan = self.select(problem, limit)
+        assert plan is not None, problem
+        (kernel,) = (kernel for kernel in problem.kernels(self.device.target) if kernel.id == plan[0])
+        assert kernel.supports(problem) and plan[3] == kernel.workspace(problem) <= limit
+        assert plan[4:] == list(self.flat_steps(kernel, problem))
+        return plan
+
+    def flat_steps(self, kernel, problem):
+        tensors = self.members(Variant.of(problem), "void*")
+        for step in kernel.steps(problem, self.device):
+            yield from (step.symbol, *step.grid, step.threads, step.cluster, step.dynamic_shared_bytes(kernel.target))
+            values = {slot.offset: step.arguments[slot.name] for slot in step.slots()}
+            pointers = {at: value for at, value in values.items() if isinstance(value, Pointer)}
+            packed = bytearray(step.pack(dict.fromkeys(tensors, 1 << 40), lambda *_: bytes(128)))
+            for at in pointers:
+                packed[at : at + 8] = bytes(8)
+            yield from struct.unpack(f"<{len(packed) // 8}q", packed)
+            for at, pointer in pointers.items():
+                yield from (at, tensors.index(pointer.tensor), pointer.offset_bytes)
+            for at, each in values.items():
+                if isinstance(each, TensorMap):
+                    yield from (at, tensors.index(each.pointer.tensor), each.pointer.offset_bytes, each.element_bytes)
+                    yield from (each.swizzle_bytes, *each.shape, *each.strides_bytes, *each.box)
+                    yield from (*each.lower_corner, *each.upper_corner, *each.element_strides)
+
+
+TUNED = [
+    *(Gemm(m=m, n=n, k=4096, dtype="bf16") for m in (1, 16, 256, 4096) for n in (4096, 28672)),
+    Gemm(m=16, n=4096, k=4096, dtype="bf16", lda=8192),
+    Gemm(m=16, n=4096, k=4096, dtype="bf16", batch=3),
+    Gemm(m=64, n=512, k=512, dtype="int8", layout="rrr", scale_a="row", scale_b="row", epilogue="bias+swiglu"),
+]
+
+
+@pytest.fixture(scope="module", params=["gfx942-304-mi300x", pytest.param("sm90-132-h100", marks=pytest.mark.slow)])
+def gemms(request, tmp_path_factory):
+    folder, device = tmp_path_factory.mktemp("generated"), parse_device(request.param)
+    results = list(made_up_results(device, TUNED))
+    generated = Generated(folder, device, TUNED, results)
+    generated.service = Service.open(f"sqlite:///{folder}/t.db")
+    generated.service.add(results)
+    yield generated
+    generated.service.close()
+
+
+def test_tuned_problems_get_what_the_service_serves(gemms):
+    answers = gemms.service.select(gemms.device.name, TUNED, Filters(library=("tilepick",)))
+    assert {answer["source"] for answer in answers} == {"measured"}
+    assert [gemms.assert_launchable(problem)[:3] for problem in TUNED] == [[a["instance"]["id"], 1, 1] for a in answers]
+
+
+SIZES = st.one_of(st.integers(1, 300), st.integers(1, 1 << 15), st.integers(1, 2048).map(lambda size: 16 * size))
+
+
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@given(
+    SIZES, SIZES, SIZES, st.sampled_from([1, 1, 2, 7]), st.sampled_from([0, 0, 1, 64]), st.sampled_from([16, 16, 8, 2]),
+    st.sampled_from([TUNED[0], TUNED[-1]]), st.sampled_from([0, 1 << 20, 1 << 62]),
+)  # fmt: skip
+def test_other_problems_get_something_launchable(gemms, m, n, k, batch, padding, align, example, limit):
+    problem = example.replace(m=m, n=n + n % 2 * example.fused.gated, k=k, batch=batch, lda=k + padding, align=align)
+    assert gemms.assert_launchable(problem, limit)[2]
+
+
+def test_an_untuned_problem_gets_the_winner_of_its_neighbour(gemms):
+    near, tuned = gemms.select(TUNED[6].replace(m=4352)), gemms.select(TUNED[6])
+    assert near[:2] == [tuned[0], 0]
+
+
+@pytest.mark.parametrize("changes", [{"m": 0}, {"k": -1}, {"lda": 0}, {"n": 1 << 62}, {"m": 1 << 36, "n": 1 << 36}])
+def test_bad_sizes_get_no_plan(gemms, changes):
+    assert gemms.select(TUNED[0], **changes) is None
+
+
+def test_an_odd_width_under_a_gate_gets_no_plan(gemms):
+    assert gemms.select(TUNED[-1], n=511) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["gfx942-304-mi300x", "sm90-132-h100"])
+@pytest.mark.parametrize("op", [op for op in operations() if op != "gemm"])
+def test_every_operation(op, device, tmp_path):
+    device = parse_device(device)
+    problems = [each for each in operations()[op].examples() if each.kernels(device.target)]
+    generated = Generated(tmp_path, device, problems, made_up_results(device, problems))
+    for problem in problems:
+        assert generated.assert_launchable(problem)[1]
+        doubled = {name: 2 * size for name, size in sizes_of(problem).items() if name in problem.fields}
+        assert not generated.assert_launchable(problem.replace(**doubled))[1]
+
+
+def test_the_command_makes_a_launcher_that_runs_on_the_cpu(tmp_path):
+    db, out, device = ["--db", f"sqlite:///{tmp_path}/t.db"], tmp_path / "out", parse_device("cpu")
+    assert "see tilepick tune" in tilepick("codegen", "--device", "cpu", "--out", out, *db, check=False).err
+    problem = parse_key("gemm:m=8,n=64,k=64,dtype=bf16")
+    service = Service.open(db[1])
+    service.add(made_up_results(device, [problem], CodeCache().toolchain(device.target)))
+    (answer,) = service.select(device.name, [problem])
+    service.close()
+    assert "gemm_bf16: 1 tuned" in tilepick("codegen", "--device", "cpu", "--out", out, *db).out
+
+    subprocess.run(["c++", "-std=c++17", f"-I{out}", EXAMPLE, "-ldl", "-o", tmp_path / "gemm"], check=True)
+    sizes = map(str, (8, 64, 64, 67, 131, 203))
+    lines = subprocess.check_output([tmp_path / "gemm", out, *sizes], text=True).splitlines()
+    assert lines[0] == f"8x64x64 {answer['instance']['name']} tuned right" and lines[1].endswith(" untuned right")
+
+    (out / "mine.hpp").write_text("// my own")
+    for namespace, complaint in (("mine", "was not generated by tilepick"), ("a{}", "not a C++ identifier")):
+        command = ["codegen", "--device", "cpu", "--out", out, "--namespace", namespace, *db]
+        assert complaint in tilepick(*command, check=False).err
+    assert (out / "mine.hpp").read_text() == "// my own"
+
+
+def test_results_from_another_toolchain_are_not_called_verified(tmp_path):
+    device = parse_device("gfx90a-104")
+    generated = Generated(tmp_path, device, TUNED[:1], made_up_results(device, TUNED[:1], "another"))
+    assert generated.assert_launchable(TUNED[0])[1:3] == [1, 0]
