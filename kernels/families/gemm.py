@@ -41,6 +41,16 @@ class GemmContraction(Contraction):
     def members(self) -> Mapping[str, Trait]:
         return {**super().members(), **_members(self.spec)}
 
+    def misaligned(self, problem: Gemm) -> str | None:
+        """Why A and B cannot be read in whole, aligned chunks of 16 bytes, if they cannot."""
+        strides = problem.strides
+        along_a = problem.k if problem.layout[0] == "r" else problem.m
+        along_b = problem.k if problem.layout[1] == "c" else problem.columns
+        counts = along_a | along_b | strides["lda"] | strides["ldb"] | strides["stride_a"] | strides["stride_b"]
+        if (counts * DTYPES[self.dtype].bytes | problem.align) % 16:
+            return "it needs the pointers, strides and contiguous sizes of A and B to be multiples of 16 bytes"
+        return None
+
     def tiles(self, problem: Gemm) -> int:
         return problem.batch * ceil_div(problem.m, self.block_m) * ceil_div(problem.columns, self.columns)
 
@@ -69,14 +79,7 @@ class TiledGemm(GemmContraction, Tiled):
         return super().legal()
 
     def limit(self, problem: Gemm) -> str | None:
-        if self.aligned:
-            strides = problem.strides
-            along_a = problem.k if problem.layout[0] == "r" else problem.m
-            along_b = problem.k if problem.layout[1] == "c" else problem.columns
-            counts = along_a | along_b | strides["lda"] | strides["ldb"] | strides["stride_a"] | strides["stride_b"]
-            if (counts * DTYPES[self.dtype].bytes | problem.align) % 16:
-                return "it needs the pointers, strides and contiguous sizes of A and B to be multiples of 16 bytes"
-        return super().limit(problem)
+        return (self.misaligned(problem) if self.aligned else None) or super().limit(problem)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from ..device import Device
 from ..dtypes import DTYPES
@@ -11,11 +11,9 @@ from ..instance import Trait
 from ..kernel import trait
 from ..launch import WORKSPACE, Argument, Pointer, Step, TensorMap, ceil_div, round_up
 from ..ops.gemm import Gemm
-from ..targets import Target
 from .gemm import GemmContraction
 from .hopper import Hopper, matrix_map
 from .tiled import MAX_WORKSPACE_BYTES
-from .wgmma import WGMMA_DTYPES
 
 
 class _Stored(NamedTuple):
@@ -157,19 +155,3 @@ def _deepen(flat: TensorMap, block_k: int) -> TensorMap:
     )
     shape, box = (width, lines, length // width, batches), (width, box_lines, block_k // width, 1)
     return replace(flat, shape=shape, strides_bytes=(line_bytes, flat.swizzle_bytes, batch_bytes), box=box)
-
-
-configure = HopperGemm.configure
-
-
-def hopper_space(spec: Gemm, target: Target) -> Iterator[HopperGemm]:
-    if "wgmma" not in target.features or spec.dtype not in WGMMA_DTYPES:
-        return
-    rows: list[tuple[tuple[int, int, int, int, int], dict[str, Any]]] = [
-        ((16, 64, 256, 1, 200), {"swap": True, "split_k": 2}),
-        ((128, 256, 128, 2, 200), {"scheduler": "persistent", "store": "async", "cluster_m": 2}),
-    ]
-    for shape, traits in rows:
-        kernel = configure(spec, target, *shape, **traits)
-        if kernel.legal():
-            yield kernel

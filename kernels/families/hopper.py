@@ -141,8 +141,19 @@ class Hopper(Contraction):
             return 16 * self.strip * (8 if self.fused.gated else 4)
         strip_bytes = 16 * self.strip * DTYPES[self.out_dtype].bytes
         room = (self.target.shared_bytes - self._pipeline_bytes - self._barrier_bytes) // self.warps
-        strips = self.columns // self.strip * self._left_rows // (64 * self._team)
-        return strip_bytes * max(1, min(strips, room // strip_bytes))
+        return strip_bytes * (self._strips if self.staged else max(1, min(self._strips, room // strip_bytes)))
+
+    @property
+    def _strips(self) -> int:
+        return self.columns // self.strip * self._left_rows // (64 * self._team)
+
+    @property
+    def staged(self) -> bool:
+        """Whether a residual is copied into the store's buffers during the multiplies, at the cost of stages."""
+        matrices = sum(stage.operand == "matrix" for stage in self.fused.stages)
+        room = self.target.shared_bytes - 3 * self.stage_bytes - KIB
+        fits = self.block_m * self.columns * DTYPES[self.out_dtype].bytes * self.consumers // self._team <= room
+        return self.store == "async" and self.scheduler != "streamk" and matrices == 1 and fits
 
     @property
     def _barriers_offset(self) -> int:
@@ -197,7 +208,9 @@ class Hopper(Contraction):
             not self.promote or self.block_k % 128 == 0,
             not self.by_block or (self.promote and self.block_k == 128 and not self.fused.gated),
             not (self.by_block and self.swap) or self.block_n % 64 == 0 or 64 % self.block_n == 0,
-            self._sum_registers <= (128 if self.consumers == 3 else 200),
+            self._sum_registers <= 200 and (self.consumers < 3 or (self._sum_registers <= 128 and self.atom_n <= 192)),
+            # An epilogue's operands need registers too.
+            self._sum_registers <= 160 or self.promote or not self.fused.operands,
             self.stages >= 2 and self.shared_bytes <= self.target.shared_bytes,
         )
         return all(rules)
@@ -222,6 +235,7 @@ class Hopper(Contraction):
             "registers": self.registers,
             "cluster": self.cluster,
             "strip": self.strip,
+            "staged": self.staged,
             "buffer_bytes": self.buffer_bytes,
             "buffers_offset": self._pipeline_bytes,
             "barriers_offset": self._barriers_offset,

@@ -176,7 +176,8 @@ class Gemm(Problem):
 
     def space(self, target: Target) -> Iterable[Kernel]:
         from ..families.gemm import TiledGemm
-        from ..families.gemm_hopper import hopper_space
+        from ..families.gemm_hopper_space import hopper_space
+        from ..families.gemm_skinny import skinny_space
 
         a, b, c = self.dtypes
         scalings = {self.scale_a, self.scale_b}
@@ -184,6 +185,7 @@ class Gemm(Problem):
         plain = a == b and self.b_format == "plain" and "block32" not in scalings and self.fused.compilable
         if plain and (raw_sums or c in ("fp16", "bf16", "fp32")):
             yield from hopper_space(self, target)
+            yield from skinny_space(self, target)
             yield from TiledGemm.space(self, target)
 
     def reference(self, target: Target) -> Kernel:

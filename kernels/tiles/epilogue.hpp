@@ -12,12 +12,13 @@ TP_DEVICE f32 sigmoid(f32 x) { return fast_reciprocal(1 + fast_exp2(-LOG2_E * x)
 TP_DEVICE f32 silu(f32 x) { return x * sigmoid(x); }
 TP_DEVICE f32 gelu_tanh(f32 x) { return x * sigmoid(x * (1.59576912f + 0.0713548163f * x * x)); }
 
-// x times the normal distribution function, whose tail is within 1e-7 by Abramowitz and Stegun's formula 26.2.17.
+// x times the normal distribution function. The polynomial is a minimax fit to the logarithm of that function's tail,
+// and the result is within 1e-7.
 TP_DEVICE f32 gelu(f32 x) {
-  f32 t = fast_reciprocal(1 + 0.2316419f * (x < 0 ? -x : x));
-  f32 series = t * (0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576013f + t * 0.530702715f))));
-  f32 tail = series * fast_exp2(-0.5f * LOG2_E * x * x);
-  return x * (x < 0 ? tail : 1 - tail);
+  f32 a = clamped_size(x, 6);
+  f32 high = 0.00803192798f + a * (-0.000755213783f + a * 3.15676079e-05f);
+  f32 tail = fast_exp2(-0.999996066f + a * (-1.15117717f + a * (-0.458837479f + a * (-0.0533309244f + a * high))));
+  return (x < 0 ? 0 : x) - a * tail;
 }
 
 // Where W adjacent results go: their offset in the output, and their first column.
@@ -25,6 +26,11 @@ struct Position {
   i64 offset, column;
   i64 gate_distance;  // from a column to its partner, before a gated stage
   i64 group = 0;      // which row of the column operands, where each group has its own
+};
+
+// With the values of the one matrix operand, which have been brought nearer.
+struct StagedPosition : Position {
+  const void* staged;
 };
 
 template <class... List> struct Stages {
@@ -38,13 +44,13 @@ template <class First, class... Rest> struct Stages<First, Rest...> {
 
   // C is the type of the operands. Stages before a gate apply to `partner` too.
   template <class C, class T, int W>
-  static TP_DEVICE void apply(const auto& arguments, const Position& at, Vector<T, W>& x, Vector<T, W>& partner) {
+  static TP_DEVICE void apply(const auto& arguments, const auto& at, Vector<T, W>& x, Vector<T, W>& partner) {
     if constexpr (First::operand == Operand::gate) {
       TP_UNROLL for (int i = 0; i < W; ++i) x[i] = First::apply(x[i], partner[i]);
     } else {
       i64 column = at.column + at.group * at.gate_distance * (GATED ? 2 : 1);
-      first<C>(arguments, at.offset, column, x);
-      if constexpr (GATED) first<C>(arguments, at.offset, column + at.gate_distance, partner);
+      first<C>(arguments, at, column, x);
+      if constexpr (GATED) first<C>(arguments, at, column + at.gate_distance, partner);
     }
     Stages<Rest...>::template apply<C>(arguments, at, x, partner);
   }
@@ -56,10 +62,13 @@ template <class First, class... Rest> struct Stages<First, Rest...> {
   }
 
  private:
-  template <class C, class T, int W> static TP_DEVICE void first(const auto& arguments, i64 offset, i64 column, Vector<T, W>& x) {
+  template <class C, class T, int W> static TP_DEVICE void first(const auto& arguments, const auto& at, i64 column, Vector<T, W>& x) {
     if constexpr (First::operand == Operand::column || First::operand == Operand::matrix) {
       const C* operand = static_cast<const C*>(First::address(arguments));
-      auto y = *reinterpret_cast<const Vector<C, W>*>(operand + (First::operand == Operand::column ? column : offset));
+      if constexpr (First::operand == Operand::column) operand += column;
+      else if constexpr (requires { at.staged; }) operand = static_cast<const C*>(at.staged);
+      else operand += at.offset;
+      auto y = *reinterpret_cast<const Vector<C, W>*>(operand);
       TP_UNROLL for (int i = 0; i < W; ++i) x[i] = First::apply(x[i], T(to_float(y[i])));
     } else {
       T y = 0;
@@ -122,7 +131,7 @@ template <class Traits, class Arguments, class Rows = StridedRows, class Factors
 
   // W adjacent sums, at a place that the output has.
   template <int W, class Value>
-  TP_DEVICE Vector<C, W> finish(int row, int column, const Vector<Value, W>& sums, const Vector<Value, W>& partners) const {
+  TP_DEVICE Vector<C, W> finish(int row, int column, const Vector<Value, W>& sums, const Vector<Value, W>& partners, auto... staged) const {
     if constexpr (same<C, i32>) {
       return sums;
     } else {
@@ -132,7 +141,9 @@ template <class Traits, class Arguments, class Rows = StridedRows, class Factors
         x[i] = f32(sums[i]) * factors.whole(row, at + i);
         if constexpr (GATED) partner[i] = f32(partners[i]) * factors.whole(row, at + i + end_column);
       }
-      Fused::template apply<C>(arguments, Position{rows.offset(row) + at, at, end_column, group}, x, partner);
+      Position position{rows.offset(row) + at, at, end_column, group};
+      if constexpr (sizeof...(staged) > 0) Fused::template apply<C>(arguments, StagedPosition{position, staged...}, x, partner);
+      else Fused::template apply<C>(arguments, position, x, partner);
       return narrow<C>(x);
     }
   }

@@ -48,7 +48,10 @@ template <class Traits, class Arguments> struct GemmPlan {
     return {{g, place.batch, down * Traits::block_m, across * (Traits::block_n / (Traits::Fused::GATED ? 2 : 1))}};
   }
 
-  TP_DEVICE void warm_up() const { prefetch_map(g.b_map), prefetch_map(work(worker_id<Traits>()).a().map); }
+  TP_DEVICE void warm_up() const {
+    prefetch_map(g.b_map), prefetch_map(work(worker_id<Traits>()).a().map);
+    if constexpr (requires { g.c_map; }) prefetch_map(g.c_map);
+  }
 };
 
 template <class Traits, class Arguments> TP_DEVICE void gemm_hopper(const Arguments& arguments, char* shared) {

@@ -62,7 +62,7 @@ template <class T, int Side> struct MatrixCore : SynchronousAtom, LaneMap<Side> 
     Vector<Native<u32, 4>, READS> reads;
     TP_UNROLL for (int i = 0; i < READS; ++i) {
       int from = k + depth(lane, i * WIDTH);
-      if constexpr (Tile::K_MAJOR) reads[i] = *reinterpret_cast<const Native<u32, 4>*>(tile.at(line, from));
+      if constexpr (Tile::K_MAJOR && requires { tile.base; }) reads[i] = *reinterpret_cast<const Native<u32, 4>*>(tile.at(line, from));
       else reads[i] = bit_cast<Native<u32, 4>>(tile.template read<WIDTH>(line, from));
     }
     return bit_cast<Fragment>(reads);

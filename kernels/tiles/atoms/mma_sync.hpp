@@ -68,4 +68,24 @@ template <class T> struct MmaSync : SynchronousAtom, TensorCoreLayout {
   };
 };
 
+// The atom over twice the depth, for tiles that give whole chunks of 16 bytes and have no ldmatrix. A lane's chunk is
+// not the K that the instruction expects there, but it is the same K on both sides, and a sum's order is free.
+template <class Narrow> struct ByChunks : Narrow {
+  static constexpr int K = 2 * Narrow::K;
+  struct Fragment { Vector<u32, 4> upper, lower; };
+
+  template <class Tile> static TP_DEVICE Fragment load_a(const Tile& tile, int first, int k, int lane) {
+    auto chunk = [&](int row) { return bit_cast<Vector<u32, 4>>(tile.template read<K / 4>(row, k + lane % 4 * (K / 4))); };
+    return {chunk(first + lane / 4), chunk(first + lane / 4 + 8)};
+  }
+  template <class Tile> static TP_DEVICE Fragment load_b(const Tile& tile, int first, int k, int lane) {
+    return load_a(tile, first, k, lane);
+  }
+
+  static TP_DEVICE void multiply(typename Narrow::Accumulator& c, const Fragment& a, const Fragment& b) {
+    TP_UNROLL for (int i = 0; i < 4; i += 2)
+      Narrow::multiply(c, {a.upper[i], a.lower[i], a.upper[i + 1], a.lower[i + 1]}, {b.upper[i], b.lower[i], b.upper[i + 1], b.lower[i + 1]});
+  }
+};
+
 }  // namespace tile

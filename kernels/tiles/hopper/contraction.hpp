@@ -3,7 +3,7 @@
 //   tiles()       how many tiles there are; under multicast, how many groups of them, one a cluster
 //   work(tile)    this block's Work: depth() and output() as in the tiled contraction, and
 //                 load(tile_a, tile_b, k, barrier), which starts the copies of one stage, less any skipped_bytes()
-//   warm_up()     optional prefetches, which run before the previous kernel is known to have ended
+//   warm_up()     prefetches of tensor maps, which run before the previous kernel is known to have ended
 #pragma once
 #include "hopper/jobs.hpp"
 #include "hopper/stores.hpp"
@@ -119,6 +119,7 @@ template <class Traits> TP_DEVICE void consume_tiles(TmaPipeline<Traits>& pipeli
     auto work = plan.work(job.tile);
     prefetch_operands<Traits, Sums::THREADS>(work.output());
     Sums product(typename Sums::Uncleared{});
+    if constexpr (Traits::staged) store.stage_operand(product, work.output());
     if constexpr (Traits::pingpong) named_barrier(2 + group, 256);
     pipeline.consume(product, work, job.slice, [&] {
       if constexpr (Traits::pingpong) named_arrive(3 - group, 256);

@@ -9,6 +9,8 @@ namespace tile {
 TP_DEVICE void await_previous_kernel() {}
 TP_DEVICE void admit_next_kernel() {}
 
+TP_DEVICE float clamped_size(float x, float limit) { return __builtin_fminf(__builtin_fabsf(x), limit); }
+
 TP_DEVICE float half_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 TP_DEVICE unsigned short float_to_half(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }
 TP_DEVICE unsigned short float_to_bfloat(float x) {

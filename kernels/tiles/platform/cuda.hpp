@@ -47,6 +47,9 @@ TP_DEVICE float fast_reciprocal(float x) {
   return x;
 }
 
+// |x|, but at most `limit`.
+TP_DEVICE float clamped_size(float x, float limit) { return fminf(fabsf(x), limit); }
+
 TP_DEVICE float half_to_float(unsigned short bits) {
   float x;
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));

@@ -1,0 +1,48 @@
+"""An instance's id follows its traits, its flags and the source that it includes, and nothing else."""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from tilepick.kernels import program
+from tilepick.kernels.ops.gemm import Gemm
+from tilepick.kernels.targets import TARGETS
+
+KERNEL = Gemm.examples()[0].kernels(TARGETS["x86v3"])[0]
+
+
+@pytest.fixture
+def id_after_editing(tmp_path, monkeypatch):
+    tiles = shutil.copytree(program.TILES, tmp_path / "tiles")
+    monkeypatch.setattr(program, "TILES", tiles)
+
+    def edit(header):
+        with (tiles / header).open("a") as file:
+            file.write("// edited\n")
+        program._digest.cache_clear()
+        return replace(KERNEL).id
+
+    yield edit
+    program._digest.cache_clear()
+
+
+def test_only_included_headers_count(id_after_editing):
+    before = replace(KERNEL).id
+    assert id_after_editing("attention.hpp") == before
+    assert id_after_editing("gemm_reference.hpp") == before
+    assert id_after_editing("core.hpp") != before
+
+
+def test_traits_and_targets_count():
+    variants = [
+        KERNEL,
+        replace(KERNEL, split_k=2),
+        replace(KERNEL, split_k=4),
+        replace(KERNEL, target=TARGETS["arm64"]),
+    ]
+    assert len({kernel.id for kernel in variants}) == 4
+
+
+def test_a_launch_argument_needs_no_code_of_its_own():
+    assert replace(KERNEL, split_k=2).program.id == replace(KERNEL, split_k=4).program.id
