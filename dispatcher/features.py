@@ -113,11 +113,12 @@ def _varying(records: Sequence[Traits]) -> tuple[list[str], list[Word]]:
     return numbers[:MAX_TRAITS], [(name, value) for _, name, value in words[:MAX_WORDS]]
 
 
-def trait_distances(traits: Sequence[Traits]) -> NDArray[np.float64]:
-    """Coordinates for each instance, where the sum of absolute differences is about 1 between unrelated ones."""
+def trait_places(traits: Sequence[Traits]) -> NDArray[np.float64]:
+    """Coordinates for each instance, centred, where a trait that differs adds about 1 to the squared distance."""
     numbers, words = _varying(traits)
     words = [(name, value) for name, value in words if name not in numbers]
     places = Vocabulary((), (), numbers, words).of_traits(traits).astype(np.float64)
+    places -= places.mean(axis=0)
     places[:, : len(numbers)] /= 2 * places[:, : len(numbers)].std(axis=0) + 1e-9
-    places[:, len(numbers) :] /= 2
-    return places * 3 / max(len({*numbers, *(name for name, _ in words)}), 1)
+    places[:, len(numbers) :] *= 0.5**0.5
+    return places

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from math import log, sqrt
 
@@ -24,7 +24,6 @@ MAX_EXAMPLES = 16_000
 MAX_ENTRIES = 1_000_000
 MAX_SCORED = 400
 MAX_STEPS = 7000
-BRIEF_STEPS, BRIEF_PROBLEMS = 8000, 50_000  # a device with more problems takes seconds just to read
 HELD_OUT = 0.15
 LEAST_KIN = 6  # with fewer (N, K) pairs, holding one out says nothing
 UNTESTED_ERROR, UNTESTED_LOSS = 0.5, 0.08
@@ -46,19 +45,7 @@ def due(snapshot: Snapshot) -> list[tuple[str, str]]:
     ]
 
 
-def refit_briefly(snapshot: Snapshot) -> Iterator[tuple[str, str, Model]]:
-    """What is due, in a few seconds in all, for a command that someone waits for. What was cut short stays due."""
-    sizes = {scope: sum(key.startswith(f"{scope[1]}:") for key in snapshot.keys(scope[0])) for scope in due(snapshot)}
-    scopes = sorted((scope for scope, size in sizes.items() if size <= BRIEF_PROBLEMS), key=sizes.__getitem__)
-    steps = BRIEF_STEPS
-    for index, (device, op) in enumerate(scopes):
-        share = min(steps // (len(scopes) - index), _steps(sizes[device, op]))
-        steps -= share
-        model = refit(snapshot, device, op, share)
-        yield device, op, model if share == _steps(sizes[device, op]) else replace(model, measurements=0)
-
-
-def refit(snapshot: Snapshot, device: Device | str, op: str, max_steps: int = MAX_STEPS) -> Model:
+def refit(snapshot: Snapshot, device: Device | str, op: str) -> Model:
     """The model to store. It keeps the present network unless a new one does at least as well."""
     known = parse_device(device) if isinstance(device, str) else device
     previous = snapshot.models.get((known.name, op), Model())
@@ -66,27 +53,27 @@ def refit(snapshot: Snapshot, device: Device | str, op: str, max_steps: int = MA
     if previous.revocations != revocations:
         previous = Model()  # it may have learned from a node that is no longer trusted
     return replace(
-        fit(examples(snapshot, known, op), known, previous, max_steps),
+        fit(examples(snapshot, known, op), known, previous),
         measurements=snapshot.tables.get(known.name, Table()).counts.get(op, 0),
         instances=_foreign_instances(snapshot, known.name, op),
         revocations=revocations,
     )
 
 
-def fit(seen: Iterable[Example], device: Device, previous: Model | None = None, max_steps: int = MAX_STEPS) -> Model:
+def fit(seen: Iterable[Example], device: Device, previous: Model | None = None) -> Model:
     # On matrices this small, BLAS's threads spend many times longer waiting for each other than working.
     with threadpool_limits(1, "blas"):
-        return _fit(seen, device, previous or Model(), max_steps)
+        return _fit(seen, device, previous or Model())
 
 
-def _fit(seen: Iterable[Example], device: Device, previous: Model, max_steps: int) -> Model:
+def _fit(seen: Iterable[Example], device: Device, previous: Model) -> Model:
     coverage = Coverage()
     kept = sample(map(coverage.add, seen))
     model = replace(previous, ranges=coverage.ranges, own_protocols=coverage.own_protocols)
     if not kept:
         return model
     corpus = Corpus(kept, device)
-    recipe = recipe_for(corpus, max_steps)
+    recipe = recipe_for(corpus)
     trainer = Trainer(corpus, recipe)
     out = _held_out(kept)
     time_error, loss = UNTESTED_ERROR, UNTESTED_LOSS
@@ -110,13 +97,9 @@ def _fit(seen: Iterable[Example], device: Device, previous: Model, max_steps: in
     return replace(model, network=network, sequence=max(example.sequence for example in kept))
 
 
-def _steps(problems: int) -> int:
-    return min(max(20 * problems, 150), MAX_STEPS)
-
-
-def recipe_for(corpus: Corpus, max_steps: int = MAX_STEPS) -> Recipe:
+def recipe_for(corpus: Corpus) -> Recipe:
     problems = len(corpus.counts)
-    return Recipe(steps=min(_steps(problems), max_steps), tower=32 if problems < 2000 else 128)
+    return Recipe(steps=min(max(20 * problems, 150), MAX_STEPS), tower=32 if problems < 2000 else 128)
 
 
 def sample(seen: Iterable[Example]) -> list[Example]:

@@ -15,6 +15,7 @@ from ..kernels.device import Device
 from ..kernels.dtypes import DTYPES
 from ..kernels.instance import Trait
 from ..kernels.problem import Problem
+from ..kernels.targets import Target
 
 Floats = NDArray[np.float32]
 Traits = Mapping[str, Trait]
@@ -23,14 +24,16 @@ Traits = Mapping[str, Trait]
 class Rates(NamedTuple):
     """Rough figures for one compute unit. They order candidates until there is data, and are never shown as timings."""
 
-    flops_per_us: float  # with 16-bit operands
+    flops_per_us: float
     load_bytes_per_us: float  # from the last-level cache
     memory_bytes_per_us: float  # its share of the memory's bandwidth
     launch_us: float
     step_us: float  # the latency of one step along K that nothing hides
 
 
-_GPU = Rates(5e6, 5e4, 2e4, 2.0, 0.6)
+# By the first feature that the target has, from the vendors' peak figures.
+_FLOPS_PER_US = {"cdna4": 9e6, "wgmma": 6e6, "cdna3": 4e6, "rdna4": 3e6, "mma_sync": 2e6, "cdna2": 1.7e6}
+_GPU = Rates(1.2e6, 5e4, 2e4, 2.0, 0.6)
 _HOST = Rates(4e4, 2e4, 5e3, 2.0, 0.02)
 
 # The rows of the basis: those that depend on both sides, on the problem, and on the instance.
@@ -78,8 +81,13 @@ RATIOS = _products(
 )
 
 
-def rates(device: Device) -> Rates:
-    return _HOST if device.target.platform == "host" else _GPU
+@lru_cache(maxsize=256)
+def rates(target: Target, operand_bytes: float) -> Rates:
+    if target.platform == "host":
+        return _HOST
+    peak = next((peak for feature, peak in _FLOPS_PER_US.items() if feature in target.features), _GPU.flops_per_us)
+    # Matrix cores double their rate for 8-bit operands, and lose far more than half of it on wide ones.
+    return _GPU._replace(flops_per_us=peak * (2 / operand_bytes) ** (1 if operand_bytes <= 2 else 2.5))
 
 
 @lru_cache(maxsize=1024)
@@ -89,8 +97,8 @@ def element_bytes(problem: Problem) -> float:
 
 def floor_us(problem: Problem, device: Device) -> float:
     """A roofline estimate, for when nothing is known of the instance."""
-    unit = rates(device)
-    multiply_us = problem.flops * element_bytes(problem.specialisation) / 2 / unit.flops_per_us
+    unit = rates(device.target, element_bytes(problem.specialisation))
+    multiply_us = problem.flops / unit.flops_per_us
     return unit.launch_us + max(multiply_us, problem.traffic_bytes / unit.memory_bytes_per_us) / device.units
 
 
@@ -102,7 +110,7 @@ def number(traits: Traits, name: str, default: float) -> float:
 
 def describe(traits: Traits, device: Device, operand_bytes: float) -> list[float]:
     """An instance's column: its three divisors of the sizes, its two of the block count, then the FIXED logarithms."""
-    unit, target = rates(device), device.target
+    unit, target = rates(device.target, operand_bytes), device.target
     m, n, k = number(traits, "block_m", 128), number(traits, "block_n", 128), number(traits, "block_k", 64)
     split, stages, warps = number(traits, "split_k", 1), number(traits, "stages", 2), number(traits, "warps", 4)
     step_bytes = (m + n) * k * operand_bytes
@@ -115,7 +123,7 @@ def describe(traits: Traits, device: Device, operand_bytes: float) -> list[float
         efficiency = min(1, warps / 4) * min(1, m / 64) ** 0.5 * min(1, 200 * threads / (m * n)) ** 2
         efficiency *= _atom_speed(traits, target.features)
     times_us = (
-        m * n * k * operand_bytes / (unit.flops_per_us * efficiency),
+        2 * m * n * k / (unit.flops_per_us * efficiency),
         step_bytes / unit.load_bytes_per_us,
         unit.step_us / max(stages - 1, 1),
         m * n * 4 / unit.load_bytes_per_us,

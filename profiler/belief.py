@@ -1,17 +1,17 @@
-"""What the search expects of each candidate: a Gaussian process over the error of the predictor's log time.
+"""What the search expects of each candidate: a Gaussian process over the error of the predictor.
 
-Instances with like traits, or a like fit to the problem, are mispredicted alike. So one timing moves its neighbours,
-and the unexplored keep a wide spread, which is what makes the search try them.
+Instances with like traits are mispredicted alike, so one timing moves its neighbours, and the unexplored keep a wide
+spread, which is what makes the search try them. How much each trait matters is learned from the timings themselves.
 """
 
-from collections.abc import Sequence
-from math import log, pi, sqrt
+from collections.abc import Mapping, Sequence
+from math import pi, sqrt
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..dispatcher.candidates import model_of
-from ..dispatcher.features import labelled, trait_distances
+from ..dispatcher.features import labelled, trait_places
 from ..dispatcher.model import Scorer
 from ..dispatcher.snapshot import Snapshot
 from ..kernels.device import Device
@@ -20,38 +20,53 @@ from ..kernels.problem import Problem
 
 Doubles = NDArray[np.float64]
 
-# Standard deviations of a log time.
-NOISE = 0.01
-COLD_SPREAD = 0.25  # of the analytical cost, which is all there is for an instance that the model has not seen
-LEAST_SPREAD = 0.04
-OWN_SHARE = 0.15  # of the variance, which an instance shares with no other
-# A time this far over the best says only "slow"; taken in full it would drag down good neighbours.
-WORST_GAP = log(2.0)
+# Gaps to the best, in log time, are compressed beyond this: how slow a loser is should not sway the leaders.
+KNEE = 0.07
+# Standard deviations of a gap, before any timing.
+COLD_SPREAD = 0.2  # of the analytical cost
+LEAST_SPREAD = 0.03
+OWN_SHARE = 0.1  # of the spread, which an instance shares with no other
+INFORMED_LOSS = 0.03  # a model that loses less than this on held-out shapes earns a shorter search
+LEARNING_STEPS = 8
+REACH = 4.0
+TIGHT = 2.0
+LINEAR = 1.0
 
 
 class Belief:
-    def __init__(self, mean: Doubles, spread: Doubles, places: Doubles, *, informed: bool) -> None:
-        self.mean = mean
+    def __init__(self, log_times: Doubles, places: Doubles, spread: float, *, informed: bool) -> None:
         self.informed = informed
-        self._spread = spread
-        self._places = places
-        # All times share an unknown offset of variance 1, since only their ratios are predicted well.
-        self._variance = spread**2 + 1
-        self._factors = np.empty((0, len(mean)))  # rows of the Cholesky factor, one an observation
+        self._prior = _compressed(log_times)
+        self.mean = self._prior  # of each candidate's gap; only differences mean anything
+        self._places = np.column_stack((places, self._prior / (2 * self._prior.std() + 1e-9)))
+        self._slope_spread = 2 * spread
+        # Logarithms of variances: shared between neighbours, additive in the traits, own; then each trait's weight.
+        count = self._places.shape[1]
+        self._usual = np.log([spread**2, LINEAR * spread**2, (OWN_SHARE * spread) ** 2, *[REACH * 2 / count] * count])
+        self._settings = self._usual.copy()
+        self._factors = np.empty((0, len(log_times)))  # rows of the Cholesky factor, one a timing
         self._best = np.inf
 
-    def observe(self, index: int, time_us: float) -> None:
-        value = min(log(time_us), max(self._best + WORST_GAP, self.mean[index]))
-        factor, scale = self._factor(index, self._factors)
-        self.mean = self.mean + factor * (value - self.mean[index]) / scale
-        self._variance = self._variance - factor**2
-        self._factors = np.vstack((self._factors, factor))
-        self._best = min(self._best, value)
+    def update(self, times_us: Mapping[int, float]) -> None:
+        """Take in all the timings so far, by candidate."""
+        if not times_us:
+            return
+        seen = np.array(list(times_us))
+        errors = _compressed(np.log(list(times_us.values()))) - self._prior[seen]
+        if len(seen) >= 8:
+            self._learn(seen, errors)
+        covariance = self._covariance(seen)
+        whitener = np.linalg.inv(np.linalg.cholesky(covariance[:, seen]))
+        self._factors = whitener @ covariance
+        self.mean = self._prior + (whitener @ errors) @ self._factors
+        self._best = 0.0
 
     def propose(self, allowed: NDArray[np.bool_], count: int) -> tuple[list[int], float]:
         """A varied batch with the most expected gain, and that of its first."""
-        allowed = allowed.copy()
-        variance, factors, best = self._variance, self._factors, self._best
+        allowed, factors, best = allowed.copy(), self._factors, self._best
+        shared, additive, own, *weights = np.exp(self._settings)
+        variance = 1 + shared + own + additive * self._places**2 @ weights + (self._slope_spread * self._prior) ** 2
+        variance -= np.square(factors).sum(axis=0)
         batch: list[int] = []
         first_gain = np.inf
         for _ in range(min(count, int(allowed.sum()))):
@@ -62,17 +77,51 @@ class Belief:
             batch.append(index)
             allowed[index] = False
             # The rest of the batch is chosen as if this one had come out as expected.
-            factor, _ = self._factor(index, factors)
+            covariance = self._covariance(np.array([index]))[0] - factors[:, index] @ factors
+            factor = covariance / sqrt(covariance[index])
             variance, factors = variance - factor**2, np.vstack((factors, factor))
             best = min(best, self.mean[index])
         return batch, float(first_gain)
 
-    def _factor(self, index: int, factors: Doubles) -> tuple[Doubles, float]:
-        closeness = (1 - OWN_SHARE) * np.exp(-np.abs(self._places - self._places[index]).sum(axis=1))
-        closeness[index] = 1
-        covariance = 1 + self._spread * self._spread[index] * closeness - factors[:, index] @ factors
-        scale = sqrt(covariance[index] + NOISE**2)
-        return covariance / scale, scale
+    def _covariance(self, rows: NDArray[np.int64]) -> Doubles:
+        """Of some candidates with all. Besides the traits' parts, the prediction's offset and slope are unknown."""
+        shared, additive, own = np.exp(self._settings[:3])
+        products, distances = _geometry(self._places[rows], self._places, np.exp(self._settings[3:]))
+        covariance: Doubles = shared * (1 + distances) * np.exp(-distances) + additive * products
+        covariance += 1 + np.outer(self._slope_spread**2 * self._prior[rows], self._prior)
+        covariance[np.arange(len(rows)), rows] += own
+        return covariance
+
+    def _learn(self, seen: NDArray[np.int64], errors: Doubles) -> None:
+        """Move the settings up the marginal likelihood, on a leash from the usual ones."""
+        places, prior = self._places[seen], self._prior[seen]
+        fixed = 1 + np.outer(self._slope_spread**2 * prior, prior)
+        for _ in range(LEARNING_STEPS):
+            shared, additive, own = np.exp(self._settings[:3])
+            weights = np.exp(self._settings[3:])
+            products, distances = _geometry(places, places, weights)
+            decay = shared * np.exp(-distances)
+            near = (1 + distances) * decay
+            inverse = np.linalg.inv(fixed + near + additive * products + own * np.eye(len(seen)))
+            pulls = inverse @ errors
+            surprise = np.outer(pulls, pulls) - inverse
+            strain = surprise * decay
+            by_trait = (places * ((strain + additive * surprise) @ places)).sum(axis=0) - strain.sum(axis=0) @ places**2
+            parts = (surprise * near).sum(), additive * (surprise * products).sum(), own * np.trace(surprise)
+            slope = np.concatenate((parts, weights * by_trait)) / 2 - TIGHT * (self._settings - self._usual) / 2
+            self._settings += np.clip(0.25 * slope, -0.3, 0.3)
+
+
+def _geometry(rows: Doubles, columns: Doubles, weights: Doubles) -> tuple[Doubles, Doubles]:
+    """Weighted inner products and distances."""
+    products = rows * weights @ columns.T
+    squares = (rows**2 @ weights)[:, None] + columns**2 @ weights - 2 * products
+    return products, np.sqrt(np.maximum(squares, 0))
+
+
+def _compressed(log_times: Doubles) -> Doubles:
+    gaps: Doubles = KNEE * np.log1p((log_times - log_times.min()) / KNEE)
+    return gaps
 
 
 def _expected_gain(lead: Doubles, variance: Doubles) -> Doubles:
@@ -84,12 +133,10 @@ def _expected_gain(lead: Doubles, variance: Doubles) -> Doubles:
 
 def prior(snapshot: Snapshot, device: Device, problem: Problem, candidates: Sequence[Instance]) -> Belief:
     model, protocol = model_of(snapshot, device, problem.specialisation, candidates)
-    scorer = Scorer(candidates, problem.specialisation, device, model.network if model else None, protocol)
-    mean = scorer(problem).astype(np.float64)
-    spread = np.full(len(candidates), COLD_SPREAD)
-    informed = False
-    if model is not None and model.network is not None:
-        spread[:] = np.clip(LEAST_SPREAD + 3 * model.network.loss, 0, COLD_SPREAD)
-        informed = model.network.loss < 0.03
-    places = trait_distances([labelled(each.library, each.traits) for each in candidates])
-    return Belief(mean, spread, places, informed=informed)
+    network = model.network if model else None
+    log_times = Scorer(candidates, problem.specialisation, device, network, protocol)(problem).astype(np.float64)
+    places = trait_places([labelled(each.library, each.traits) for each in candidates])
+    if network is None:
+        return Belief(log_times, places, COLD_SPREAD, informed=False)
+    spread = min(LEAST_SPREAD + 2 * network.loss, COLD_SPREAD)
+    return Belief(log_times, places, spread, informed=network.loss < INFORMED_LOSS)

@@ -58,7 +58,7 @@ def search(
         return SearchResult(None, {}, 0)
     incumbents, seeds = _earlier_winners(snapshot, device, problem, candidates)
     vendors = [index for index, candidate in enumerate(candidates) if is_vendor(candidate)]
-    screening = _Screening(candidates, runner, prior(snapshot, device, problem, candidates), learn=not exhaustive)
+    screening = _Screening(candidates, runner, prior(snapshot, device, problem, candidates))
     screening.run([*incumbents, *vendors, *seeds])
     if exhaustive:
         screening.everything()
@@ -80,11 +80,10 @@ def search(
 
 
 class _Screening:
-    def __init__(self, candidates: Sequence[Instance], runner: Runner, belief: Belief, *, learn: bool) -> None:
+    def __init__(self, candidates: Sequence[Instance], runner: Runner, belief: Belief) -> None:
         self.candidates = candidates
         self.runner = runner
         self.belief = belief
-        self.learn = learn
         self.tried = np.zeros(len(candidates), bool)
         self.times_us: dict[int, float] = {}
 
@@ -98,8 +97,6 @@ class _Screening:
         for index, time_us in zip(fresh, times_us, strict=True):
             if time_us is not None and time_us > 0:
                 self.times_us[index] = time_us
-                if self.learn:
-                    self.belief.observe(index, time_us)
 
     def everything(self) -> None:
         order = np.argsort(self.belief.mean, kind="stable").tolist()
@@ -109,13 +106,15 @@ class _Screening:
 
     def guided(self) -> None:
         count = len(self.candidates)
-        budget = max(12, isqrt(count) * 3 // 4) if self.belief.informed else max(24, isqrt(count) * 9 // 10)
+        budget = max(12, isqrt(count) * 3 // 4) if self.belief.informed else max(24, isqrt(count) * 19 // 20)
         # Failures teach nothing about speed, so they do not use up the budget.
         while len(self.times_us) < budget and not self.tried.all():
-            batch, gain = self.belief.propose(~self.tried, min(2 + budget // 20, budget - len(self.times_us)))
-            if gain < NEGLIGIBLE_GAIN and len(self.times_us) >= budget // 2:
+            self.belief.update(self.times_us)
+            batch, gain = self.belief.propose(~self.tried, min(2 + budget // 80, budget - len(self.times_us)))
+            if self.belief.informed and gain < NEGLIGIBLE_GAIN and len(self.times_us) >= budget // 2:
                 break
             self.run(batch)
+        self.belief.update(self.times_us)
         # Callers who cannot take the winner still deserve a good answer.
         for members in _constituencies(self.candidates):
             for _ in range(3):
