@@ -168,6 +168,14 @@ class ConvContraction(Contraction):
 class TiledConv(ConvContraction, Tiled):
     entry: ClassVar[str] = "conv"
 
+    def legal(self) -> bool:
+        results = self.block_m * self.block_n // self.threads
+        if self.spec.direction != "forward" and results > (self.atom_type.turned_results or results):
+            return False
+        # A window costs several registers for each chunk that a thread fetches, which RDNA cannot spare.
+        chunks = self.stage_bytes // (16 * self.threads)
+        return not (self.atom.startswith("wmma") and chunks > 8) and super().legal()
+
     def limit(self, problem: Conv) -> str | None:
         c, k = problem.c // problem.groups, problem.k // problem.groups
         if self.aligned and (c % CHUNK or (k % CHUNK and problem.direction != "forward")):

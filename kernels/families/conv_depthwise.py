@@ -131,8 +131,8 @@ class Depthwise(Kernel):
 
 # block_m, block_n, strip, vector.
 _ANY_FILTER = ((128, 32, 4, 8), (128, 64, 4, 8), (32, 32, 4, 1))
-_KNOWN_FILTER = ((128, 32, 4, 8), (64, 64, 4, 8), (64, 32, 4, 4), (112, 32, 7, 4), (56, 32, 7, 2))
-_GRADIENT = ((64, 32, 4, 4), (112, 32, 7, 4), (56, 32, 7, 2))
+_KNOWN_FILTER = ((128, 32, 4, 8), (64, 64, 4, 8), (56, 32, 7, 2))
+_MANY_TAPS = ((56, 32, 7, 2), (28, 64, 7, 2), (32, 32, 4, 2))
 
 
 def depthwise_convs(spec: Conv, target: Target) -> Iterator[Depthwise]:
@@ -141,10 +141,10 @@ def depthwise_convs(spec: Conv, target: Target) -> Iterator[Depthwise]:
     for side, stride in DEPTHWISE_FILTERS if spec.dims == 2 else ():
         # With a stride, backward-data's phases have windows of different sizes.
         if stride == 1 or spec.direction != "backward_data":
-            shapes = _GRADIENT if weight or side > 3 else _KNOWN_FILTER
+            shapes = _MANY_TAPS if weight or side > 3 else _KNOWN_FILTER
             rows += [(shape, side, stride) for shape in shapes]
     for (block_m, block_n, strip, vector), side, stride in rows:
-        for blocks in (512, 1024, 2048):
+        for blocks in (512, 2048):
             yield Depthwise(
                 target=target,
                 spec=spec,

@@ -114,6 +114,14 @@ class Geometry:
     def phases(self) -> int:
         return prod(sweep.axis.stride for sweep in self.sweeps if sweep.backward)
 
+    @property
+    def pointwise(self) -> bool:
+        """Whether each pixel meets just the source's pixel of the same number."""
+        return all(
+            (sweep.axis.filter, sweep.axis.pad, sweep.stride, sweep.pixels) == (1, 0, 1, sweep.size)
+            for sweep in self.sweeps
+        )
+
     def arguments(self) -> dict[str, Argument]:
         arguments: dict[str, Argument] = {"pixels": self.pixels, **divisor("phases", self.phases)}
         for sweep in self.sweeps:

@@ -13,7 +13,7 @@ from ..launch import Argument, Pointer, Step, TensorMap, round_up
 from ..ops.conv import Conv
 from ..targets import Target
 from .conv import ConvContraction
-from .conv_geometry import CHUNK, Geometry, Sweep
+from .conv_geometry import CHUNK, MAX_COUNT, Geometry, Sweep
 from .hopper import Hopper, matrix_map
 
 _MAX_STRIDE = 8
@@ -46,8 +46,6 @@ class HopperConv(ConvContraction, Hopper):
 
     def stem_layout(self, problem: Conv) -> tuple[int, int]:
         # Each window has to start at a multiple of 16 bytes.
-        if self.granule == 64:
-            return round_up(problem.c, CHUNK), self.granule
         return round_up(problem.c, CHUNK // gcd(CHUNK, problem.stride_w)), self.granule
 
     def limit(self, problem: Conv) -> str | None:
@@ -57,8 +55,10 @@ class HopperConv(ConvContraction, Hopper):
         summed = {"forward": geometry.c, "backward_data": k}.get(problem.direction, 0)
         if problem.groups > 1 and summed % self.block_k:
             return f"a step of {self.block_k} channels would reach into the next group"
-        if geometry.phases > 1 and (self.store == "async" or self.scheduler == "streamk"):
-            return "it needs a stride of 1"
+        if geometry.phases > 1 and self.store == "async":
+            ragged = geometry.c % self.block_n or any(axis.size % axis.stride for axis in problem.axes)
+            if ragged or problem.d * problem.h * problem.w * problem.c > MAX_COUNT:
+                return "to store with a stride, TMA needs whole strides, whole tiles of channels and a 31-bit image"
         span = 1 << _CORNER_BITS[problem.dims]
         for sweep in geometry.sweeps:
             lowest, highest = sweep.reach
@@ -71,6 +71,8 @@ class HopperConv(ConvContraction, Hopper):
         sizes = [sweep.size for sweep in geometry.sweeps]
         lower, upper = zip(*map(_corners, geometry.sweeps), strict=True)
         box = (self.panel(0), self.block_m) if self.k_major[0] else (self.panel(1), self.block_k)
+        if geometry.pointwise:
+            return matrix_map(pointer, self.dtype, (channels, geometry.pixels, 1), pitch, 0, box)
         return TensorMap(
             pointer,
             element_bytes=2,
@@ -83,9 +85,25 @@ class HopperConv(ConvContraction, Hopper):
             element_strides=(1, *(sweep.stride for sweep in geometry.sweeps), 1),
         )
 
+    def _phase_map(self, problem: Conv, geometry: Geometry) -> TensorMap:
+        """The pixels of x in phase 0, with channels that run on through the other phases."""
+        axes = [sweep.axis for sweep in geometry.sweeps]
+        *pitches, image = accumulate((axis.size for axis in axes), mul, initial=problem.c)
+        steps = [pitch * axis.stride for pitch, axis in zip(pitches, axes, strict=True)]
+        return TensorMap(
+            Pointer("x"),
+            element_bytes=2,
+            shape=(sum(steps) - sum(pitches) + problem.c, *(sweep.pixels for sweep in geometry.sweeps), problem.n),
+            strides_bytes=tuple(2 * step for step in (*steps, image)),
+            box=(self.strip, 16),
+            swizzle_bytes=2 * self.strip,
+            lower_corner=(0,) * problem.dims,
+            upper_corner=(0,) * problem.dims,
+        )
+
     def arguments(self, problem: Conv) -> Mapping[str, Argument]:
         geometry, pointers = self.geometry(problem), self.pointers(problem)
-        arguments = dict(super().arguments(problem))
+        arguments = {**super().arguments(problem), "pointwise": int(geometry.pointwise)}
         arguments |= {f"lower_{sweep.name}": sweep.reach[0] for sweep in geometry.sweeps}
         if problem.direction == "backward_data":
             arguments["window_map"] = self._window_map(geometry, pointers["y"], problem.k, problem.k)
@@ -96,7 +114,9 @@ class HopperConv(ConvContraction, Hopper):
         else:
             shape = (geometry.c, problem.k, geometry.taps)
             arguments["matrix_map"] = self.operand_map(1, pointers["w"], shape, geometry.taps * geometry.c, geometry.c)
-        if self.store == "async":
+        if self.store == "async" and geometry.phases > 1:
+            arguments["out_map"] = self._phase_map(problem, geometry)
+        elif self.store == "async":
             output = problem.tensors()[-1]
             columns = output.shape[-1] // problem.groups
             shape, box = (columns, geometry.pixels, problem.groups), (self.strip, 16)
@@ -131,6 +151,9 @@ _PIXEL_ROWS: list[Row] = [
     ((128, 64, 128, 2, 192), _PINGPONG),
     ((256, 64, 128, 2, 200), _PINGPONG),
     ((128, 96, 128, 2, 170), _PINGPONG),
+    ((64, 144, 64, 2, 120), _PINGPONG),
+    ((64, 192, 64, 2, 160), _PINGPONG),
+    ((128, 192, 128, 2, 170), _ASYNC),
     ((64, 128, 128, 2, 192), _PINGPONG),
     ((128, 128, 128, 2, 160), _PINGPONG),
     ((128, 128, 128, 2, 192), _ASYNC),
@@ -141,12 +164,8 @@ _PIXEL_ROWS: list[Row] = [
     ((128, 256, 128, 2, 192), _ASYNC | {"cluster_m": 2}),
 ]
 _FORWARD_ROWS: list[Row] = [
-    ((64, 64, 64, 1, 60), {"stem": True}),
     ((128, 64, 64, 2, 90), {"stem": True}),
-    ((128, 32, 64, 2, 160), _PINGPONG | {"stem": True}),
-    ((128, 64, 64, 2, 180), _PINGPONG | {"stem": True}),
     ((256, 64, 64, 2, 180), _PINGPONG | {"stem": True}),
-    ((256, 64, 128, 2, 200), _PINGPONG | {"stem": True}),
 ]
 _DATA_ROWS: list[Row] = [
     ((128, 64, 128, 2, 192), _SCATTER),
@@ -159,7 +178,9 @@ _WEIGHT_ROWS: list[Row] = [
     *(((128, 128, 128, 2, 200), {"split_k": split_k}) for split_k in (1, 2, 4, 8)),
     *(((128, 192, 128, 2, 200), {"split_k": split_k}) for split_k in (1, 2, 4)),
     *(((128, 256, 128, 2, 200), {"split_k": split_k}) for split_k in (1, 2)),
-    *(((m, n, 128, m // 64, 192), _STREAM) for m in (64, 128) for n in (64, 128, 192, 256)),
+    *(((m, n, 128, m // 64, 192), _STREAM) for m in (64, 128) for n in (32, 64, 128, 192, 256)),
+    ((256, 64, 128, 2, 200), _STREAM),
+    ((256, 128, 128, 2, 200), _STREAM),
     ((64, 96, 128, 1, 192), _STREAM | {"stem": True}),
     ((64, 224, 128, 1, 192), _STREAM | {"stem": True}),
 ]

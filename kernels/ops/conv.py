@@ -23,7 +23,8 @@ Padding = Annotated[int, Field(ge=0, le=MAX_REACH)]
 Layout = Literal["nhwc", "nchw"]
 Direction = Literal["forward", "backward_data", "backward_weight"]
 
-# The sides and strides that have depthwise instances compiled for them.
+# The sides and strides that have instances compiled for them.
+STEM_FILTERS = ((7, 2), (3, 2), (3, 1))
 DEPTHWISE_FILTERS = ((3, 1), (3, 2), (5, 1), (5, 2), (7, 1))
 
 _OUTPUT = {"forward": "y", "backward_data": "x", "backward_weight": "w"}
@@ -239,10 +240,12 @@ class Conv(Problem):
         from ..families.conv import tiled_convs
         from ..families.conv_depthwise import depthwise_convs
         from ..families.conv_hopper import hopper_convs
+        from ..families.conv_patch import patch_convs
 
         if not self._ours:
             return ()
-        return [*hopper_convs(self, target), *tiled_convs(self, target), *depthwise_convs(self, target)]
+        families = (hopper_convs, tiled_convs, patch_convs, depthwise_convs)
+        return [kernel for family in families for kernel in family(self, target)]
 
     def reference(self, target: Target) -> Kernel:
         from ..families.conv import ConvReference
@@ -328,8 +331,14 @@ _PROBES: tuple[dict[str, Any], ...] = (
     # The raggedest that 16-byte loads allow, then whole blocks of channels.
     {"n": 3, "c": 40, "h": 13, "w": 11, "k": 72, "filter": 3, "pad": 1, "stride_w": 2},
     {"n": 3, "c": 128, "h": 9, "w": 7, "k": 192, "filter": 3, "pad": 1},
-    # A stem, and depthwise layers.
-    {"n": 2, "c": 3, "h": 21, "w": 24, "k": 40, "filter": 7, "pad": 3, "stride": 2},
+    # Whole strides, and no window at all.
+    {"n": 3, "c": 64, "h": 10, "w": 14, "k": 72, "filter": 3, "pad": 1, "stride": 2},
+    {"n": 3, "c": 72, "h": 9, "w": 7, "k": 136},
+    # Stems and depthwise layers.
+    *(
+        {"n": 2, "c": 3, "h": 35, "w": 22, "k": 40, "filter": side, "pad": side // 2, "stride": stride}
+        for side, stride in STEM_FILTERS
+    ),
     *(
         {"n": 2, "c": 40, "h": 6, "w": 17, "k": 40, "groups": 40, "filter": side, "pad": side // 2, "stride": stride}
         for side, stride in DEPTHWISE_FILTERS

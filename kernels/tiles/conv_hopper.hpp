@@ -18,6 +18,16 @@ TP_DEVICE void load_window(void* to, const tensor_map& map, Mbarrier full, int c
                     "h"(offset[0]), "h"(offset[1]), "h"(offset[2]) : "memory");
 }
 
+// The same walk over pixels, from shared memory.
+template <int Dims> TP_DEVICE void store_pixels(const void* from, const tensor_map& map, int channel, const int (&at)[Dims], int image) {
+  if constexpr (Dims == 2)
+    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.im2col_no_offs.bulk_group [%0, {%2, %3, %4, %5}], [%1]; cp.async.bulk.commit_group;"
+                 :: "l"(&map), "r"(shared_address(from)), "r"(channel), "r"(at[0]), "r"(at[1]), "r"(image) : "memory");
+  else
+    asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.im2col_no_offs.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1]; cp.async.bulk.commit_group;"
+                 :: "l"(&map), "r"(shared_address(from)), "r"(channel), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(image) : "memory");
+}
+
 template <class Traits, class Arguments> struct TmaConvTile : ConvTile<Traits, Arguments> {
   using Base = ConvTile<Traits, Arguments>;
   using Base::g, Base::group, Base::row, Base::column, Base::window, Base::DIMS;
@@ -29,6 +39,7 @@ template <class Traits, class Arguments> struct TmaConvTile : ConvTile<Traits, A
   }
 
   TP_DEVICE void load_pixels(void* to, u32 pixel, u32 tap, u32 channel, Mbarrier full) const {
+    if (g.pointwise) return load_box(to, g.window_map, full, group * this->channels() + channel, pixel, 0);
     Point<DIMS> corner = window.corner(pixel), reach = window.reach(tap);
     u16 offset[DIMS];
     TP_UNROLL for (int a = 0; a < DIMS; ++a) {
@@ -57,7 +68,13 @@ template <class Traits, class Arguments> struct TmaConvTile : ConvTile<Traits, A
   }
 
   TP_DEVICE void store_box(const void* strip, int down, int across) const {
-    tile::store_box(strip, g.out_map, column + across, row + down, group);
+    if (!Base::DATA || g.phases == 1) return tile::store_box(strip, g.out_map, column + across, row + down, group);
+    // The map's pixels are those of phase 0. Another phase lies further along what it takes for their channels.
+    u32 pixel = row + down, phase = 0;
+    int at[DIMS];
+    TP_UNROLL for (int a = 0; a < DIMS; ++a) at[a] = window.axes[a].pixels.take(pixel);
+    TP_UNROLL for (int a = DIMS - 1; a >= 0; --a) phase = phase * window.axes[a].out_size + window.axes[a].first_out;
+    store_pixels(strip, g.out_map, phase * u32(g.x_pitch) + group * u32(g.c) + column + across, at, pixel);
   }
 };
 
@@ -70,7 +87,10 @@ template <class Traits, class Arguments> struct ConvPlan {
     tile.row = tile.row * Traits::cluster_m + block_id() % Traits::cluster_m * Traits::block_m;
     return {tile};
   }
-  TP_DEVICE void warm_up() const { prefetch_map(g.matrix_map), prefetch_map(g.window_map); }
+  TP_DEVICE void warm_up() const {
+    prefetch_map(g.matrix_map), prefetch_map(g.window_map);
+    if constexpr (requires { g.out_map; }) prefetch_map(g.out_map);
+  }
 };
 
 template <class Traits, class Arguments> TP_DEVICE void conv_hopper(const Arguments& arguments, char* shared) {

@@ -66,7 +66,8 @@ template <class T, int Dims, bool KMajor, bool Aligned> struct FilterView : Stri
   }
 };
 
-// The rows of a tile of backward-data's output, which are every stride-th pixel.
+// The rows of a tile of backward-data's output, which are every stride-th pixel. All phases have one grid, which
+// overhangs x where the stride does not divide its size.
 template <int Dims> struct PhaseRows {
   Window<Dims> window;
   u32 first, pitch;
@@ -78,10 +79,10 @@ template <int Dims> struct PhaseRows {
   TP_DEVICE i64 offset(int row) const { return u64(u32(greater(pixel(row), 0))) * pitch; }
 };
 
-// All phases have one grid, which overhangs x where the stride does not divide its size.
-template <class Traits, class Arguments> struct PhaseOutput : Output<Traits, Arguments, PhaseRows<Traits::dims>> {
+// For a tile with rows among its others that the output lacks, whose `pixel` is negative.
+template <class Traits, class Arguments, class Rows> struct GappedOutput : Output<Traits, Arguments, Rows> {
   TP_DEVICE void write(int row, int column, const auto& values) const {
-    if (this->rows.pixel(row) >= 0) PhaseOutput::Output::write(row, column, values);
+    if (this->rows.pixel(row) >= 0) GappedOutput::Output::write(row, column, values);
   }
 };
 

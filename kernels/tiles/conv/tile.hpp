@@ -62,7 +62,8 @@ template <class Traits, class Arguments> struct ConvTile {
       return Output<Traits, Arguments>{g, static_cast<T*>(g.y), rows, group * g.k + column, (group + 1) * g.k, g.k % 8 == 0};
     } else if constexpr (DATA) {
       PhaseRows<DIMS> rows{window, row, u32(g.x_pitch), clamp_count(g.pixels - row), g.phases == 1};
-      return PhaseOutput<Traits, Arguments>{{g, static_cast<T*>(g.x), rows, group * g.c + column, (group + 1) * g.c, g.c % 8 == 0}};
+      return GappedOutput<Traits, Arguments, PhaseRows<DIMS>>{
+          {g, static_cast<T*>(g.x), rows, group * g.c + column, (group + 1) * g.c, g.c % 8 == 0}};
     } else {
       // Channels are padded to whole tiles or not at all, so a tile's columns are adjacent in the output.
       u32 tap = column, channel = padded().take(tap);
