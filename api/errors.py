@@ -16,7 +16,7 @@ from ..dispatcher.refusals import Refused, Unavailable
 from ..kernels.errors import FieldError, TilepickError
 
 MEDIA_TYPE = "application/problem+json"
-EXPECTED = (TilepickError, RequestValidationError, ValidationError, HTTPException, ClientDisconnect)
+EXPECTED = (TilepickError, RequestValidationError, ValidationError, HTTPException, ClientDisconnect, OSError)
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
@@ -51,6 +51,8 @@ def respond(error: Exception) -> Response:
             return problem(error.status, str(error))
         case TilepickError() | ClientDisconnect():
             return problem(400, str(error))
+        case OSError():
+            return problem(503, f"the service cannot use its disk: {error.strerror}")
         case HTTPException():
             return problem(error.status_code, error.detail, headers=error.headers)
     return problem(500, "the service has a bug; its log has the traceback")

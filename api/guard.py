@@ -7,9 +7,9 @@ from functools import lru_cache
 from ipaddress import ip_address
 from typing import Annotated, Any, get_args
 
+import anyio
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.types import Message
 
@@ -68,7 +68,7 @@ def _guarded(handler: Handler, path: str, scope: Scope, max_bytes: int) -> Handl
             if request.method != "GET":
                 request = _limited(request, int(headers.get(b"content-length", 0)), max_bytes)
             if headers.get(b"cache-control") == b"no-cache":
-                await run_in_threadpool(state.service.replica.catch_up)
+                await _catch_up(state.service)
             response = await handler(request)
             status = response.status_code
         except errors.EXPECTED as error:
@@ -100,6 +100,11 @@ def _names_loopback(header: bytes) -> bool:
     return is_loopback(host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0])
 
 
+async def _catch_up(service: Service) -> None:
+    for pause_s in service.replica.catching_up():
+        await anyio.sleep(pause_s)
+
+
 async def _grant(service: Service, header: bytes) -> tokens.Grant:
     kind, _, secret = header.decode("latin-1").partition(" ")
     if kind.lower() != "bearer" or not secret.strip():
@@ -107,7 +112,7 @@ async def _grant(service: Service, header: bytes) -> tokens.Grant:
     digest = tokens.digest(secret.strip())
     if digest not in service.replica.grants:
         # It may have been made a moment ago, through another replica.
-        await run_in_threadpool(service.replica.catch_up)
+        await _catch_up(service)
     if (grant := service.replica.grants.get(digest)) is None:
         raise Unauthorized("the token is unknown or revoked")
     return grant

@@ -5,6 +5,7 @@ from collections import defaultdict
 
 from ..dispatcher import physics
 from ..dispatcher.records import MAX_BATCH
+from ..dispatcher.refusals import Unavailable
 from ..dispatcher.selection import EXPECTED_GAIN, Constraints, NoInstance, select
 from ..dispatcher.snapshot import Snapshot
 from ..kernels.device import Device, parse_device
@@ -61,7 +62,7 @@ class Misses:
                 for device, toolchain in sorted(needs):
                     queue.enqueue(connection, device, toolchain, needs[device, toolchain])
                 trimmed = queue.trim(connection, most)
-        except Exception:
+        except Unavailable:
             for miss, (calls, stake) in pending.items():
                 self.add(miss, calls, stake)
             raise

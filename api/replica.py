@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Iterator
 from functools import lru_cache
 
 from ..dispatcher.records import LIVE
@@ -13,6 +14,7 @@ from ..tuning_db.database import Database
 from ..tuning_db.feed import Follower
 
 POLL_S = 0.25
+CATCH_UP_S = 5
 REST_S = 0.02  # between refreshes, however many callers ask for one
 
 log = logging.getLogger("tilepick.service")
@@ -41,9 +43,8 @@ class Replica:
         self._database = database
         self._follower = Follower(database)
         self._promoted: _Named | None = None
-        self._named = lru_cache(maxsize=3)(self._load)
+        self._named = lru_cache(maxsize=4)(self._load)
         self._refreshing = threading.Lock()
-        self._refreshed = threading.Condition()
         self._wanted = threading.Event()
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
@@ -81,15 +82,22 @@ class Replica:
     def following(self) -> bool:
         return self._thread is not None
 
-    def catch_up(self, wait_s: float = 2) -> None:
+    def catch_up(self, wait_s: float = CATCH_UP_S) -> None:
         """Take in all that is committed by now. While following, wait only so long, and never fail."""
         if not self.following:
             self.refresh()
             return
+        for pause_s in self.catching_up(wait_s):
+            time.sleep(pause_s)
+
+    def catching_up(self, wait_s: float = CATCH_UP_S) -> Iterator[float]:
+        """Ask for a refresh, and yield pauses until it is done, so that a coroutine can wait with no thread."""
         asked = time.monotonic()
         self._wanted.set()
-        with self._refreshed:
-            self._refreshed.wait_for(lambda: self.refreshed_at >= asked or self.connected_at is None, wait_s)
+        # Counted from the last refresh, so that a database that hangs is not waited for again and again.
+        deadline = min(asked, self.refreshed_at + 2 * POLL_S) + wait_s
+        while self.refreshed_at < asked and self.connected_at is not None and time.monotonic() < deadline:
+            yield 0.005
 
     def start(self) -> None:
         self.refresh()
@@ -115,5 +123,3 @@ class Replica:
                 self.connected_at = None
                 if was_connected:
                     log.error("selecting from memory: %s", error, exc_info=not isinstance(error, Unavailable))
-            with self._refreshed:
-                self._refreshed.notify_all()

@@ -49,9 +49,7 @@ from ..dispatcher.records import (
     write_problem,
 )
 from ..dispatcher.refusals import Forbidden, Unavailable
-from ..dispatcher.storage import dump_snapshot
 from ..kernels.device import parse_device
-from ..kernels.instance import content_id
 from ..kernels.measurement import Measurement
 from ..kernels.problem import Problem, operations
 from ..tuning_db import archive, decisions, feed, fleet, queue, results, tokens
@@ -59,6 +57,7 @@ from ..tuning_db.database import Database
 from . import comparison, upkeep
 from .answers import Answers
 from .chores import Chores
+from .copies import Copies
 from .misses import Misses, stake_us
 from .replica import Replica
 from .settings import Settings
@@ -82,9 +81,9 @@ class Service:
         self.replica = Replica(database)
         self.misses = Misses()
         self.answers = Answers(self.replica, self.misses)
+        self.copies = Copies(self.replica)
         self._chores: Chores | None = None
         self._announced: dict[str, tuple[Worker, float]] = {}
-        self._dumped: Served | None = None
         self._stored_results = False
 
     @classmethod
@@ -147,7 +146,8 @@ class Service:
         self.replica.catch_up()
         if predicting and name in (None, LIVE):
             self._fit([problem.op] if problem else operations(), self.replica.live.tables_of(parse_device(device)))
-        return self.snapshot_in_memory(device, name, etag, problem.key if problem else None)
+        tag, content = self.copies.get(device, name, etag, problem.key if problem else None)
+        return None if content is None else Served(etag=tag, content=content)
 
     def _fit(self, ops: Collection[str], devices: Collection[str]) -> None:
         """With no service to do it meanwhile, a model is fitted by the first command that needs it."""
@@ -157,18 +157,6 @@ class Service:
                     log.warning("Fitting the predictor of %s on %s to the new results...", op, device)
                     upkeep.store_refit(self.database, self.replica.live, device, op)
                     self.replica.refresh()
-
-    def snapshot_in_memory(self, device: str, name: str | None, etag: str | None, key: str | None) -> Served | None:
-        subset = self.replica.snapshot(name).subset(device, None if key is None else [key])
-        current = f'"{subset.version}"' if key is None else f'"{subset.version}-{content_id(key)}"'
-        # A proxy that compresses makes the tag weak.
-        if etag and current in (tag.strip().removeprefix("W/") for tag in etag.split(",")):
-            return None
-        if (served := self._dumped) is None or served.etag != current:
-            served = Served(etag=current, content=dump_snapshot(subset))
-            if key is None:
-                self._dumped = served  # every rank of a job asks for the same one
-        return served
 
     def report_misses(self, device: str, calls: Mapping[Problem, int], toolchain: str | None = None) -> None:
         name = parse_device(device).name

@@ -47,7 +47,7 @@ from . import wire
 T = TypeVar("T")
 
 # How long a replica may take to learn of what was written through another.
-LAG_S = 2
+LAG_S = 5
 LONG_S = 1800  # for calls that go through a whole file or database
 
 _REFUSALS = {kind.status: kind for kind in Refused.__subclasses__()}

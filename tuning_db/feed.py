@@ -27,9 +27,10 @@ from .schema import batches, checkpoints, instances, measurements, models, origi
 READ_ROWS = 20_000  # in one statement, which bounds the Python objects alive at once
 MERGE_ROWS = 200_000
 
-_BATCHES = select(batches.c.id, batches.c.revision, batches.c.size)
+_BATCHES = select(batches.c.id, batches.c.revision, batches.c.size, batches.c.stored_at)
 _UNNUMBERED = batches.c.revision.is_(None)
 _NEW_BATCHES = union_all(_BATCHES.where(batches.c.revision > bindparam("after")), _BATCHES.where(_UNNUMBERED))
+_STILL_THERE = select(batches.c.id).filter_by(id=bindparam("id"), stored_at=bindparam("stored_at"))
 _ROWS = select(
     measurements.c.problem_id,
     measurements.c.id,
@@ -66,18 +67,26 @@ class Follower:
     def __init__(self, database: Database) -> None:
         self.snapshot = Snapshot()
         self._database = database
+        self._start_over()
+
+    def _start_over(self) -> None:
         self._revision: int | None = None
+        self._newest: dict[str, Any] | None = None  # the last batch seen
         self._unnumbered: set[int] = set()  # batches read before they had a revision
         self._instances: dict[int, Instance] = {}
         self._origins: dict[int, Origin] = {}
 
     def refresh(self) -> Snapshot:
         with self._database.read() as connection:
-            if self._revision is None:
-                self._revision, self.snapshot = _read_checkpoint(connection)
-            listed = connection.execute(_NEW_BATCHES, {"after": self._revision}).all()
-            new = sorted((batch for batch in listed if batch.id not in self._unnumbered), key=lambda batch: batch.id)
-            snapshot = self.snapshot
+            if self._newest and connection.scalar(_STILL_THERE, self._newest) is None:
+                # A backup was restored, or a standby that was behind took over, and ids are being given out again.
+                self._start_over()
+            revision, snapshot = self._revision, self.snapshot
+            if revision is None:
+                revision, snapshot = _read_checkpoint(connection)
+            # Those of the revision itself are listed once more at the start, to have a newest batch.
+            listed = connection.execute(_NEW_BATCHES, {"after": revision - (self._revision is None)}).all()
+            new = [batch for batch in listed if batch.id not in self._unnumbered and batch.revision != revision]
             for group in _groups(new, MERGE_ROWS):
                 snapshot = snapshot.with_results(*[self._read(connection, part) for part in _groups(group, READ_ROWS)])
             snapshot = snapshot.with_models(_changed_models(connection, snapshot))
@@ -88,8 +97,11 @@ class Follower:
                 fleet.current_toolchains(connection),
             )
         self.snapshot = snapshot.with_policy(policy)
-        self._revision = max([self._revision, *(batch.revision for batch in listed if batch.revision)])
+        self._revision = max([revision, *(batch.revision for batch in listed if batch.revision)])
         self._unnumbered = {batch.id for batch in listed if batch.revision is None}
+        if listed:
+            newest = max(listed, key=lambda batch: batch.stored_at)
+            self._newest = {"id": newest.id, "stored_at": newest.stored_at}
         return self.snapshot
 
     def save_checkpoint(self) -> None:

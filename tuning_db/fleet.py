@@ -21,7 +21,7 @@ _ALIVE = and_(
     ),
 )
 _REVOKED_NODES = select(revocations.c.name).where(revocations.c.kind == "node")
-_TOOLCHAINS = select(devices.c.name, generations.c.toolchain).join(generations)
+_TOOLCHAINS = select(devices.c.name, generations.c.toolchain, generations.c.release).join(generations)
 _CURRENT = select(devices.c.generation_id).where(devices.c.name == bindparam("device"))
 _NEWEST_ALIVE = (
     select(func.max(workers.c.generation_id))
@@ -94,6 +94,10 @@ def standing(connection: Connection, worker: Worker) -> Standing:
 
 def current_toolchains(connection: Connection) -> dict[str, str]:
     return {row.name: row.toolchain for row in connection.execute(_TOOLCHAINS)}
+
+
+def current_releases(connection: Connection) -> dict[str, str]:
+    return {row.name: row.release for row in connection.execute(_TOOLCHAINS)}
 
 
 def wanted_generation(connection: Connection, device: str, toolchain: str) -> int | None:

@@ -239,7 +239,7 @@ def status(connection: Connection) -> list[QueueStatus]:
     groups = (jobs.c.device, jobs.c.toolchain, jobs.c.state)
     rows = connection.execute(select(*groups, func.count(), Now() - func.min(jobs.c.queued_at)).group_by(*groups)).all()
     alive = [worker for worker in fleet.listing(connection) if worker.alive]
-    current = fleet.current_toolchains(connection)
+    current, releases = fleet.current_toolchains(connection), fleet.current_releases(connection)
     statuses: dict[str, dict[str, Any]] = {worker.device: {} for worker in alive}
     for device, toolchain, state, count, age_s in rows:
         fields = statuses.setdefault(device, {})
@@ -248,6 +248,7 @@ def status(connection: Connection) -> list[QueueStatus]:
             fields["oldest_s"] = max(fields.get("oldest_s", 0), age_s)
             needed = toolchain or current.get(device)
             suited = [worker for worker in alive if worker.device == device and worker.toolchain == needed]
+            suited = [worker for worker in suited if toolchain or worker.release == releases[device]]
             if not any(map(_able, suited)):
                 fields["starved"] = _starvation(suited, f"{device} with {toolchain}" if toolchain else device)
     return [

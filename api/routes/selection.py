@@ -163,10 +163,10 @@ async def snapshot(
     if_none_match: Annotated[str | None, Header()] = None,
 ) -> Response:
     """All that selection on one device needs, as data, for `Dispatcher.load`."""
-    served = await _in_thread(request, partial(service.snapshot_in_memory, device, name, if_none_match, problem))
-    if served is None:
-        return Response(status_code=304)
-    return Response(served.content, headers={"ETag": served.etag}, media_type="application/octet-stream")
+    tag, content = await _in_thread(request, partial(service.copies.get, device, name, if_none_match, problem))
+    if content is None:
+        return Response(status_code=304, headers={"ETag": tag})
+    return Response(content, headers={"ETag": tag}, media_type="application/octet-stream")
 
 
 @reads.post("/v1/misses", status_code=204)

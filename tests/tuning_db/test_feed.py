@@ -91,3 +91,18 @@ def test_with_no_service_the_first_prediction_fits_and_stores_the_model(url):
         service.select(DEVICE, [gemm(24)])
     with closing(Service.open(url, settings=SETTINGS)) as service:
         assert service.select(DEVICE, [gemm(48)])[0]["source"] == "predicted"
+
+
+def test_a_follower_starts_over_when_a_backup_is_restored(service):
+    follower = feed.Follower(service.database)
+    for time_us in (3.0, 2.0, 1.0):
+        service.add([result("a", time_us)])
+        feed.number_batches(service.database)
+    assert follower.refresh().count == 3
+    with service.database.write() as connection:
+        for table in (schema.batches, schema.measurements):
+            connection.execute(delete(table).where(table.c.id > 1))
+    service.add([result("b", 5.0)])
+    feed.number_batches(service.database)
+    assert follower.refresh().count == 2
+    assert dump_snapshot(follower.snapshot) == dump_snapshot(feed.Follower(service.database).refresh())
