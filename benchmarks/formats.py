@@ -17,6 +17,7 @@ import time
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 
+from tilepick.cli.main import main as run
 from tilepick.formats.options import Options
 from tilepick.formats.reading import read_results, read_workload
 from tilepick.formats.report import FormatError
@@ -33,12 +34,13 @@ def count_rows(path):
 
 
 def read(path, device):
-    """The report, and the best time of each problem."""
-    results, best = read_results(path, Options(device=device)), {}
-    for result in results:
-        key = result.device, result.problem.key
-        if result.time_us and (key not in best or result.time_us < best[key][0]):
-            best[key] = result.time_us, result.instance.id
+    """The report, and the winner of each problem. Of an instance's repeated rows, the last counts."""
+    results = read_results(path, Options(device=device))
+    times_us = {(result.device, result.problem.key, result.instance.id): result.time_us for result in results}
+    best = {}
+    for (name, key, instance), time_us in times_us.items():
+        if time_us and ((name, key) not in best or time_us < best[name, key][0]):
+            best[name, key] = time_us, instance
     return results.report, best
 
 
@@ -58,13 +60,11 @@ def tilepick(scratch, *arguments):
 
 
 def round_trip(path, device, kind):
-    from tilepick.cli.main import main
-
     with tempfile.TemporaryDirectory() as scratch, Path(os.devnull).open("w") as quiet:
         exported, database = Path(scratch, path.name), ["--db", f"sqlite:///{scratch}/db"]
         for arguments in (["import", path, "--device", device], ["export", "--format", kind, "--out", exported]):
             with redirect_stdout(quiet), redirect_stderr(quiet), suppress(SystemExit):
-                main([*map(str, arguments), *database])
+                run([*map(str, arguments), *database])
         return read(exported, device)[1] if exported.exists() else {}
 
 
@@ -74,9 +74,8 @@ def time_import(path):
         print(tilepick(scratch, "import", path), end="")
         took_s = time.perf_counter() - start
     used = resource.getrusage(resource.RUSAGE_CHILDREN)
-    print(
-        f"{took_s:.1f} s (target 30), {used.ru_utime + used.ru_stime:.1f} CPU-s, {used.ru_maxrss / 1024:.0f} MB (target 500)"
-    )
+    cpu_s, peak_mb = used.ru_utime + used.ru_stime, used.ru_maxrss / 1024
+    print(f"{took_s:.1f} s (target 30), {cpu_s:.1f} CPU-s, {peak_mb:.0f} MB (target 500)")
 
 
 def main():
@@ -105,9 +104,7 @@ def main():
         faults += not (counted and same)
         verdict = "WRONG COUNT" if not counted else "OTHER WINNERS" if not same else "ok"
         print(f"{verdict:4} {report.taken:6,} taken {report.left_count:3} left  {path.relative_to(arguments.data)}")
-    print(
-        f"{faults} of {len(results) + len(workloads)} files with a wrong count, or other winners after an export (target 0)"
-    )
+    print(f"{faults} of {len(results) + len(workloads)} files miscounted or changed by an export (target 0)")
     sys.exit(faults > 0)
 
 

@@ -15,6 +15,7 @@ from .table import Row, find_header, read_rows
 LIBRARY = "aiter"
 ERROR_LIMIT = 0.05  # its tuners' default
 _MAX_EXPONENT = 20
+_RESPELLED = {name: name.replace("_", "") for name in ("kernel_name", "kernel_id", "split_k", "scale_ab", "out_dtype")}
 _DIGITS = r"(\d{1,4})"
 # Where each family's name has its tile.
 _TILES = [
@@ -31,7 +32,7 @@ _TILES = [
 
 def _columns(source: Source) -> tuple[str, ...]:
     header = find_header(source, *"mnk")
-    return header.columns if header else ()
+    return tuple(_RESPELLED.get(name, name) for name in header.columns) if header else ()
 
 
 def _recognise(source: Source) -> bool:
@@ -84,6 +85,7 @@ def _read(source: Source) -> Iterator[Measurement]:
     table = None
     for row in read_rows(source, *"mnk"):
         table = table or _table(source)
+        row.cells = {_RESPELLED.get(name, name): cell for name, cell in row.cells.items()}
         with source.row(row.line):
             arch, units = row.text("gfx"), row.integer("cu_num", default=0)
             device = source.device(arch, units)

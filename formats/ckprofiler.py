@@ -20,9 +20,10 @@ from .source import Source
 
 PROTOCOL = "ckprofiler"
 FAILED = "ckProfiler's verification failed"
+_LONGEST = 4000
 _COMMAND = re.compile(r"ckProfiler\s+(?!found )([a-z]\w+(?:\s+-?\d[\d,]*(?!\S))+)")
 _TENSOR = re.compile(r"\b(\w{1,20}): dim \d+, lengths \{([\d, ]+)\}, strides \{([\d, ]+)\}")
-_PERF = re.compile(r"(?<!Best )Perf: +(\S+) ms, \S+ TFlops, (\S+) GB/s, (.*?)(?:, KBatch (\d{1,6}))?\s*$")
+_PERF = re.compile(r"(?<!Best )Perf: +(\S+) ms, \S+ TFlops, (\S+) GB/s, (.*?)(?:, KBatch (\d{1,6}))?$")
 _UNSUPPORTED = re.compile(r"(\w+<.*?),? does not support this(?: GEMM problem \(KBatch: (\d{1,6}))?")
 _FOUND = re.compile(r"found (\d{1,9}) instances")
 _FAILURE = re.compile(r"Incorrect results|max err:|wrong values|FAILED|verification failed", re.IGNORECASE)
@@ -57,7 +58,7 @@ class Run:
     failure_pending: bool = False
 
     def add(self, number: int, line: str) -> None:
-        if "Perf:" in line and (perf := _PERF.search(line)):
+        if "Perf:" in line and (perf := _PERF.search(line.rstrip())):
             split_k = int(perf[4]) if perf[4] else None
             timing = Timing(number, perf[3], perf[1], perf[2], split_k, self.names[perf[3]])
             self.names[timing.name] += 1
@@ -66,7 +67,7 @@ class Run:
             timing.failed = self.failure_pending and split_k is not None
             self.timings.append(timing)
             self.failure_pending = False
-        elif "does not support" in line and (unsupported := _UNSUPPORTED.search(line[:2000])):
+        elif "does not support" in line and (unsupported := _UNSUPPORTED.search(line)):
             self.names[unsupported[1]] += 1
             if unsupported[2]:
                 self.splits.add(int(unsupported[2]))
@@ -106,7 +107,8 @@ class Run:
 
 def runs(lines: Iterable[tuple[int, str]]) -> Iterator[Run]:
     run = Run()
-    for number, line in lines:
+    for number, whole in lines:
+        line = whole[:_LONGEST]  # a line of tensor values can be very long
         command = _COMMAND.search(line) if "ckProfiler" in line else None
         tensor = _TENSOR.search(line) if ": dim " in line else None
         if (command and (run.command or run.tensors)) or ((command or tensor) and run.names):

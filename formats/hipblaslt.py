@@ -17,7 +17,7 @@ from .table import SEPARATORS, Numbers, split
 
 LIBRARY = "hipblaslt"
 _RELEASE = re.compile(r"git version: *([\w.+-]{1,64})", re.IGNORECASE)
-_HEADER = re.compile(rf"\btransA\"?\s*([{SEPARATORS}])\s*\"?transB\b", re.IGNORECASE)
+_HEADER = re.compile(rf"\btransA\"? *([{SEPARATORS}]) *\"?transB\b", re.IGNORECASE)
 _ANNOTATION = re.compile(r"\s*--(Solution index|Solution name):\s*(\S+)")
 _CHECKS = ("cpu-gflops", "cpu-us", "norm_error", "atol", "rtol")
 # The limits of hipBLASLt's own tests, by output type. The benchmark prints the error and does not judge it.

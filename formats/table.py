@@ -16,6 +16,7 @@ SEPARATORS = ",;\t|"
 _TITLE_LINES = 50
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{mark} '’\u00a0\u202f]\d{{3}})+") for mark in ".,"}  # noqa: RUF001
 _FRACTION = re.compile(r"[-+]?[\d.,]*\d([.,])(\d+)(e[-+]?\d+)?%?", re.IGNORECASE)
+_COMMENT = re.compile(r"\s*#(?![A-Z]+[!?/])")  # but not a spreadsheet's #N/A or #REF!
 _FORMULA = ("=", "+", "-", "@")
 
 
@@ -136,7 +137,7 @@ def read_rows(source: Source, *required: str) -> Iterator[Row]:
     numbers = Numbers(source, header.separator, source.head[header.line : header.line + 2000])
     columns: Sequence[str] = ()
     for number, line in source.lines():
-        if number < header.line or (number > header.line and line.lstrip().startswith("#")):
+        if number < header.line or (number > header.line and _COMMENT.match(line)):
             continue
         with source.row(number):
             cells = split(line, header.separator)

@@ -19,7 +19,7 @@ PROTOCOL = "tunableop"
 # The two signatures, the solution, and its time in microseconds.
 Line = tuple[str, str, str, float]
 
-_FIRST = re.compile(rf"""^[ "]*(?:Validator|\w+TunableOp_[\w:<>]+)[ "]*([{SEPARATORS}])""", re.MULTILINE | re.I)
+_FIRST = re.compile(rf"""^[ "]*(?:Validator|\w{{1,40}}TunableOp_[\w:<>]+)[ "]*([{SEPARATORS}])""", re.MULTILINE | re.I)
 _OPERATION = re.compile(r"(Gemm|GemmAndBias|GemmStridedBatched|ScaledGemm)TunableOp_(.+)_[NT]{2}")
 _TYPE = re.compile(r"Float[48]_[^_]+(?:_x2)?|[^_]+")
 _PARAMETERS = re.compile(
@@ -57,7 +57,11 @@ def parse_signature(operation: str, parameters: str) -> Problem:
 
 def signature(problem: Problem) -> tuple[str, str] | None:
     """As today's PyTorch spells it; None for a problem that TunableOp cannot describe."""
-    if not isinstance(problem, Gemm) or not set(problem.dtypes) <= set(_TYPE_NAMES):
+    if (
+        not isinstance(problem, Gemm)
+        or not set(problem.dtypes) <= set(_TYPE_NAMES)
+        or problem.epilogue not in ("", "bias")
+    ):
         return None
     transposes, call = to_blas(problem)
     types = [_TYPE_NAMES[call[name]] for name in ("a_type", "b_type", "c_type")]

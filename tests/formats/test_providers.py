@@ -67,7 +67,7 @@ def test_cks_wrong_best_never_wins_and_its_log_imports_to_the_same_results(calls
 
     command = f"ckProfiler {CK_COMMANDS[key]}"
     log = subprocess.run(command.split(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
-    for text in [f"+ {command}\n{log}", *([log] if key.startswith("gemm") else [])]:
+    for text in [f"+ {command}\n{log}", *([log] if "ckProfiler gemm" in command else [])]:
         assert [(m.problem, m.instance, m.time_us) for m in samples.results(text * 2)[0]] == [
             (m.problem, m.instance, m.time_us) for m in found * 2
         ]

@@ -3,6 +3,8 @@ import pytest
 from rigs import samples
 from rigs.samples import results
 from tilepick.formats.report import FormatError
+from tilepick.formats.tunableop import signature
+from tilepick.kernels.problem import parse_key
 
 
 def brief(content, **options):
@@ -69,6 +71,14 @@ def test_tunableop_is_column_major_and_in_milliseconds():
         ("gemm:m=16,n=8,k=32,dtype=fp32,layout=crr,batch=12", "ok", 250),
         ("gemm:m=32,n=64,k=16,dtype=bf8_fnuz,b_dtype=fp8_fnuz,scale_a=row,scale_b=row,epilogue=bias", "ok", 500),
     ]
+
+
+def test_a_signature_is_given_only_for_what_tunableop_can_describe():
+    for found, line in zip(results(samples.TUNABLEOP)[0], samples.TUNABLEOP.splitlines()[5:], strict=True):
+        # The leading dimension of a single row is in no key.
+        assert ",".join(signature(found.problem)) == line.rsplit(",", 2)[0].replace("4800", "96")
+    for extra in ("epilogue=swiglu", "out_dtype=fp32", "scale_a=block128", "batch=2,epilogue=bias"):
+        assert signature(parse_key(f"gemm:m=8,n=8,k=8,dtype=fp16,{extra}")) is None
 
 
 def test_tunableop_rows_of_other_generations():

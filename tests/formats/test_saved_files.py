@@ -71,6 +71,11 @@ def test_tunableop_and_hipblaslt_from_a_spreadsheet():
     assert results(continental(samples.HIPBLASLT))[0] == results(samples.HIPBLASLT)[0]
 
 
+def test_an_aiter_header_in_words():
+    spaced = samples.AITER.replace("kernelName", "Kernel Name").replace("splitK", "Split K").replace("errR", "Err R")
+    assert results(spaced)[0] == results(samples.AITER)[0]
+
+
 def test_thousands_separators_are_read_where_they_can_mean_nothing_else():
     expected = {"gemm:m=1,n=4096,k=1048576,dtype=bf16": 1}
     assert workload('M,N,K\n1.0,"4,096","1,048,576"')[0] == expected
@@ -103,13 +108,14 @@ def test_a_compressed_file_is_bounded_by_its_unpacked_size():
 
 
 def test_bad_rows_are_left_by_line_and_reason():
-    calls, report = workload("M,N,K\n1,2,3\n1,2\n1,2,x\n1,2,3,5\n1,2.5,3\n")
+    calls, report = workload("M,N,K\n1,2,3\n1,2\n1,2,x\n1,2,3,5\n1,2.5,3\n# a comment\n#N/A,2,3\n")
     assert calls == {"gemm:m=1,n=2,k=3,dtype=bf16": 1}
     assert report.lines()[2:] == [
         "  left line 3: has 2 cells, but the header has 3",
         "  left line 4: k: 'x' is not a number",
         "  left line 5: has 4 cells, but the header has 3",
         "  left line 6: n: '2.5' is not a whole number in range",
+        "  left line 8: m: '#N/A' is not a number",
     ]
 
 

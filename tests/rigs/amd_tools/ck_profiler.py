@@ -83,6 +83,9 @@ def gemm(operation, code, layout, verify, init, log, timed, m, n, k, lda, ldb, l
             misbehave(index)
             if verify and index == WRONG and not universal:
                 complain()
+    if operation == "batched_gemm":
+        print(f"Best Perf: 0.01 ms, 1.5 TFlops, {moved / 1e4:g} GB/s, {names[WRONG]}")
+        return
     orders = [("ColumnMajor", "RowMajor")[each] for each in by_rows]
     print(
         f"Best Perf for datatype = {OUTPUTS[code]} ALayout =  {orders[0]} BLayout =  {orders[1]} M = {m} N = {n} "
