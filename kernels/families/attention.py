@@ -69,6 +69,15 @@ class AttentionKernel(Kernel):
     def main_step(self, problem: Attention, device: Device) -> Step: ...
 
     @property
+    def cluster_blocks(self) -> int:
+        return 1
+
+    @property
+    def merged(self) -> bool:
+        """Whether a second kernel joins the parts of the keys."""
+        return self.split_k > self.cluster_blocks
+
+    @property
     def key_bytes(self) -> int:
         """Of one key and its value."""
         return int(self.spec.head_dim + self.spec.width("v")) * ELEMENT_BYTES
@@ -95,16 +104,18 @@ class AttentionKernel(Kernel):
 
     def members(self) -> Mapping[str, Trait]:
         threads, columns = self._merge
-        return {**_members(self.spec), "split": self.split_k > 1, "merge_threads": threads, "merge_columns": columns}
+        split = {"merged": self.merged, "cluster": self.cluster_blocks}
+        return {**_members(self.spec), **split, "merge_threads": threads, "merge_columns": columns}
 
     def arguments(self, problem: Attention, operands: Sequence[str]) -> dict[str, Argument]:
         """What attention_tile.hpp reads, with the address and strides of the given ones among q, k and v."""
         pack = self.pack(problem)
         names = [t.name for t in problem.tensors() if t.name in operands or t.name not in ("q", "k", "v")]
         packs, query_tiles = problem.heads // pack, ceil_div(problem.seq_q, self.block_m // pack)
-        # As many heads go together as keep their keys and values in a third of the cache.
-        kv_heads = max(1, self.target.cache_bytes // 3 // (problem.seq_kv * self.key_bytes))
-        band = kv_heads * problem.group // pack * self.split_k
+        # Heads go in equal bands, whose keys and values take at most half the cache.
+        lines = problem.batch * packs * self.split_k // self.cluster_blocks
+        key_bytes = problem.batch * problem.key_heads * problem.seq_kv * self.key_bytes
+        bands = min(ceil_div(2 * key_bytes, self.target.cache_bytes), problem.batch * problem.key_heads)
         return {
             **{name: Pointer(name) for name in names},
             **_sizes(problem, [*operands, "out"]),
@@ -113,7 +124,8 @@ class AttentionKernel(Kernel):
             "pack_reciprocal": ceil_div(1 << 16, pack),
             "tile_tokens": self.block_m // pack,
             "query_tiles": query_tiles,
-            **planned_order(problem.batch * packs * self.split_k, query_tiles, band),
+            **planned_order(lines, query_tiles, ceil_div(lines, bands)),
+            "zigzag": 0,
             "by_packs": reciprocal(packs),
             "by_parts": reciprocal(self.split_k),
             "by_group": reciprocal(problem.group),
@@ -125,7 +137,7 @@ class AttentionKernel(Kernel):
         }
 
     def workspace(self, problem: Attention) -> int:
-        return 0 if self.split_k == 1 else _rows(problem) * self.split_k * (problem.width("v") + 2) * 4
+        return _rows(problem) * self.split_k * (problem.width("v") + 2) * 4 if self.merged else 0
 
     def limit(self, problem: Attention) -> str | None:
         if reason := _unreachable(problem):
@@ -139,7 +151,7 @@ class AttentionKernel(Kernel):
 
     def steps(self, problem: Attention, device: Device) -> Sequence[Step]:
         main = self.main_step(problem, device)
-        if self.split_k == 1:
+        if not self.merged:
             arguments = {k: v for k, v in main.arguments.items() if k not in ("partial_sums", "normalisers")}
             return [replace(main, arguments=arguments)]
         threads, columns = self._merge
@@ -167,40 +179,46 @@ class Shape(NamedTuple):
     block_m: int
     block_k: int
     warps: int
+    warps_m: int
     pipeline: str
     stages: int
     splits: tuple[int, ...] = (1,)
 
 
 _SPLITS = (1, 2, 4, 8, 16, 32, 64)
+_CLUSTERS = (2, 4, 8)
 
-# By atom. Decode has a handful of rows, so its blocks are a single wave, and several share a compute unit.
+# By atom, decode first. Each head size gets those that fit.
 _SHAPES = {
-    "simd": (Shape(8, 64, 1, "direct", 1, (1, 4, 16)), Shape(64, 64, 1, "direct", 1)),
-    "fma": (Shape(16, 16, 2, "prefetch", 1, (1, 4, 16, 64)), Shape(32, 32, 4, "prefetch", 1)),
+    "simd": (Shape(8, 64, 1, 1, "direct", 1, (1, 4, 16)), Shape(64, 64, 1, 1, "direct", 1)),
+    "fma": (Shape(16, 16, 2, 2, "prefetch", 1, (1, 4, 16, 64)), Shape(32, 32, 4, 4, "prefetch", 1)),
     "mma": (
-        Shape(16, 16, 1, "async", 4, _SPLITS),
-        Shape(16, 32, 1, "async", 3, _SPLITS),
-        Shape(64, 32, 4, "async", 2, (1, 4)),
-        Shape(64, 64, 4, "async", 2, (1, 4)),
-        Shape(128, 64, 4, "async", 2),
-        Shape(128, 64, 8, "async", 2),
+        Shape(16, 32, 2, 1, "async", 3, _SPLITS),
+        Shape(16, 64, 4, 1, "async", 2, _SPLITS),
+        Shape(16, 64, 4, 1, "async", 3, _SPLITS),
+        Shape(16, 64, 4, 1, "async", 5, _SPLITS),
+        Shape(16, 128, 8, 1, "async", 3, _SPLITS),
+        Shape(64, 32, 4, 4, "async", 2, (1, 4)),
+        Shape(64, 64, 4, 4, "async", 2, (1, 4)),
+        Shape(128, 64, 4, 4, "async", 2),
+        Shape(128, 64, 8, 8, "async", 2),
     ),
     "mfma16": (
-        Shape(16, 32, 1, "prefetch", 1, _SPLITS),
-        Shape(32, 32, 2, "prefetch", 1, _SPLITS),
-        Shape(64, 32, 4, "prefetch", 1, (1, 4)),
-        Shape(64, 64, 4, "prefetch", 1, (1, 4)),
-        Shape(128, 32, 4, "prefetch", 2),
-        Shape(128, 64, 4, "prefetch", 1),
-        Shape(256, 64, 8, "prefetch", 2),
+        Shape(16, 64, 2, 1, "prefetch", 1, _SPLITS),
+        Shape(16, 128, 4, 1, "prefetch", 1, _SPLITS),
+        Shape(32, 32, 2, 2, "prefetch", 1, _SPLITS),
+        Shape(64, 32, 4, 4, "prefetch", 1, (1, 4)),
+        Shape(64, 64, 4, 4, "prefetch", 1, (1, 4)),
+        Shape(128, 32, 4, 4, "prefetch", 2),
+        Shape(128, 64, 4, 4, "prefetch", 1),
+        Shape(256, 64, 8, 8, "prefetch", 2),
     ),
     "wmma16": (
-        Shape(32, 16, 2, "prefetch", 1, _SPLITS),
-        Shape(64, 16, 4, "prefetch", 1, _SPLITS),
-        Shape(64, 32, 4, "prefetch", 1, (1, 4)),
-        Shape(128, 32, 8, "prefetch", 1),
-        Shape(128, 64, 8, "prefetch", 1),
+        Shape(16, 64, 4, 1, "prefetch", 1, _SPLITS),
+        Shape(64, 16, 4, 4, "prefetch", 1, _SPLITS),
+        Shape(64, 32, 4, 4, "prefetch", 1, (1, 4)),
+        Shape(128, 32, 8, 8, "prefetch", 1),
+        Shape(128, 64, 8, 8, "prefetch", 1),
     ),
 }
 
@@ -209,8 +227,10 @@ _SHAPES = {
 class TiledAttention(AttentionKernel):
     family: ClassVar[str] = "tiled"
 
+    warps_m: int = trait("m{}")  # all of the warps, or 1: then they share out the keys
     atom: str = trait("{}")
     pipeline: str = trait("{}")
+    clustered: bool = trait("cluster", default=False)  # the blocks of a split join inside a cluster
 
     @classmethod
     def space(cls, spec: Attention, target: Target) -> Iterator[Kernel]:
@@ -220,8 +240,14 @@ class TiledAttention(AttentionKernel):
             traits = shape._asdict()
             for split_k in traits.pop("splits"):
                 kernel = cls(target=target, spec=spec, atom=atom, split_k=split_k, **traits)
-                if kernel.legal():
-                    yield kernel
+                clusters = "wgmma" in target.features and shape.warps_m < shape.warps and split_k in _CLUSTERS
+                for variant in (kernel, replace(kernel, clustered=True)) if clusters else (kernel,):
+                    if variant.legal():
+                        yield variant
+
+    @property
+    def cluster_blocks(self) -> int:
+        return self.split_k if self.clustered else 1
 
     @property
     def atom_type(self) -> Atom:
@@ -242,12 +268,17 @@ class TiledAttention(AttentionKernel):
 
     @property
     def shared_bytes(self) -> int:
-        return self.ring_bytes + self.query_bytes + (0 if self.chained else self.block_m * self.block_k * ELEMENT_BYTES)
+        v_dim: int = self.spec.width("v")
+        weights = 0 if self.chained else self.block_m * self.block_k * ELEMENT_BYTES
+        inbox = 16 + self.block_m * (4 * v_dim + 16 * self.split_k) if self.clustered else 0
+        # At the end the waves' sums and normalisers take the place of the keys and queries.
+        joined = self.warps * self.block_m * (v_dim + 2) * 4 if self.warps_m < self.warps else 0
+        return max(self.ring_bytes + self.query_bytes + weights + inbox, joined)
 
     @property
     def _tile_registers(self) -> int:
         """What a thread holds of the sums, the scores and the next step's keys and values."""
-        words = self.block_m * (self.spec.width("v") + self.block_k)
+        words = self.block_m * (self.spec.width("v") * self.warps // self.warps_m + self.block_k)
         if self.pipeline == "prefetch":
             words += self.block_k * self.key_bytes // 4
         return int(words // self.threads)
@@ -261,13 +292,16 @@ class TiledAttention(AttentionKernel):
         return fits and self.shared_bytes <= self.target.shared_bytes
 
     def headers(self) -> Sequence[str]:
-        return [self.atom_type.header, PIPELINES[self.pipeline][0], "attention.hpp"]
+        headers = [self.atom_type.header, PIPELINES[self.pipeline][0], "attention.hpp"]
+        return [*headers, "attention_cluster.hpp"] if self.clustered else headers
 
     def members(self) -> Mapping[str, Trait]:
         return {
             **super().members(),
             "Atom": self.atom_type.cpp,
             "Pipeline": PIPELINES[self.pipeline][1],
+            "Sink": "ClusterSink<Traits>" if self.clustered else "BlockSink<Traits>",
+            "asynchronous": self.pipeline == "async",
             "threads": self.threads,
             "chained": self.chained,
             "frugal": self.atom == "wmma16" and self._tile_registers > 112,
@@ -277,7 +311,7 @@ class TiledAttention(AttentionKernel):
 
     def main_step(self, problem: Attention, device: Device) -> Step:
         grid, arguments = (self.tiles(problem), 1, 1), self.arguments(problem, ("q", "k", "v"))
-        return Step("attention", grid, self.threads, arguments, self.shared_bytes)
+        return Step("attention", grid, self.threads, arguments, self.shared_bytes, self.cluster_blocks)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import gcd
 from typing import Any, ClassVar
 
@@ -21,22 +21,15 @@ _SMALL_BYTES = 1024  # barriers and the tiles' descriptions
 
 # By head size of Q: block_m, block_k, stages of K and V, stages of Q.
 _PREFILL = {
-    64: ((192, 128, 3, 2), (128, 128, 3, 2), (128, 192, 3, 2), (192, 96, 4, 2), (192, 64, 4, 2)),
-    128: (
-        (128, 128, 2, 2),
-        (128, 176, 2, 1),
-        (128, 64, 4, 2),
-        (128, 96, 3, 2),
-        (192, 64, 3, 2),
-        (192, 80, 3, 1),
-        (128, 112, 3, 1),
-    ),
-    192: ((128, 128, 2, 1), (128, 64, 2, 2)),
+    64: ((192, 128, 3, 2), (128, 128, 3, 2)),
+    128: ((128, 128, 2, 2), (192, 80, 3, 1), (128, 96, 3, 2), (128, 176, 2, 1), (192, 64, 3, 2)),
+    192: ((128, 128, 2, 1),),
     256: ((128, 64, 2, 1),),
 }
-_DECODE = {
+# One warpgroup, for short sequences and for decode with many rows.
+_SMALL = {
     64: ((64, 128, 2, 2),),
-    128: ((64, 128, 3, 1), (64, 64, 6, 1), (64, 64, 2, 1), (64, 32, 5, 1)),
+    128: ((64, 64, 6, 1), (64, 64, 2, 1)),
     192: ((64, 64, 4, 1),),
     256: ((64, 64, 2, 1),),
 }
@@ -54,31 +47,17 @@ class HopperAttention(AttentionKernel):
     family: ClassVar[str] = "hopper"
 
     q_stages: int = trait("q{}")
-    pingpong: bool = trait("pingpong")
-    fenced: bool = trait("fenced", default=True)
-    once: bool = trait("once{}", compiled=False, default=True)
-    slack: int = trait("slack{}", default=0)
     # One block a multiprocessor, dealt its tiles in advance. Otherwise the hardware deals, which suits uneven lengths.
     persistent: bool = trait("persistent", compiled=False)
 
     @classmethod
     def space(cls, spec: Attention, target: Target) -> Iterator[Kernel]:
-        def kernel(block_m: int, block_k: int, stages: int, q_stages: int, **traits: Any) -> Kernel:
+        for block_m, block_k, stages, q_stages in _PREFILL[spec.head_dim] + _SMALL[spec.head_dim]:
             shape: dict[str, Any] = {"block_m": block_m, "block_k": block_k, "stages": stages, "q_stages": q_stages}
-            return cls(target=target, spec=spec, warps=block_m // 16, **shape, **traits)
-
-        for at, shape in enumerate(_PREFILL[spec.head_dim]):
-            yield kernel(*shape, persistent=True, pingpong=True, slack=8)
-            if at == 0:
-                yield kernel(*shape, persistent=False, pingpong=True, slack=8)
-                yield kernel(*shape, persistent=True, pingpong=False, slack=8)
-                yield kernel(*shape, persistent=True, pingpong=True, slack=7, fenced=False)
-        for shape in _DECODE[spec.head_dim]:
-            for split_k in (1, 2, 4, 8, 16, 32):
-                if split_k in (1, 16):
-                    yield kernel(*shape, split_k=split_k, persistent=False, pingpong=False, slack=8, once=False)
-                for persistent in (False, True) if split_k == 1 else (False,):
-                    yield kernel(*shape, split_k=split_k, persistent=persistent, pingpong=False, slack=8)
+            kernel = partial(cls, target=target, spec=spec, warps=block_m // 16, **shape)
+            yield kernel(persistent=True)
+            for split_k in (1, 2, 4, 8, 16, 32) if block_m == 64 else (1,):
+                yield kernel(persistent=False, split_k=split_k)
 
     @property
     def resident(self) -> int:
@@ -139,7 +118,8 @@ class HopperAttention(AttentionKernel):
             "v_map": self._map(problem, "v", key_box),
             "box_keys": box_keys,
             "key_alignment": box_keys if problem.page_size else 1,
-            "read_once": int(self.once and tiles == problem.batch * problem.key_heads * self.split_k),
+            "read_once": int(tiles == problem.batch * problem.key_heads * self.split_k),
+            "zigzag": int(self.persistent),
             "tiles": tiles,
             "workers": workers,
         }

@@ -1,6 +1,7 @@
 // Attention on any target, as in FlashAttention-2: the queries stay, and a pipeline brings keys and values past them.
+// The waves share out the rows. Decode has too few, so there they share out each step's keys, and join at the end.
 #pragma once
-#include "attention_tile.hpp"
+#include "attention_join.hpp"
 #include "paged_view.hpp"
 #include "pipelines.hpp"
 
@@ -58,16 +59,24 @@ template <class Atom> struct Frugal : Atom {
 template <class Traits, class Arguments> TP_DEVICE void attention(const Arguments& a, char* shared) {
   using T = typename Traits::T;
   using Atom = choose<Traits::frugal, Frugal<typename Traits::Atom>, typename Traits::Atom>;
-  using Scores = Product<Atom, Traits::block_m, Traits::block_k, Traits::warps, 1>;
-  using Sums = Product<Atom, Traits::block_m, Traits::v_dim, Traits::warps, 1>;
+  using Scores = Product<Atom, Traits::block_m, Traits::block_k, Traits::warps_m, Traits::warps / Traits::warps_m>;
+  using Sums = Product<Atom, Traits::block_m, Traits::v_dim, Traits::warps_m, 1>;
   using Queries = SharedTile<T, Traits::block_m, Traits::head_dim>;
   using Keys = SharedTile<T, Traits::block_k, Traits::head_dim>;
 
-  if constexpr (Traits::split) admit_next_kernel();
+  if constexpr (Traits::merged) admit_next_kernel();
   auto tile = AttentionTile<Traits>::find(a, block_id());
   if (!tile.exists()) return;
   Queries queries{shared + Traits::ring_bytes};
-  load_tile<Traits::threads>(QueryView<Traits, Arguments>{a, tile}, queries, 0);
+  typename Traits::Sink sink(queries.base + Queries::BYTES);
+  QueryView<Traits, Arguments> q{a, tile};
+  TileLoader<decltype(q), Queries, Traits::threads> loader(q);
+  // Asynchronous copies join the pipeline's first group.
+  if constexpr (Traits::asynchronous) {
+    if (tile.steps > 0) copy_tile_async(loader, queries, 0);
+  } else {
+    loader.fetch(0), loader.store(queries);
+  }
   auto k = key_view<Traits, Traits::head_dim>(a, tile, a.k, a.k_batch, a.k_token, a.k_head);
   auto v = onward_view<Atom, Traits::chained>(
       key_view<Traits, Traits::v_dim>(a, tile, a.v, a.v_batch, a.v_token, a.v_head), tile.first_key);
@@ -84,7 +93,8 @@ template <class Traits, class Arguments> TP_DEVICE void attention(const Argument
     multiply_onward<T, Traits::chained>(sums, scores, values, queries.base + Queries::BYTES);
   };
   Traits::Pipeline::template run<KeyStages<Traits>>(AsStored<decltype(k)>{k}, v, tile.first_key, tile.steps, shared, consume);
-  store_attention(a, tile, sums, softmax);
+  if constexpr (Traits::warps_m == Traits::warps) store_attention(a, tile, sums, softmax);
+  else join_waves(a, tile, sums, softmax, shared, sink);
 }
 
 }  // namespace tile

@@ -2,7 +2,7 @@
 // takes the softmax of one step while the tensor cores multiply the step before, even when that is of another tile.
 #pragma once
 #include "atoms/wgmma.hpp"
-#include "attention_tile.hpp"
+#include "attention_join.hpp"
 #include "hopper/tma.hpp"
 
 namespace tile {
@@ -25,7 +25,7 @@ template <class Traits, class Arguments> struct HopperAttention {
   static constexpr int GROUPS = Traits::warps / 4, PANEL = 64;
   using Scores = Product<Atom, Traits::block_m, Traits::block_k, GROUPS, 1>;
   using Sums = Product<Wgmma<T, Traits::v_dim>, Traits::block_m, Traits::v_dim, GROUPS, 1>;
-  using Weights = Softmax<Scores, Traits::slack>;
+  using Weights = Softmax<Scores, 8>;
   using Strip = SharedTile<T, 16, PANEL>;
   // A tile's description outlives its queries, until its results are stored.
   static constexpr int NOTES = 8;
@@ -148,23 +148,24 @@ template <class Traits, class Arguments> struct HopperAttention {
     // The warpgroups take turns at the tensor cores, so that one's softmax meets another's multiplies.
     auto step = [&] {
       k.await_full();
-      if constexpr (Traits::pingpong) named_barrier(1 + group, 256);
+      if constexpr (GROUPS > 1) named_barrier(1 + group, 256);
       start_scores(), start_sums();
-      if constexpr (Traits::pingpong) named_arrive(group + 1 == GROUPS ? 1 : 2 + group, 256);
+      if constexpr (GROUPS > 1) named_arrive(group + 1 == GROUPS ? 1 : 2 + group, 256);
       Atom::template await<1>(), weigh_scores();
       // This wait is over already. Its branch stops the assembler from waiting for the sums ahead of the softmax.
-      if constexpr (Traits::fenced) v.await_full();
+      // Three warpgroups hide each other's softmax anyway, and with small heads gain more from freeing V early.
+      if constexpr (GROUPS < 3 || Traits::head_dim > 64) v.await_full();
       await_sums();
     };
 
     if (!open_tile(at)) return;
-    if (Traits::pingpong && group == GROUPS - 1) named_arrive(1, 256);
+    if (GROUPS > 1 && group == GROUPS - 1) named_arrive(1, 256);
     k.await_full(), start_scores(), Atom::template await<0>(), weigh_scores(), keep_weights();
     while (true) {
       while (at.steps_left > 0) {
         at.key += Traits::block_k, at.lines -= Traits::block_k;
         step();
-        if (Traits::slack == 0 || __any_sync(~0u, softmax.decayed())) softmax.rescale(sums);
+        if (__any_sync(~0u, softmax.decayed())) softmax.rescale(sums);
         keep_weights();
       }
       const Tile& finished = *at.tile;
@@ -193,7 +194,7 @@ template <class Traits, class Arguments> struct HopperAttention {
   // Each warp regroups its rows through a strip of its own, so that eight lanes write a whole cache line.
   TP_DEVICE void store(const Tile& note, const Sums& sums, const Weights& softmax) const {
     Tile tile = note;
-    if constexpr (Traits::split) return store_attention(a, tile, sums, softmax);
+    if constexpr (Traits::merged) return store_attention(a, tile, sums, softmax);
     int lane = thread_id() % 32, warp = thread_id() / 32;
     Strip strip{strips + warp * Strip::BYTES};
     f32 factors[2];
@@ -233,7 +234,7 @@ template <class Traits, class Arguments> TP_DEVICE void attention_hopper(const A
   if (producer == 1 && elect_one()) prefetch_map(a.v_map), block.v.init(Traits::warps);
   if (producer == 2 && elect_one()) prefetch_map(a.q_map), block.q.init(Traits::warps);
   barrier();
-  if constexpr (Traits::split) admit_next_kernel();
+  if constexpr (Traits::merged) admit_next_kernel();
 
   if (producer >= 0) {
     if constexpr (Traits::registers > 0) shrink_registers<Traits::warps == 12 ? 32 : 40>();

@@ -25,12 +25,14 @@ template <class Traits> struct AttentionTile {
   int first_key, end_key, steps;
 
   // Under a causal mask the last queries have the most keys, so they go first. A band of heads shares the cache.
+  // With `zigzag` every other band runs backwards, so that neighbouring tiles always have much the same length.
   static TP_DEVICE AttentionTile find(const auto& a, u32 index) {
     AttentionTile tile;
-    Place place = planned_order(index, a);
+    Place place = planned_order(index / Traits::cluster, a);
+    bool backwards = divide(place.down, a.by_height) & a.zigzag;
     u32 rest = divide(place.down, a.by_packs);
-    int sequence = Traits::split ? divide(rest, a.by_parts) : rest;
-    tile.part = Traits::split ? rest - sequence * u32(a.split_k) : 0;
+    int sequence = Traits::merged ? divide(rest, a.by_parts) : rest;
+    tile.part = Traits::merged ? rest - sequence * u32(a.split_k) : index % Traits::cluster;
     tile.head = place.down * u32(a.pack) - rest * u32(a.heads);
     tile.kv_head = divide(tile.head, a.by_group);
 
@@ -39,13 +41,13 @@ template <class Traits> struct AttentionTile {
     if constexpr (Traits::cached) tile.keys.length = static_cast<const i32*>(a.kv_lengths)[sequence];
     else if constexpr (Traits::varlen) tile.keys = Sequence::packed(a.kv_starts, sequence);
     tile.keys.length = lesser<int>(tile.keys.length, a.seq_kv);
-    tile.token = (a.query_tiles - 1 - place.across) * a.tile_tokens;
+    tile.token = (backwards ? place.across : u32(a.query_tiles) - 1 - place.across) * u32(a.tile_tokens);
 
     int last_token = lesser<int>(tile.token + a.tile_tokens, tile.queries.length) - 1;
     int first = tile.first_visible(a, tile.token) & -int(a.key_alignment), end = tile.end_visible(a, last_token);
     u32 all = ceil_div<u32>(greater(end - first, 0), Traits::block_k), skipped = 0;
     tile.steps = all;
-    if constexpr (Traits::split) {
+    if constexpr (Traits::merged || Traits::cluster > 1) {
       skipped = divide(all * tile.part, a.by_parts);
       tile.steps = divide(all * (tile.part + 1), a.by_parts) - skipped;
     }
@@ -64,14 +66,15 @@ template <class Traits> struct AttentionTile {
   // row / pack, exactly, for the few hundred rows of a tile.
   static TP_DEVICE int tokens_above(const auto& a, int row) { return row * u32(a.pack_reciprocal) >> 16; }
 
+  TP_DEVICE int rows(const auto& a) const { return lesser<int>(a.tile_tokens, queries.length - token) * int(a.pack); }
+
   struct Row {
     int token, head;  // the token counts from the start of the tensor's row
     bool exists;
   };
   TP_DEVICE Row row(const auto& a, int index) const {
     int above = tokens_above(a, index);
-    return {queries.start + token + above, head + index - above * int(a.pack),
-            above < int(a.tile_tokens) && token + above < queries.length};
+    return {queries.start + token + above, head + index - above * int(a.pack), index < rows(a)};
   }
 
   // The keys that all rows see, which need no mask.
@@ -132,7 +135,7 @@ TP_DEVICE void store_attention(const auto& a, const AttentionTile<Traits>& tile,
     auto row = tile.row(a, Rows::row(sums, r));
     if (!row.exists) continue;
     auto result = result_of(a, tile, row);
-    if constexpr (Traits::split) {
+    if constexpr (Traits::merged) {
       f32* line = result.partial_sums(tile.part);
       Rows::runs(sums, r, 1, [&](int column, const auto& run) { write_run(line + column, run); });
       if (Rows::origin(sums) == 0) result.normaliser(tile.part) = normaliser;
@@ -142,47 +145,6 @@ TP_DEVICE void store_attention(const auto& a, const AttentionTile<Traits>& tile,
       if (Rows::origin(sums) == 0) result.write_lse(normaliser.log2_sum());
     }
   }
-}
-
-// Joins the parts of a split, always in the same order. A thread takes merge_columns columns of one row.
-template <class Traits, class Arguments> TP_DEVICE void attention_merge(const Arguments& a, char*) {
-  constexpr int WIDTH = Traits::merge_columns, PER_ROW = Traits::v_dim / WIDTH;
-  constexpr int AHEAD = 16;  // parts whose loads are in flight together
-  u32 index = block_id() * Traits::merge_threads + thread_id(), row = index / PER_ROW, column = index % PER_ROW * WIDTH;
-  int token = row / u32(a.heads), batch = token / u32(a.tokens);
-  AttentionResult<Traits, Arguments> result{a, batch, int(token - batch * a.tokens), int(row - token * a.heads)};
-  admit_next_kernel();
-  await_previous_kernel();
-  if (row >= a.rows) return;
-  if constexpr (Traits::varlen) {
-    auto starts = static_cast<const i32*>(a.q_starts);
-    if (result.token < starts[0] || result.token >= starts[a.batch]) return;
-  }
-
-  Normaliser whole{minus_infinity(), 0};
-  Vector<f32, WIDTH> sums{};
-  for (int first = 0; first < a.split_k; first += AHEAD) {
-    Normaliser parts[AHEAD];
-    Vector<f32, WIDTH> partial[AHEAD];
-    f32 peak = whole.peak;
-    TP_UNROLL for (int i = 0; i < AHEAD; ++i) {
-      int part = lesser<int>(first + i, a.split_k - 1);
-      parts[i] = result.normaliser(part);
-      partial[i] = *reinterpret_cast<const Vector<f32, WIDTH>*>(result.partial_sums(part) + column);
-      peak = maximum(peak, parts[i].peak);
-    }
-    f32 decay = fast_exp2(whole.peak - peak);
-    whole = {peak, whole.total * decay};
-    TP_UNROLL for (int j = 0; j < WIDTH; ++j) sums[j] *= decay;
-    TP_UNROLL for (int i = 0; i < AHEAD; ++i) {
-      f32 weight = first + i < a.split_k ? fast_exp2(parts[i].peak - peak) : 0;
-      whole.total += weight * parts[i].total;
-      TP_UNROLL for (int j = 0; j < WIDTH; ++j) sums[j] += weight * partial[i][j];
-    }
-  }
-  TP_UNROLL for (int j = 0; j < WIDTH; ++j) sums[j] *= whole.factor();
-  write_run(result.out() + column, sums);
-  if (column == 0) result.write_lse(whole.log2_sum());
 }
 
 }  // namespace tile

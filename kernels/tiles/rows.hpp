@@ -1,5 +1,5 @@
 // Row operators on a product's registers: maps, reductions, and results as the left operand of the next product.
-// Each wave must hold whole rows.
+// Where several waves share a row, each sees only its own columns.
 #pragma once
 #include "product.hpp"
 
@@ -22,12 +22,11 @@ template <class Atom> TP_DEVICE constexpr int rows_of_lane() {
 template <class Product> struct LaneRows {
   using Atom = typename Product::Atom;
   static constexpr int STRETCH = stretch_of<Atom>(), PER_ATOM = rows_of_lane<Atom>(), COUNT = Product::DOWN * PER_ATOM;
-  static_assert(Product::ACROSS * Atom::N == Product::COLUMNS);
 
   static TP_DEVICE int row(const Product& product, int r) { return product.row(r / PER_ATOM, r % PER_ATOM * STRETCH); }
 
   // Where this lane's columns start. `map` counts from here, which makes its columns constants.
-  static TP_DEVICE int origin(const Product& product) { return Atom::column(product.lane, 0); }
+  static TP_DEVICE int origin(const Product& product) { return product.column(0, 0); }
 
   // Sets each of this lane's results in row r to change(result, column).
   static TP_DEVICE void map(Product& product, int r, auto change) {
@@ -79,7 +78,7 @@ template <class Product> struct LaneRows {
 // A product's results, rounded to T, as left fragments. For atoms whose results lie as their fragments do.
 template <class T, class Product> struct RegisterOperand {
   using Atom = typename Product::Atom;
-  static constexpr int STEPS = Product::COLUMNS / Atom::K, WIDTH = Atom::M * Atom::K / Atom::LANES;
+  static constexpr int STEPS = Product::ACROSS * Atom::N / Atom::K, WIDTH = Atom::M * Atom::K / Atom::LANES;
 
   typename Atom::Fragment fragments[Product::DOWN][STEPS];
 
@@ -93,11 +92,11 @@ template <class T, class Product> struct RegisterOperand {
       }
   }
 
-  // Starts next += this b.
-  template <class Next> TP_DEVICE void issue(Next& next, const auto& b) const {
+  // Starts next += this b, with b's K counted from `first`.
+  template <class Next> TP_DEVICE void issue(Next& next, const auto& b, int first = 0) const {
     TP_UNROLL for (int step = 0; step < STEPS; ++step)
       TP_UNROLL for (int across = 0; across < Next::ACROSS; ++across) {
-        auto right = Next::Atom::load_b(b, across * Next::Atom::N, step * Atom::K, next.lane);
+        auto right = Next::Atom::load_b(b, across * Next::Atom::N, first + step * Atom::K, next.lane);
         TP_UNROLL for (int down = 0; down < Next::DOWN; ++down)
           Next::Atom::multiply(next.sums[down][across], fragments[down][step], right);
       }
@@ -128,14 +127,16 @@ TP_DEVICE void multiply_onward(auto& next, const Product& product, const auto& b
   if constexpr (InRegisters) {
     RegisterOperand<T, Product> operand;
     operand.take(product);
-    operand.issue(next, b);
+    operand.issue(next, b, product.first_column);
   } else {
     using Rows = LaneRows<Product>;
     SharedTile<T, Product::ROWS, Product::COLUMNS> tile{scratch};
     TP_UNROLL for (int r = 0; r < Rows::COUNT; ++r)
       Rows::runs(product, r, 1, [&](int column, const auto& run) { tile.write(Rows::row(product, r), column, narrow<T>(run)); });
     barrier();
-    next.multiply(tile, b);
+    constexpr int DEPTH = Product::ACROSS * Product::Atom::N;
+    if constexpr (DEPTH == Product::COLUMNS) next.multiply(tile, b);
+    else TP_UNROLL for (int k = 0; k < DEPTH; k += Product::Atom::K) next.issue(tile, b, product.first_column + k);
   }
 }
 
