@@ -1,5 +1,6 @@
 """Where a command's data is: behind a running service, or in a database that it opens itself."""
 
+import os
 from collections.abc import Callable
 from contextlib import closing
 from functools import wraps
@@ -12,11 +13,17 @@ from ..dispatcher.records import field_error
 from .options import Command, Db, Token, Url, option_group
 
 
+def chosen_url(url: str | None, db: str | None) -> str | None:
+    """A service goes before a database, but --db on the command line goes before an exported TILEPICK_URL."""
+    typed_db = db and db != os.environ.get("TILEPICK_DB")
+    return None if typed_db and url == os.environ.get("TILEPICK_URL") else url
+
+
 def connect(
     url: str | None, token: str | None, db: str | None, *, timeout_s: float = 30, background: bool = False
 ) -> Backend:
     """`background` is for a command that keeps a database open for long; see `Service.open`."""
-    if url:
+    if url := chosen_url(url, db):
         from ..client.http import Client
 
         return Client(url, token, timeout_s)

@@ -12,7 +12,7 @@ from ..profiler.daemon.crew import Crew
 from ..profiler.daemon.node import Node
 from ..profiler.daemon.worker import Pace
 from .connection import connect
-from .node import stop_requests, takes_node
+from .node import device_label, stop_requests, takes_node
 from .options import Db, DevicesHere, Token, Url
 
 log = logging.getLogger(__name__)
@@ -45,6 +45,7 @@ def daemon(
         Crew(workers, exit_when_empty=exit_when_empty) as crew,
     ):
         for worker in workers:
-            log.info("%s: %s with %s", worker.identity.name, worker.identity.device, worker.identity.toolchain)
+            identity = worker.identity
+            log.info("%s: %s on %s", identity.name, identity.toolchain, device_label(identity.device, device))
         while not stop.is_set() and not crew.wait(0.2):
             pass

@@ -9,8 +9,12 @@ from typing import Annotated
 
 import typer
 
+from ..kernels.device import parse_device
+from ..kernels.errors import FieldError
 from ..profiler.daemon.node import Node
 from .options import Bundles, option_group
+
+MAX_NODE_NAME = 160  # leaves room for the bus address in a worker's name
 
 
 def read_node(
@@ -26,10 +30,18 @@ def read_node(
         typer.Option(envvar="TILEPICK_SPOOL", file_okay=False, help="Where results wait until the service has them."),
     ] = None,
 ) -> Node:
+    if node_name and not (len(node_name) <= MAX_NODE_NAME and node_name.isprintable()):
+        raise FieldError("node", f"must be at most {MAX_NODE_NAME} printable characters")
     return Node(node_name, bundles or (), library or (), spool)
 
 
 takes_node = option_group("node", read_node)
+
+
+def device_label(device: str, asked: str | None) -> str:
+    """Falling back on the cpu must not hide a GPU whose driver or bindings are missing."""
+    fallback = asked is None and parse_device(device).target.platform == "host"
+    return f"{device}, the cpu (found no GPU; tilepick doctor says why)" if fallback else device
 
 
 @contextmanager

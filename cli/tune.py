@@ -20,8 +20,8 @@ from ..profiler.daemon.node import Node
 from ..profiler.daemon.spool import SpoolTaken
 from ..profiler.daemon.worker import Pace
 from .answers import choose_device
-from .connection import connect
-from .node import stop_requests, takes_node
+from .connection import chosen_url, connect
+from .node import device_label, stop_requests, takes_node
 from .options import Db, DeviceName, Json, Token, Url
 from .progress import Watch, complain, follow, show_winners, watch_crew
 from .workload import Workload, require_problems, takes_workload
@@ -50,7 +50,7 @@ def tune(
     With --url the service's daemons do the work. Otherwise this machine does, on every visible device of that name.
     """
     require_problems(workload)
-    device = choose_device(device)
+    asked, device, url = device, choose_device(device), chosen_url(url, db)
     devices = _devices_here(device) if wait and (here or not url) else []
     with closing(connect(url, token, db, background=wait)) as service:
         toolchain = None
@@ -65,6 +65,8 @@ def tune(
         if not wait:
             print(f"{len(jobs) - tuned} problems are queued for {device}")
             return
+        if tuned < len(jobs):
+            print(f"Tuning on {device_label(device, asked)}", file=sys.stderr)
         with stop_requests() as stop, ExitStack() as stack:
             watch = _work_here(service, node, devices, jobs, stack) if devices else _watch_fleet(service, device)
             jobs = follow(service, jobs, watch, stop)

@@ -29,7 +29,7 @@ from ..profiler.daemon.crew import Crew
 from ..profiler.daemon.node import Node
 from ..profiler.daemon.worker import Pace
 from ..tuning_db import tokens
-from .node import stop_requests, takes_node
+from .node import device_label, stop_requests, takes_node
 from .options import Db, DevicesHere
 from .progress import Interrupted, complain, follow, show_winners, watch_crew
 
@@ -64,7 +64,9 @@ def up(
     ):
         token_file = _arrange_token(service)
         print(f"Serving {url} from {service.address}")
-        print(f"Compiling and timing instances for a starter workload on {first.name}", flush=True)
+        print(
+            f"Compiling and timing instances for a starter workload on {device_label(first.name, device)}", flush=True
+        )
         identity = workers[0].identity
         service.announce(identity)
         jobs = service.submit(first.name, Counter(starter), toolchain=identity.toolchain)

@@ -41,7 +41,7 @@ class Courier:
                 pause_s = gather_s
             except Unavailable:
                 pause_s = min(2 * pause_s, beat_s)
-            except TilepickError:
-                # The worker meets the same refusal when it delivers, and deals with it there.
+            except (TilepickError, OSError):
+                # The worker meets the same trouble when it delivers, and deals with it there.
                 abandon.set()
                 return

@@ -54,7 +54,8 @@ class Spool:
     def close(self) -> None:
         if self.lease is None:
             self._path.unlink(missing_ok=True)
-        self._file.close()
+        with suppress(OSError):  # of a write that has been reported already
+            self._file.close()
 
     def begin(self, lease: Lease) -> None:
         assert self.lease is None, "the last job must be delivered first"
@@ -111,8 +112,12 @@ class Spool:
         self._closed = 0
 
     def _write(self, entry: _Entry) -> None:
-        self._file.write(entry.model_dump_json(exclude_defaults=True).encode() + b"\n")
-        self._file.flush()
+        try:
+            self._file.write(entry.model_dump_json(exclude_defaults=True).encode() + b"\n")
+            self._file.flush()
+        except OSError as error:
+            error.filename = str(self._path)
+            raise
         self._apply(entry)
 
     def _apply(self, entry: _Entry) -> None:

@@ -47,6 +47,7 @@ class Pace:
     fault_s: float = 300  # between checks of a device that is set aside
     announce_s: float = 20
     retry_s: float = 15  # the longest wait for a service that is away
+    give_up_s: float = 600  # with `exit_when_empty`, a batch job must not hold its GPU for a service that is gone
     gather_s: float = 0.2  # results that come within this time share a report
 
 
@@ -70,10 +71,10 @@ class DeviceWorker:
         self._abandon.set()
 
     def run(self, *, exit_when_empty: bool = False, only: Sequence[int] | None = None) -> None:
-        """Work until stopped. With `exit_when_empty`, a faulty device raises NodeFault rather than wait for repair."""
+        """Work until stopped. With `exit_when_empty`, a faulty device or a long outage is not waited out: it raises."""
         if self._spool.lease and not self._spool.ending:
             self._spool.end("failed", f"{self.identity.name} was killed while it worked on the job")
-        outages = 0
+        outages, away_since = 0, 0.0
         try:
             while not self._stopping.is_set():
                 try:
@@ -82,7 +83,11 @@ class DeviceWorker:
                     outages = 0
                 except Unavailable as error:
                     self._station.close()
-                    self._log(logging.DEBUG if outages else logging.WARNING, f"{error}; retrying")
+                    if not outages:
+                        away_since = monotonic()
+                        self._log(logging.WARNING, f"{error}; retrying")
+                    elif exit_when_empty and monotonic() - away_since > self._pace.give_up_s:
+                        raise
                     # Spread out, so that a fleet does not come back as one.
                     longest_s = min(0.25 * 2 ** min(outages, 10), self._pace.retry_s)
                     self._stopping.wait(longest_s * random.uniform(0.5, 1))
@@ -110,9 +115,11 @@ class DeviceWorker:
             self._work(lease)
             return True
         self._station.close()
-        if not exit_when_empty:
-            self._stopping.wait(self._pace.idle_s)
-        return not exit_when_empty
+        if exit_when_empty:
+            self._log(logging.INFO, f"no job is queued for {self.identity.device} with {self.identity.toolchain}")
+            return False
+        self._stopping.wait(self._pace.idle_s)
+        return True
 
     def _has_queue(self, only: Sequence[int] | None) -> bool:
         if only is not None:

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from rigs.cli import tilepick
+from tilepick.cli.answers import instance_label
 from tilepick.cli.main import COMMANDS
 from tilepick.cli.workload import read_workload
 from tilepick.kernels.problem import operations
@@ -24,6 +25,7 @@ def test_every_command_loads_and_has_help(name):
 def test_start_up_imports_nothing_heavy(arguments):
     script = f"""
 import sys
+from tilepick.cli.answers import instance_label
 from tilepick.cli.main import main
 try:
     main({arguments})
@@ -38,7 +40,8 @@ finally:
 def test_a_missing_extra_is_named():
     done = run_python(
         "import sys; sys.modules['fastapi'] = sys.modules['sqlalchemy'] = None\n"
-        "from tilepick.cli.main import main; main(['up'])"
+        "from tilepick.cli.answers import instance_label
+from tilepick.cli.main import main; main(['up'])"
     )
     assert done.returncode == 1
     assert "tilepick[server]" in done.stderr
@@ -79,3 +82,13 @@ def test_options_fill_in_only_what_a_problem_leaves_out():
         "gemm:m=1,n=2,k=3,dtype=fp16,batch=4": 2,
         "gemm:m=1,n=2,k=3,dtype=fp32,batch=4": 1,
     }
+
+
+def test_a_database_on_the_command_line_overrides_an_exported_service(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEPICK_URL", "not-a-url")
+    assert "error: url:" in tilepick("status", check=False).err
+    assert "Queue:" in tilepick("status", "--db", f"sqlite:///{tmp_path}/t.db").out
+
+
+def test_a_name_cannot_drive_the_terminal():
+    assert instance_label({"library": "ck", "name": "é\x1b[2J\n"}) == r"ck/é\x1b[2J\n"

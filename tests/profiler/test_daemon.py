@@ -87,9 +87,9 @@ def service(tmp_path):
 def hire(service, tmp_path):
     spools = []
 
-    def make(station, name="node", line=service):
+    def make(station, name="node", line=service, pace=QUICK):
         spools.append(Spool(tmp_path / name))
-        worker = DeviceWorker(line, station, identity(name), spools[-1], QUICK)
+        worker = DeviceWorker(line, station, identity(name), spools[-1], pace)
         worker.spool = spools[-1]
         return worker
 
@@ -160,6 +160,14 @@ def test_results_outlast_an_outage_and_a_restart(service, hire, deaf):
     hire(successor).run(exit_when_empty=True)
     assert (job().state, successor.made) == ("done", [])
     assert stored(service) == made(station)
+
+
+def test_a_batch_job_gives_up_on_a_service_that_stays_away(service, hire):
+    line = Line(service)
+    line.failure = Unavailable("away")
+    with pytest.raises(Unavailable):
+        hire(Scripted(), line=line, pace=replace(QUICK, give_up_s=0)).run(exit_when_empty=True)
+    assert line.calls["claim"] == 2
 
 
 def test_a_revoked_token_ends_the_daemon_and_loses_nothing(service, hire):
