@@ -6,15 +6,12 @@ A FILE of MIOpenDriver commands gives its distinct layers, as channels-last fp16
 """
 
 import argparse
-import contextlib
-import io
-import os
-import sys
+import re
 from collections import defaultdict
 from pathlib import Path
 from statistics import geometric_mean
 
-from sweep import Sweep, compile_all, matching
+from race import best_times, compile_all
 
 from tilepick.formats.options import Options
 from tilepick.formats.reading import read_workload
@@ -24,8 +21,9 @@ from tilepick.kernels.ops.grouped_gemm import GroupedGemm
 from tilepick.kernels.runtimes import local_devices
 from tilepick.kernels.targets import find_target
 from tilepick.profiler.providers import Site
+from tilepick.profiler.providers.own import KernelCandidate
 from tilepick.profiler.providers.pytorch import VendorProvider
-from tilepick.profiler.supervisor import Supervisor
+from tilepick.profiler.workbench import Workbench
 
 # c, side, k, filter, stride.
 LAYERS = [(64, 56, 64, 3, 1), (64, 56, 256, 1, 1), (128, 28, 128, 3, 1), (256, 14, 256, 3, 1), (512, 7, 512, 3, 1)]
@@ -69,73 +67,45 @@ def problems_of(group):
     return list(dict.fromkeys(layer.replace(**ours) for layer in read_workload(Path(group), Options()).calls))
 
 
-class Finals(Sweep):
-    def race(self, problem, kernels, vendors):
-        """The interleaved final's times by candidate."""
-        self.times_us = {}
-        with contextlib.redirect_stdout(io.StringIO()):
-            self.run(problem, kernels, vendors, float("inf"))
-        return self.times_us
-
-    def note(self, problem, candidate, stage, timing):
-        time_us = super().note(problem, candidate, stage, timing)
-        if stage == "final" and time_us:
-            self.times_us[candidate] = time_us
-        elif timing and timing.verdict.outcome != "ok":
-            print(timing.verdict.outcome, candidate.instance.name, problem, timing.verdict.detail, file=sys.stderr)
-        return time_us
+def instances(problem, target, pattern):
+    return [k for k in problem.kernels(target) if re.search(pattern, k.name) and k.supports(problem)]
 
 
-def report(group, plan, sweep, site):
+def report(group, bench, site, pattern):
     gains = defaultdict(list)
-    for problem, kernels in plan:
-        vendors = [] if sweep.options.no_vendor else VendorProvider().candidates(problem, site)
-        times_us = sweep.race(problem, kernels, vendors)
-        best = min((each for each in times_us if each not in vendors), key=times_us.get, default=None)
-        if best is None:
-            print(f"{problem}: no instance ran", flush=True)
-            continue
-        line = f"{times_us[best]:9.2f} us"
-        for vendor in filter(times_us.__contains__, vendors):
-            gains[vendor.instance.name].append(times_us[vendor] / times_us[best])
-            line += f" {times_us[vendor]:9.2f} us {gains[vendor.instance.name][-1]:5.2f}x"
-        print(f"{line}  {problem}  {best.kernel.configuration}", flush=True)
+    for problem in problems_of(group):
+        entrants = {vendor.instance.name: [vendor] for vendor in VendorProvider().candidates(problem, site)}
+        ours = [KernelCandidate(kernel) for kernel in instances(problem, bench.runtime.target, pattern)]
+        times = best_times(bench, problem, {**entrants, "ours": ours})
+        ours_us, winner = times.pop("ours")
+        line = f"{ours_us:9.2f} us"
+        for name, (time_us, _) in sorted(times.items()):
+            gains[name].append(time_us / ours_us)
+            line += f" {time_us:9.2f} us {time_us / ours_us:5.2f}x"
+        print(f"{line}  {problem}  {winner.kernel.configuration}", flush=True)
     for name, values in gains.items():
         target = f"target {TARGETS[group, name]}x; " if (group, name) in TARGETS else ""
         losses = f"{sum(value < 1 for value in values)} of {len(values)} slower, worst {min(values):.2f}x"
-        print(f"{Path(group).name}: {geometric_mean(values):.3f}x {name} ({target}{losses})", flush=True)
+        print(f"== {Path(group).name}: {geometric_mean(values):.3f}x {name} ({target}{losses})", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("groups", nargs="*", default=list(GROUPS))
     parser.add_argument("--match", default="", help="a regular expression for the instances' names")
-    parser.add_argument("--device")
-    parser.add_argument("--build-only", metavar="TARGET", help="fill the cache, with no device")
-    parser.add_argument("--cached-only", action="store_true", help="skip what is not compiled yet")
-    parser.add_argument("--probes", action="store_true", help="check the ragged sizes first")
-    parser.add_argument("--no-vendor", action="store_true")
-    parser.add_argument("--csv", type=Path, default=os.devnull, help="every instance's time")
-    parser.set_defaults(limit=None, top=2, max_crashes=2)
+    parser.add_argument("--device", default="gpu")
+    parser.add_argument("--build-for", metavar="TARGET", help="only compile, which needs no GPU")
     options, cache = parser.parse_args(), CodeCache()
-
-    def plan(groups, target):
-        options.keys = [problem.key for group in groups for problem in problems_of(group)]
-        return compile_all(matching(options, target), target, cache, options.cached_only)
-
-    if options.build_only:
-        plan(options.groups, find_target(options.build_only))
-        return 0
-    local = local_devices(options.device)[0]
-    supervisor = Supervisor(local, cache, confirm=False)
-    supervisor.start()
-    print(f"{local.device.name}: ours, then each of PyTorch's calls with our speed over it")
-    with contextlib.closing(supervisor), options.csv.open("w", newline="") as file:
-        sweep = Finals(options, supervisor, file)
+    local = None if options.build_for else local_devices(options.device)[0]
+    target = local.device.target if local else find_target(options.build_for)
+    problems = [problem for group in options.groups for problem in problems_of(group)]
+    compile_all(cache, [k for p in problems for k in (p.reference(target), *instances(p, target, options.match))])
+    if local:
+        print(f"{local.device.name}: ours, then each of PyTorch's calls with our speed over it")
+        bench = Workbench(local.open(cache))
         for group in options.groups:
-            report(group, plan([group], local.device.target), sweep, Site(local, cache))
-    return int(sweep.failures > 0)
+            report(group, bench, Site(local, cache), options.match)
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    main()

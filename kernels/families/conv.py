@@ -11,7 +11,7 @@ from ..kernel import trait
 from ..launch import WORKSPACE, Argument, Pointer, Step, ceil_div, round_up
 from ..ops.conv import Conv, Direction
 from ..targets import Target
-from .conv_geometry import CHUNK, MAX_COUNT, Geometry, Rows, divisor, range_limit, repack
+from .conv_geometry import CHUNK, MAX_COUNT, Geometry, Rows, divisor, is_depthwise, range_limit, repack
 from .reference import Reference
 from .tiled import MAX_WORKSPACE_BYTES, Contraction, Tiled
 
@@ -87,6 +87,8 @@ class ConvContraction(Contraction):
         return self._copies(problem)[2] if self.stem else super().workspace(problem)
 
     def limit(self, problem: Conv) -> str | None:
+        if problem.groups > 1 and is_depthwise(problem):
+            return "a depthwise layer would use one column of its tile"
         if self.stem:
             if problem.c > STEM_CHANNELS or problem.groups > 1 or problem.dilation_w > 1:
                 return f"it is for at most {STEM_CHANNELS} channels, one group and no dilation along the width"

@@ -12,10 +12,21 @@ from ..launch import WORKSPACE, Argument, Pointer, Step, ceil_div, round_up
 from ..ops.conv import DEPTHWISE_FILTERS, Conv
 from ..targets import Target
 from .conv import direction_member
-from .conv_geometry import MAX_COUNT, Geometry, divisor, range_limit
+from .conv_geometry import CHUNK, DEPTHWISE_TAPS, MAX_COUNT, Geometry, divisor, is_depthwise, range_limit
 
-_MAX_TAPS = 128
 _REDUCE_ELEMENTS = 16
+
+
+def _filters(spec: Conv) -> list[tuple[int, int]]:
+    """The sides and strides to compile for. With a stride, backward-data's phases have windows of different sizes."""
+    phased = spec.direction == "backward_data"
+    return [(side, stride) for side, stride in DEPTHWISE_FILTERS if spec.dims == 2 and not (phased and stride > 1)]
+
+
+def _compiled_filter(problem: Conv) -> tuple[int, int] | None:
+    own = problem.filter_w, problem.stride_w
+    square = own == (problem.filter_h, problem.stride_h) and problem.dilation_h == problem.dilation_w == 1
+    return own if square and own in _filters(problem) else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,16 +74,16 @@ class Depthwise(Kernel):
         return {"T": cpp, "C": cpp, "Fused": "tile::Fused", **direction_member(self.spec), **sizes}
 
     def limit(self, problem: Conv) -> str | None:
-        if not problem.groups == problem.c == problem.k:
-            return "it needs one channel of x and of y a group"
+        if not is_depthwise(problem):
+            return f"it needs one channel of x and of y a group, and at most {DEPTHWISE_TAPS} taps"
         if problem.c % self.vector:
             return f"it needs the channels to be a multiple of {self.vector}"
-        if self.filter and any(
-            (axis.filter, axis.stride, axis.dilation) != (self.filter, self.stride, 1) for axis in problem.axes[1:]
-        ):
+        compiled = _compiled_filter(problem)
+        if self.filter and compiled != (self.filter, self.stride):
             return f"it is compiled for a {self.filter}x{self.filter} filter with stride {self.stride} and no dilation"
-        if problem.taps > _MAX_TAPS:
-            return f"it holds at most {_MAX_TAPS} taps"
+        # Keeping the slow fallbacks out spares the tuner, and the choice that is made before any tuning.
+        if not self.filter and ((compiled and problem.c % 2 == 0) or (self.vector == 1 and problem.c % CHUNK == 0)):
+            return "another depthwise instance suits this filter and these channels better"
         if max(self._blocks(problem) * self.threads, problem.taps * problem.c) > MAX_COUNT:
             return "the grid would be too large"
         return range_limit(problem)
@@ -119,7 +130,7 @@ class Depthwise(Kernel):
             return Step(entry, (blocks, 1, 1), self.threads, arguments, 4 * floats, overlap=overlap)
 
         if not self._weight:
-            return [step("depthwise", self._blocks(problem), (self.filter**2 or _MAX_TAPS) * self.block_n)]
+            return [step("depthwise", self._blocks(problem), (self.filter**2 or DEPTHWISE_TAPS) * self.block_n)]
         arguments |= {"workspace": Pointer(WORKSPACE), "parts": self._parts(problem)}
         arguments |= divisor("bands", self._bands(problem))
         reducers = ceil_div(problem.taps * problem.c, _REDUCE_ELEMENTS)
@@ -138,11 +149,8 @@ _MANY_TAPS = ((56, 32, 7, 2), (28, 64, 7, 2), (32, 32, 4, 2))
 def depthwise_convs(spec: Conv, target: Target) -> Iterator[Depthwise]:
     weight = spec.direction == "backward_weight"
     rows = [(shape, 0, 0) for shape in _ANY_FILTER]
-    for side, stride in DEPTHWISE_FILTERS if spec.dims == 2 else ():
-        # With a stride, backward-data's phases have windows of different sizes.
-        if stride == 1 or spec.direction != "backward_data":
-            shapes = _MANY_TAPS if weight or side > 3 else _KNOWN_FILTER
-            rows += [(shape, side, stride) for shape in shapes]
+    for side, stride in _filters(spec):
+        rows += [(shape, side, stride) for shape in (_MANY_TAPS if weight or side > 3 else _KNOWN_FILTER)]
     for (block_m, block_n, strip, vector), side, stride in rows:
         for blocks in (512, 2048):
             yield Depthwise(

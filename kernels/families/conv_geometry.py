@@ -1,6 +1,7 @@
 """A convolution as the kernels see it: the arguments of conv/window.hpp and conv/repack.hpp."""
 
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from ..ops.conv import Axis, Conv
 # Pixels and taps are counted in 32 bits, with room for a last tile's overhang. Addresses have 64.
 MAX_COUNT = (1 << 31) - (1 << 12)
 MAX_COORDINATE = 1 << 29
+DEPTHWISE_TAPS = 128
 CHUNK = 8  # elements in 16 bytes
 
 
@@ -80,7 +82,7 @@ def repack(name: str, rows: int, source: Rows, destination: Rows, shift: int = 0
     }
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Geometry:
     sweeps: tuple[Sweep, ...]  # width first
     images: int
@@ -88,12 +90,13 @@ class Geometry:
     x_channels: int  # that exist in a pixel of x, over all groups
     x_pitch: int
 
-    @classmethod
-    def of(cls, problem: Conv) -> "Geometry":
+    @staticmethod
+    @lru_cache(maxsize=64)  # every instance asks, when a problem is first selected for
+    def of(problem: Conv) -> "Geometry":
         backward = problem.direction == "backward_data"
         named = zip("whd"[: problem.dims], reversed(problem.axes), strict=False)
         sweeps = tuple(Sweep(name, axis, axis.out, backward) for name, axis in named)
-        return cls(sweeps, problem.n, problem.c // problem.groups, problem.c, problem.c)
+        return Geometry(sweeps, problem.n, problem.c // problem.groups, problem.c, problem.c)
 
     def folded(self, channels: int, granule: int) -> "Geometry":
         """Over a copy of x with stored padding and `channels` a pixel, in which a filter row is one wide tap."""
@@ -102,19 +105,19 @@ class Geometry:
         run = axis.filter * channels
         return Geometry((width, *self.sweeps[1:]), self.images, round_up(run, granule), run, axis.stride * channels)
 
-    @property
+    @cached_property
     def pixels(self) -> int:
         return self.images * prod(sweep.pixels for sweep in self.sweeps)
 
-    @property
+    @cached_property
     def taps(self) -> int:
         return prod(sweep.axis.filter for sweep in self.sweeps)
 
-    @property
+    @cached_property
     def phases(self) -> int:
         return prod(sweep.axis.stride for sweep in self.sweeps if sweep.backward)
 
-    @property
+    @cached_property
     def pointwise(self) -> bool:
         """Whether each pixel meets just the source's pixel of the same number."""
         return all(
@@ -129,6 +132,12 @@ class Geometry:
         return arguments
 
 
+def is_depthwise(problem: Conv) -> bool:
+    """Whether it is for the depthwise family, which keeps a block's taps in shared memory."""
+    return problem.groups == problem.c == problem.k and problem.taps <= DEPTHWISE_TAPS
+
+
+@lru_cache(maxsize=64)
 def range_limit(problem: Conv) -> str | None:
     if max(problem.in_pixels, problem.out_pixels, problem.c, problem.k, problem.taps) > MAX_COUNT:
         return "it counts pixels, taps and channels in 31 bits"

@@ -59,7 +59,7 @@ class Patch(Contraction):
         plain = problem.groups == problem.dilation_h == problem.dilation_w == 1
         fits = problem.c * problem.filter_w <= _CHANNELS * self.filter
         if not plain or not fits or (problem.filter_h, problem.stride_h) != (self.filter, self.stride):
-            return f"it is for up to {_CHANNELS} channels under a {self.filter}x{self.filter} filter of stride {self.stride}"
+            return f"it is for {_CHANNELS} channels at most, a filter of side {self.filter} and stride {self.stride}"
         padded_line = (problem.w + 2 * problem.pad_w + _ACROSS * problem.stride_w) * problem.c
         if padded_line > MAX_COORDINATE or problem.k > _MAX_GRID_Y * self.block_n:
             return "the image is too wide, or the grid would be too large"

@@ -219,7 +219,7 @@ class Conv(Problem):
 
     def probes(self) -> Sequence[Self]:
         compiled = {name: getattr(self, name) for name in self.compiled}
-        depth = {"d": 3, "filter_d": 2, "pad_d": 1, "stride_d": 2} if self.dims == 3 else {}
+        depth: dict[str, Any] = {"d": 3, "filter_d": 2, "pad_d": 1, "stride_d": 2} if self.dims == 3 else {}
         unstrided = {**depth, "stride_d": 1} if depth else {}
         return [type(self)(**shape, **compiled, **(depth if "stride" in shape else unstrided)) for shape in _PROBES]
 
@@ -284,18 +284,23 @@ class Conv(Problem):
         x, w = (tensors[name].movedim(-1, 1) for name in "xw")
         if not x.is_cuda:
             return None
-        residual = [tensors["residual"].movedim(-1, 1), 1.0] if "residual" in tensors else []
-        call = getattr(
-            torch, f"{'miopen' if torch.version.hip else 'cudnn'}_convolution{'_add' if residual else ''}_relu"
-        )
-        arguments = (x, w, *residual, tensors["bias"], *self._prepare(torch), self.groups)
-        return lambda: call(*arguments).movedim(1, -1)
+        residual = tensors["residual"].movedim(-1, 1) if "residual" in tensors else None
+        arguments = (x, w, tensors["bias"], residual, *self._prepare(torch), self.groups)
+        return lambda: convolve_fused(torch, *arguments).movedim(1, -1)
 
     def _prepare(self, torch: Any) -> list[list[int]]:
         """The strides, padding and dilations, as PyTorch takes them."""
         # Without this cuDNN and MIOpen guess at an algorithm, which would flatter us.
         torch.backends.cudnn.benchmark = True
         return [[getattr(axis, name) for axis in self.axes[-self.dims :]] for name in ("stride", "pad", "dilation")]
+
+
+def convolve_fused(torch: Any, x: Any, w: Any, bias: Any, residual: Any, *geometry: Any) -> Any:
+    """The vendor's kernel for a convolution, its bias, a residual or None, and ReLU."""
+    library = "miopen" if torch.version.hip else "cudnn"
+    if residual is None:
+        return getattr(torch, f"{library}_convolution_relu")(x, w, bias, *geometry)
+    return getattr(torch, f"{library}_convolution_add_relu")(x, w, residual, 1.0, bias, *geometry)
 
 
 def _take_adjoint(values: dict[str, Any]) -> None:
@@ -335,6 +340,7 @@ _PROBES: tuple[dict[str, Any], ...] = (
     {"n": 3, "c": 64, "h": 10, "w": 14, "k": 72, "filter": 3, "pad": 1, "stride": 2},
     {"n": 3, "c": 72, "h": 9, "w": 7, "k": 136},
     # Stems and depthwise layers.
+    *({"n": 2, "c": c, "h": 7, "w": 13, "k": c, "groups": c, "filter": 2, "pad": 1, "stride": 3} for c in (35, 72)),
     *(
         {"n": 2, "c": 3, "h": 35, "w": 22, "k": 40, "filter": side, "pad": side // 2, "stride": stride}
         for side, stride in STEM_FILTERS

@@ -11,8 +11,8 @@ from ml_dtypes import bfloat16
 
 from rigs.checking import DEVICES, assert_right, runtime
 from rigs.references import reference_and_operands
-from rigs.simulator import AMD_TARGETS, assert_simulated
-from tilepick.kernels.ops.conv import Conv
+from rigs.simulator import AMD_TARGETS, assert_simulated, simulator
+from tilepick.kernels.ops.conv import STEM_FILTERS, Conv
 from tilepick.kernels.targets import TARGETS
 from tilepick.profiler.checkup import cover
 from tilepick.profiler.providers.own import KernelCandidate
@@ -93,14 +93,16 @@ def test_the_vendor_call_computes_the_same(direction, layout):
 def ways(kernel):
     """The code paths that an instance takes, whatever its tile."""
     traits = kernel.traits
+    if kernel.family == "patch":
+        return {("patch", kernel.filter)}
     if kernel.family == "depthwise":
         return {("depthwise", kernel.filter > 0), ("vector", kernel.vector == 1)}
     named = {(name, traits.get(name)) for name in ("atom", "pipeline", "aligned", "stem", "scheduler", "store")}
     return named | {(kernel.family, kernel.split_k > 1)}
 
 
-def sample(problem, target):
-    kernels = [kernel for kernel in problem.kernels(target) if kernel.traits.get("split_k", 1) <= 4]
+def sample(kernels):
+    kernels = [kernel for kernel in kernels if kernel.traits.get("split_k", 1) <= 4]
     return cover(sorted(kernels, key=lambda kernel: kernel.block_m * kernel.block_n), ways)
 
 
@@ -111,7 +113,8 @@ def sample(problem, target):
 @given(data=st.data())
 def test_any_geometry(device, dims, direction, data):
     problem, on = Conv(**data.draw(geometries(dims)), dtype="bf16", direction=direction), runtime(device)
-    assert_right(problem, sample(problem, on.target) if device == "cpu" else None, on)
+    kernels = [kernel for kernel in problem.kernels(on.target) if kernel.supports(problem)]
+    assert_right(problem, sample(kernels) if device == "cpu" else kernels, on)
 
 
 @pytest.mark.parametrize(
@@ -130,14 +133,6 @@ def test_a_transposed_convolution_with_an_epilogue():
     assert_right(problem, problem.kernels(runtime().target)[:1])
 
 
-def simulate(arch, example):
-    """Each code path on the last probe that it supports, which for depthwise instances is a depthwise one."""
-    for kernel in sample(example, TARGETS[arch]):
-        probes = [probe for probe in example.probes() if kernel.supports(probe)]
-        if kernel.traits.get("atom") != "fma":
-            assert_simulated(arch, probes[0], [kernel])
-
-
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1201"])
 def test_one_instance_in_the_simulator(arch):
     example = Conv.examples()[2]
@@ -148,7 +143,34 @@ def test_one_instance_in_the_simulator(arch):
 @pytest.mark.parametrize("arch", [*AMD_TARGETS, "sm80"])
 @pytest.mark.parametrize("example", Conv.examples()[1:], ids=str)
 def test_each_code_path_in_the_simulator(arch, example):
-    simulate(arch, example)
+    for kernel in sample(kernel for kernel in example.kernels(TARGETS[arch]) if kernel.traits.get("atom") != "fma"):
+        assert_simulated(arch, next(filter(kernel.supports, example.probes())), [kernel])
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("sm80", marks=pytest.mark.slow), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+@seeded(12)
+@given(
+    shape=st.sampled_from(STEM_FILTERS),
+    fields=st.fixed_dictionaries(
+        {
+            "c": st.integers(1, 3),
+            "h": st.integers(7, 40),
+            "w": st.integers(7, 30),
+            "k": st.sampled_from([5, 32, 72]),
+            "filter_w": st.integers(1, 3),
+            "stride_w": st.integers(1, 3),
+            "pad_h": st.integers(0, 8),
+            "pad_w": st.integers(0, 8),
+        }
+    ),
+)
+def test_any_stem_that_a_patch_takes(device, shape, fields):
+    problem = Conv(n=2, filter_h=shape[0], stride_h=shape[1], dtype="fp16", epilogue="bias+residual+relu", **fields)
+    on = runtime("gpu") if device == "gpu" else simulator(device)
+    patches = [kernel for kernel in problem.kernels(on.target) if kernel.family == "patch" and kernel.blocks == 4]
+    assert_right(problem, patches, on)
 
 
 def test_offsets_past_32_bits():
