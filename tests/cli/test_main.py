@@ -25,7 +25,6 @@ def test_every_command_loads_and_has_help(name):
 def test_start_up_imports_nothing_heavy(arguments):
     script = f"""
 import sys
-from tilepick.cli.answers import instance_label
 from tilepick.cli.main import main
 try:
     main({arguments})
@@ -40,8 +39,7 @@ finally:
 def test_a_missing_extra_is_named():
     done = run_python(
         "import sys; sys.modules['fastapi'] = sys.modules['sqlalchemy'] = None\n"
-        "from tilepick.cli.answers import instance_label
-from tilepick.cli.main import main; main(['up'])"
+        "from tilepick.cli.main import main; main(['up'])"
     )
     assert done.returncode == 1
     assert "tilepick[server]" in done.stderr
