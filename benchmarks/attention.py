@@ -4,7 +4,9 @@ python benchmarks/attention.py [GROUP...]
 """
 
 import argparse
-from statistics import geometric_mean, median
+from statistics import geometric_mean
+
+from race import best_times, compile_all
 
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.families.attention_vendor import flash_call
@@ -61,25 +63,6 @@ class Flash(VendorCandidate):
         return None if problem.v_dim else flash_call(problem, torch, tensors)
 
 
-def best_times(bench, problem, entrants):
-    """For each named list of candidates, the time and candidate of its fastest. Wrong results end the run."""
-    bench.prepare(problem, problem.reference(bench.runtime.target))
-    finalists = []
-    for name, candidates in entrants.items():
-        times_us = {}
-        for candidate in candidates:
-            timing = bench.screen(problem.key, candidate, False, 1.1 * min(times_us.values(), default=0) or None)
-            if timing.samples_us:
-                times_us[candidate] = median(timing.samples_us)
-            elif timing.verdict.outcome != "unsupported":
-                raise SystemExit(f"{candidate.instance.name} on {problem}: {timing.verdict.detail}")
-        finalists += [(name, candidate) for candidate in sorted(times_us, key=times_us.get)[:3]]
-    timings = bench.final(problem.key, [candidate for _, candidate in finalists])
-    bench.release([problem.key])
-    results = [(median(timing.samples_us), *finalist) for finalist, timing in zip(finalists, timings, strict=True)]
-    return {name: (time_us, candidate) for time_us, name, candidate in sorted(results, key=lambda r: -r[0])}
-
-
 def compare(bench, problem, family):
     """Prints a row, and returns our speed over the faster of PyTorch's two."""
     ours = {"ours": [KernelCandidate(kernel) for kernel in instances(problem, bench.runtime.target, family)]}
@@ -113,9 +96,7 @@ def main():
     target = local.device.target if local else find_target(options.build_for)
     problems = [problem for group in options.groups for problem in GROUPS[group]]
     kernels = [k for p in problems for k in (p.reference(target), *instances(p, target, options.family))]
-    for _, code in cache.build(kernel.program for kernel in kernels):
-        if isinstance(code, Exception):
-            raise code
+    compile_all(cache, kernels)
     if local:
         bench = Workbench(local.open(cache))
         for group in options.groups:

@@ -44,6 +44,10 @@ class Workbench:
             self._verifiers.pop(key).close()
             self._rotations.pop(key, None)
 
+    def reset(self, key: str) -> None:
+        """Forget the results of runs that were not checked."""
+        self._verifiers[key].reset()
+
     def verify(self, key: str, candidate: Candidate, confirm: bool) -> Verdict:
         return self._verifiers[key].verify(candidate, confirm=confirm)
 
@@ -52,7 +56,7 @@ class Workbench:
         verdict = self.verify(key, candidate, confirm)
         if verdict.outcome != "ok":
             return Timing(verdict)
-        graphs, launches = self._record(key, [candidate])
+        graphs, launches = self.record(key, [candidate])
         try:
             (samples_us,) = self.stopwatch.sample(graphs, launches, 1 if cutoff_us else SCREEN_ROUNDS)
             if cutoff_us and samples_us[0] <= cutoff_us:
@@ -63,7 +67,7 @@ class Workbench:
 
     def final(self, key: str, candidates: Sequence[Candidate]) -> list[Timing]:
         """Time verified candidates against each other, interleaved, and check each once more."""
-        graphs, launches = self._record(key, candidates)
+        graphs, launches = self.record(key, candidates)
         fewest, most = FINAL_ROUNDS
         samples_us = self.stopwatch.sample(graphs, launches, fewest)
         round_us = launches * sum(map(sum, samples_us)) / fewest
@@ -96,7 +100,8 @@ class Workbench:
     def check_calm(self) -> None:
         self.stopwatch.check_calm()
 
-    def _record(self, key: str, candidates: Sequence[Candidate]) -> tuple[list[Work], int]:
+    def record(self, key: str, candidates: Sequence[Candidate]) -> tuple[list[Work], int]:
+        """A graph for each candidate to give the stopwatch, and how many launches each holds."""
         verifier = self._verifiers[key]
         problem = verifier.problem
         if key not in self._rotations:

@@ -29,6 +29,7 @@ _MMA_SYNC = (
     Tiling(128, 256, 64, 2, 4, "async", 4, (1, 2)),
     Tiling(128, 256, 128, 2, 4, "async", 3, (1, 2)),
     Tiling(256, 128, 128, 4, 2, "async", 3, (1, 2)),
+    Tiling(16, 32, 256, 1, 2, "prefetch", 2, (4, 8, 16), aligned=False),
     Tiling(16, 64, 256, 1, 4, "prefetch", 2, _LONG_SPLITS, aligned=False),
     Tiling(64, 64, 128, 2, 2, "prefetch", 2, (1, 4), aligned=False),
     Tiling(128, 128, 64, 2, 4, "prefetch", 2, aligned=False),

@@ -1,7 +1,7 @@
 """The Hopper configurations that GEMM is tuned over.
 
 Tile widths come in steps fine enough that some tile fills nearly all multiprocessors, whatever N is. Clusters of 2, 3,
-4, 5, 6 and 8 blocks can use 132, 117, 120, 110, 102 and 120 of an H100's 132, and all of them at half the shared memory.
+4, 5, 6 and 8 blocks reach 132, 117, 120, 110, 102 and 120 of an H100's 132; more fit at half the shared memory.
 """
 
 from collections.abc import Iterable, Iterator
@@ -60,6 +60,7 @@ def _one_round() -> Iterator[Row]:
     """About one tile a multiprocessor, where the traffic from L2 matters as much as the arithmetic."""
     yield from _rows(64, (48, 64, 80, 96), 256)
     yield from _rows(64, (96, 128), 256, stream=True)
+    yield from _rows(64, (48, 64, 80), 128)
     yield from _rows(64, (64, 128, 192, 224), 128, scheduler="pingpong", stream=True)
     yield from _rows(64, (128,), 128, scheduler="pingpong")
     yield from _rows(64, (112,), 256, scheduler="pingpong", stream=True)

@@ -16,15 +16,11 @@ from .gemm import GemmContraction
 
 # Rows, columns, threads, and the bytes of each row that a wave loads at a time.
 _SHAPES = (
+    (16, 16, 128, 512),
     (16, 16, 256, 256),
     (16, 16, 512, 256),
-    (16, 32, 512, 128),
-    (16, 32, 512, 256),
-    (16, 48, 512, 128),
-    (16, 64, 512, 128),
-    (32, 16, 512, 128),
-    (32, 32, 512, 128),
-    (32, 48, 256, 128),
+    (16, 32, 256, 256),
+    (32, 32, 256, 128),
 )
 _ATOMS = ("mma", "mfma16", "wmma16")
 
@@ -59,6 +55,8 @@ class SkinnyGemm(GemmContraction):
         across, down, batch = self._grid(problem)
         if down > 8:
             return f"it reads B again for every {self.block_m} rows, and takes {8 * self.block_m} at most"
+        if problem.k >= 1 << 20:
+            return "it does not split K across blocks, and takes less than 2^20"
         if batch > 65535 or across >= 1 << 22:
             return "the grid would be too large"
         return self.misaligned(problem)

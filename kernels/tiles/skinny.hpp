@@ -8,7 +8,7 @@
 namespace tile {
 
 // A view, from some k on, as atoms read a tile.
-template <class View> struct GlobalTile {
+template <class View, bool Once> struct GlobalTile {
   using Element = typename View::Element;
   static constexpr bool K_MAJOR = true;
   static_assert(View::K_MAJOR && View::ALIGNED);
@@ -18,8 +18,12 @@ template <class View> struct GlobalTile {
 
   template <int N> TP_DEVICE Chunk<Element> read(int row, int k) const {
     static_assert(N * sizeof(Element) == 16);
+    auto span = view.locate(view.row(row), view.step(first + k));
+#ifdef TP_CUDA
+    if constexpr (Once) return bit_cast<Chunk<Element>>(load_once(span.address, span.count > 0));
+#endif
     Fetched<Element, true> fetched;
-    fetched.fetch(view.locate(view.row(row), view.step(first + k)));
+    fetched.fetch(span);
     return fetched.value();
   }
 };
@@ -34,11 +38,11 @@ template <class Traits, class Work> TP_DEVICE void contract_skinny(const Work& w
   Sums product;
   auto a = work.a();
   auto b = work.b();
-  int wave = uniform(thread_id() / Atom::LANES);
-  _Pragma("unroll 1") for (i64 k = wave * STEPS * Atom::K; k < work.depth(); k += Traits::block_k) {
+  int wave = thread_id() / Atom::LANES;
+  _Pragma("unroll 1") for (u32 k = wave * STEPS * Atom::K; k < u32(work.depth()); k += Traits::block_k) {
     // All loads come before any multiply, so that they are in flight together.
-    GlobalTile<decltype(a)> rows{a, k};
-    GlobalTile<decltype(b)> columns{b, k};
+    GlobalTile<decltype(a), false> rows{a, k};
+    GlobalTile<decltype(b), true> columns{b, k};
     typename Atom::Fragment left[Sums::DOWN][STEPS], right[Sums::ACROSS][STEPS];
     TP_UNROLL for (int i = 0; i < Sums::ACROSS * STEPS; ++i)
       right[i / STEPS][i % STEPS] = Atom::load_b(columns, i / STEPS * Atom::N, i % STEPS * Atom::K, product.lane);

@@ -34,6 +34,14 @@ template <class T, class Value> TP_DEVICE void mma(Value* c, const Vector<u32, 4
 #undef TP_MMA
 }
 
+// 16 bytes that will not be read again, or zeros if not `wanted`. L2 fetches their neighbours in the same burst.
+TP_DEVICE Vector<u32, 4> load_once(const void* from, bool wanted) {
+  Vector<u32, 4> r{};
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(r[0]), "+r"(r[1]), "+r"(r[2]), "+r"(r[3]) : "l"(from), "r"(int(wanted)));
+  return r;
+}
+
 // 16 bytes from global to shared memory, or zeros if not `wanted`.
 TP_DEVICE void copy_async(void* to, const void* from, bool wanted) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"

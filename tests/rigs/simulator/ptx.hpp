@@ -20,6 +20,10 @@ template <class T, class Value> TP_DEVICE void mma(Value* c, const Vector<u32, 4
   for (int i = 0; i < 4; ++i) c[i] = sums[i];
 }
 
+TP_DEVICE Vector<u32, 4> load_once(const void* from, bool wanted) {
+  return wanted ? *static_cast<const Vector<u32, 4>*>(from) : Vector<u32, 4>{};
+}
+
 TP_DEVICE void copy_async(void* to, const void* from, bool wanted) { sim::copy_async(to, from, 16, wanted ? 16 : 0); }
 TP_DEVICE void commit_copies() { sim::commit_copies(); }
 template <int Pending> TP_DEVICE void await_copies() { sim::await_copies(Pending); }
