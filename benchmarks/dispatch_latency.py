@@ -27,7 +27,7 @@ from tilepick.formats.reading import read_results
 from tilepick.kernels.device import parse_device
 from tilepick.kernels.problem import make_problem
 
-ROUNDS = 9
+ROUNDS = 15
 
 # It crashes in its destructor, hence the child and the hard exit.
 PEER = """
@@ -99,6 +99,7 @@ def main():
     parser.add_argument("timings", type=Path)
     parser.add_argument("--device", type=parse_device, required=True)
     parser.add_argument("--peer")
+    parser.add_argument("--no-scale", action="store_true", help="leave out the million measurements")
     arguments = parser.parse_args()
     device, chance = arguments.device, random.Random(0)
     measurements = list(read_results(arguments.timings, Options(device=device.name)))
@@ -124,7 +125,7 @@ def main():
         print(
             f"nvidia-matmul-heuristics: {median(theirs):.1f} us; ours takes {median(ours) / median(theirs):.2f}x (target 0.5x)"
         )
-    for problems, each in ((5, 200), (5_000, 200), (100, 10), (100_000, 10)):
+    for problems, each in () if arguments.no_scale else ((5, 200), (5_000, 200), (100, 10), (100_000, 10)):
         scale(device, snapshot.instances, problems, each)
 
 

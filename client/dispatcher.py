@@ -52,6 +52,8 @@ class Dispatcher:
 
     def __init__(self, snapshot: Snapshot, device: Device | str | None = None, **options: Unpack[Options]) -> None:
         self.device = _device(device)
+        bundles = options.get("bundles") or ()
+        self.bundles = options["bundles"] = tuple(map(Path, [bundles] if isinstance(bundles, str | Path) else bundles))
         self.constraints = _constraints(self.device, options)
         self._top = options.get("top", 1)
         self._snapshot = snapshot
@@ -235,7 +237,7 @@ def _constraints(device: Device, options: Mapping[str, Any]) -> Constraints:
         raise FieldError(name, f"is not an option; known: {', '.join(Options.__annotations__)}")
     library, toolchain, launchable = options.get("library"), options.get("toolchain"), None
     if bundles := options.get("bundles"):
-        code = CodeCache(map(Path, [bundles] if isinstance(bundles, str | Path) else bundles))
+        code = CodeCache(bundles)
         manifests = [bundle.manifest for bundle in code.bundles if bundle.manifest.target == device.arch]
         if not manifests:
             raise FieldError("bundles", f"none is built for {device.arch}")

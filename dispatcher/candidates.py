@@ -1,7 +1,7 @@
 """Which instances may be predicted for a specialisation, in pools whose members can be compared with each other."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -11,11 +11,12 @@ from ..kernels.instance import OWN_LIBRARY, Instance
 from ..kernels.kernel import Kernel
 from ..kernels.problem import Problem
 from .catalogue import catalogue
-from .model import Model, Range, Scorer
+from .model import Model, Range
 from .physics import Traits
+from .scoring import Scorer
 from .snapshot import Snapshot
 
-MAX_CACHED_POOLS = 512
+MAX_CACHED = 1024  # callers choose constraints, and so how many pools there are
 
 Candidate = Kernel | Range
 
@@ -42,6 +43,11 @@ class Constraints:
 
     def admits_workspace(self, workspace_bytes: int | None) -> bool:
         return self.max_workspace is None or (workspace_bytes is not None and workspace_bytes <= self.max_workspace)
+
+    @cached_property
+    def kind(self) -> Hashable:
+        """Constraints of one kind leave the same candidates."""
+        return self.libraries, self.toolchain, self.deterministic, self.launchable, self.max_workspace is None
 
     @property
     def wants_own(self) -> bool:
@@ -81,18 +87,16 @@ def models_for(snapshot: Snapshot, device: Device, op: str) -> list[tuple[str, M
     return [(name, snapshot.models[name, op]) for name in sorted(names, key=distance)]
 
 
-def pools(snapshot: Snapshot, device: Device, spec: Problem, constraints: Constraints) -> Iterator[Pool]:
+def pools(snapshot: Snapshot, device: Device, spec: Problem, constraints: Constraints) -> list[Pool]:
     """The preferred first: what passed on this device and toolchain, what only others have run, then the unchecked."""
-    cache = snapshot.derived.get("pools")
-    if cache is None or len(cache) > MAX_CACHED_POOLS:
-        cache = snapshot.derived["pools"] = {}
-    scope = device.arch, device.units, device.model, spec.key, constraints
-    for build in (_verified, _reported, _unchecked):
-        if (found := cache.get((build, scope))) is None:
-            found = cache[build, scope] = [
-                pool for pool in build(snapshot, device, spec, constraints) if pool.candidates
-            ]
-        yield from found
+    scope = "pools", device.arch, device.units, device.model, spec.key, constraints.kind
+    found: list[Pool] | None = snapshot.derived.get(scope)
+    if found is None:
+        if len(snapshot.derived) > MAX_CACHED:
+            snapshot.derived.clear()
+        tiers = (build(snapshot, device, spec, constraints) for build in (_verified, _reported, _unchecked))
+        found = snapshot.derived[scope] = [pool for tier in tiers for pool in tier if pool.candidates]
+    return found
 
 
 def _verified(snapshot: Snapshot, device: Device, spec: Problem, constraints: Constraints) -> Iterator[Pool]:

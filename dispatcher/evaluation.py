@@ -114,4 +114,5 @@ def _shares(example: Example) -> Scores:
 
 def _point(example: Example) -> Scores:
     values = [value for _, value in example.problem]
-    return np.log(np.array([max(value, 0.5) if isinstance(value, int) else 1 for value in values], np.float64))
+    point: Scores = np.log([max(value, 0.5) if isinstance(value, int) else 1 for value in values])
+    return point

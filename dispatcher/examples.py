@@ -12,8 +12,9 @@ from ..kernels.device import Device
 from ..kernels.errors import FieldError
 from ..kernels.instance import OWN_LIBRARY, Instance
 from ..kernels.problem import Problem, parse_key
-from .model import Network, Range, Scorer
+from .model import Network, Range
 from .ranking import Entry, findings
+from .scoring import Scorer
 from .snapshot import Snapshot
 
 # No kernel asks for more alignment than this, so a size that is a multiple of it says nothing against another.
@@ -83,7 +84,7 @@ class Field:
     def share(self, example: Example, scores: NDArray[np.floating]) -> float:
         """Of the best speed, for the timed instance with the least score."""
         places = np.array(self.places(example))
-        return example.entries[0].time_us / example.entries[np.lexsort((places, scores[places]))[0]].time_us
+        return example.entries[0].time_us / example.entries[int(np.lexsort((places, scores[places]))[0])].time_us
 
 
 class Judge:
@@ -99,7 +100,12 @@ class Judge:
         if example.scope not in self._scorers:
             instances, spec = self._field.instances[example.scope], example.problem.specialisation
             self._scorers[example.scope] = Scorer(instances, spec, self._device, self._network, example.protocol)
-        return self._scorers[example.scope](example.problem)
+        scorer = self._scorers[example.scope]
+        scores = scorer(example.problem)
+        if (brief := scorer.briefly(example.problem)) is not None:
+            # Selection takes the best contender if it can run the problem, and only otherwise looks at the rest.
+            scores[scorer.contenders[brief.argmin()]] = scores.min() - 1e-3
+        return scores
 
 
 class Coverage:

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import log1p
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..kernels.instance import OWN_LIBRARY, Trait, content_id
-from ..kernels.problem import Problem
+from ..kernels.problem import Extents, Problem
 from .physics import Floats, Traits
 
 MAX_WORDS = 256
@@ -23,13 +24,24 @@ FEW_VALUES = 12
 Word = tuple[str, Trait]
 
 
-def identity(library: str, name: str, traits: Traits) -> str:
+class Named(Protocol):
+    """What a predictor sees of an instance. It needs no id, which for our own would cost a hash of the source."""
+
+    @property
+    def library(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def traits(self) -> Traits: ...
+
+
+def identity(instance: Named) -> str:
     """What shares a learned embedding. Ours share it across specialisations and edits of the source."""
-    return content_id(library, "" if library == OWN_LIBRARY else name, dict(traits))
+    return content_id(instance.library, "" if instance.library == OWN_LIBRARY else instance.name, dict(instance.traits))
 
 
-def labelled(library: str, traits: Traits) -> Traits:
-    return {**traits, "library": library}
+def labelled(instance: Named) -> Traits:
+    return {**instance.traits, "library": instance.library}
 
 
 @dataclass(frozen=True)
@@ -60,8 +72,8 @@ class Vocabulary:
             places.setdefault(name, {})[value] = index
         return places
 
-    def of_problem(self, problem: Problem, protocol: str) -> list[float]:
-        batch, m, n, k = problem.extents
+    def of_problem(self, problem: Problem, extents: Extents, protocol: str) -> list[float]:
+        batch, m, n, k = extents
         vector = [log1p(m), log1p(n), log1p(k), log1p(batch), _ALIGNMENT[m % ALIGNED], _ALIGNMENT[n % ALIGNED]]
         vector.append(_ALIGNMENT[k % ALIGNED])
         values = problem.__dict__

@@ -14,6 +14,7 @@ from ..kernels.device import Device, parse_device
 from ..kernels.instance import OWN_LIBRARY, content_id
 from ..kernels.problem import operations
 from .examples import Coverage, Example, Field, Judge, examples, place
+from .features import identity
 from .model import Model, Network
 from .snapshot import Snapshot, Table
 from .training import Corpus, Recipe, Trainer
@@ -26,6 +27,8 @@ MAX_SCORED = 400
 MAX_STEPS = 7000
 HELD_OUT = 0.15
 LEAST_KIN = 6  # with fewer (N, K) pairs, holding one out says nothing
+LEAST_FOR_CONTENDERS = 100
+CLOSE = 0.01
 UNTESTED_ERROR, UNTESTED_LOSS = 0.5, 0.08
 
 
@@ -91,8 +94,10 @@ def _fit(seen: Iterable[Example], device: Device, previous: Model) -> Model:
             return model
     trainer.train(np.arange(len(kept)), recipe.steps - trainer.steps, recipe.rate)
     network = trainer.network(time_error, loss)
-    finite = all(np.isfinite(weights).all() for weights in network.weights.values())
-    if not finite or _clearly_worse(network, previous.network, _some(kept), device):
+    if not all(np.isfinite(weights).all() for weights in network.weights.values()):
+        return model
+    network = replace(network, contenders=_contenders(network, kept, device))
+    if _clearly_worse(network, previous.network, _some(kept), device):
         return model
     return replace(model, network=network, sequence=max(example.sequence for example in kept))
 
@@ -116,6 +121,30 @@ def sample(seen: Iterable[Example]) -> list[Example]:
             drawn = [pair for pair in drawn if pair[0] < threshold]
             entries = sum(len(kept.entries) for _, kept in drawn)
     return [example for _, example in drawn]
+
+
+def _contenders(
+    network: Network, seen: Sequence[Example], device: Device
+) -> dict[str, dict[str, dict[str, list[int]]]]:
+    """Where a scope has many instances and many problems: those that the network ever puts near their library's best."""
+    field, problems = Field(seen), Counter(example.scope for example in seen)
+    judge = Judge(field, device, network)
+    contenders: dict[str, dict[str, dict[str, list[int]]]] = {}
+    for scope, instances in field.instances.items():
+        if problems[scope] < LEAST_FOR_CONTENDERS or len(instances) < LEAST_FOR_CONTENDERS:
+            continue
+        libraries, members = np.unique([instance.library for instance in instances], return_inverse=True)
+        close = np.zeros(len(instances), bool)
+        for example in (example for example in seen if example.scope == scope):
+            scores, timed = judge(example), field.places(example)
+            leaders = np.full(len(libraries), np.inf, scores.dtype)
+            np.minimum.at(leaders, members, scores)
+            close |= scores <= leaders[members] + CLOSE
+            close[timed[scores[timed].argmin()]] = True  # the others may be unable to run this problem
+        rows = contenders.setdefault(scope[0], {})[scope[1]] = {}
+        for index in np.flatnonzero(close):
+            rows.setdefault(instances[index].library, []).append(network.rows[identity(instances[index])])
+    return contenders
 
 
 def _held_out(seen: Sequence[Example]) -> NDArray[np.bool_]:

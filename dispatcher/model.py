@@ -4,29 +4,20 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from math import exp, hypot
-from typing import NamedTuple, Protocol
+from math import hypot, log
+from typing import NamedTuple
 
 import numpy as np
 
-from ..kernels.device import Device
 from ..kernels.instance import Instance
 from ..kernels.problem import Problem
-from . import physics
 from .archive import instance_to_plain, pack, unpacked
-from .features import Vocabulary, identity, labelled
-from .physics import BASIS, Floats, Traits
+from .features import Named, Vocabulary, labelled
+from .physics import Floats
 
 
-class Named(Protocol):
-    """What a predictor sees of an instance. It needs no id, which for our own would cost a hash of the source."""
-
-    @property
-    def library(self) -> str: ...
-    @property
-    def name(self) -> str: ...
-    @property
-    def traits(self) -> Traits: ...
+# Raise this when the features, the analytical cost or the layers change. Weights of another form are left unused.
+FORM = 1
 
 
 class Range(NamedTuple):
@@ -62,23 +53,25 @@ class Network:
     weights: Mapping[str, Floats]
     time_error: float  # the typical error of a logarithm of time, on held-out shapes
     loss: float  # the mean share of the best that was lost on them
+    seen: Sequence[Sequence[int]]  # the least and the greatest Extents in training
+    # By specialisation, protocol and library: the identities that have been close to the best for some problem.
+    contenders: Mapping[str, Mapping[str, Mapping[str, Sequence[int]]]] = field(default_factory=dict)
 
-    def embed(self, named: Sequence[Named]) -> Floats:
-        traits = [labelled(each.library, each.traits) for each in named]
-        embeddings = self.vocabulary.of_traits(traits) @ self.weights["traits"] + self.weights["traits_bias"]
-        for embedding, each in zip(embeddings, named, strict=True):
-            if (row := self._rows.get(identity(each.library, each.name, each.traits))) is not None:
+    def embed(self, named: Sequence[Named], identities: Sequence[str]) -> Floats:
+        embeddings = self.vocabulary.of_traits([labelled(each) for each in named]) @ self.weights["traits"]
+        embeddings += self.weights["traits_bias"]
+        for embedding, name in zip(embeddings, identities, strict=True):
+            if (row := self.rows.get(name)) is not None:
                 embedding += self.weights["own"][row]
         return embeddings
 
     def uncertainty(self, problem: Problem) -> float:
         """A standard error, as a share of the time. It grows with the distance from the sizes that were seen."""
-        sizes = np.array(self.vocabulary.of_problem(problem, "")[:4])
-        low, high = self.weights["seen"]
-        return hypot(self.time_error, 0.25 * float(np.linalg.norm(sizes - np.clip(sizes, low, high))))
+        bounded = zip(problem.extents, *self.seen, strict=True)
+        return hypot(self.time_error, *(0.25 * log(max(low / size, size / high, 1)) for size, low, high in bounded))
 
     @cached_property
-    def _rows(self) -> dict[str, int]:
+    def rows(self) -> dict[str, int]:
         return {name: row for row, name in enumerate(self.identities)}
 
 
@@ -116,11 +109,14 @@ class Model:
         network, blocks = None, []
         if self.network is not None:
             network = {
+                "form": FORM,
                 "vocabulary": asdict(self.network.vocabulary),
                 "identities": list(self.network.identities),
                 "shapes": {name: weights.shape for name, weights in self.network.weights.items()},
                 "time_error": self.network.time_error,
                 "loss": self.network.loss,
+                "seen": self.network.seen,
+                "contenders": self.network.contenders,
             }
             blocks = [weights.astype("<f4").tobytes() for weights in self.network.weights.values()]
         header = {
@@ -139,11 +135,15 @@ class Model:
     def from_bytes(cls, data: bytes) -> "Model":
         with unpacked("model", data) as (header, blocks):
             network = None
-            if (plain := header["network"]) is not None:
+            plain = header["network"]
+            if plain is not None and plain.get("form") != FORM:
+                header["measurements"] = 0  # which makes a new fit due
+            elif plain is not None:
                 shapes = zip(plain["shapes"].items(), blocks, strict=True)
                 weights = {name: np.frombuffer(block, "<f4").reshape(shape).copy() for (name, shape), block in shapes}
                 vocabulary = Vocabulary(**plain["vocabulary"])
-                network = Network(vocabulary, plain["identities"], weights, plain["time_error"], plain["loss"])
+                rest = [plain[name] for name in ("time_error", "loss", "seen", "contenders")]
+                network = Network(vocabulary, plain["identities"], weights, *rest)
             instances = [Instance(*plain) for plain in header["instances"]]
             ranges = {
                 spec: {
@@ -157,48 +157,3 @@ class Model:
             }
             history = header["measurements"], header["instance_count"], header["sequence"], header["revocations"]
             return cls(network, ranges, header["own_protocols"], *history)
-
-
-class Scorer:
-    """Ranks a fixed list of candidates of one specialisation. With no network, by the analytical cost alone.
-
-    This is on the path of every new shape, where each NumPy call costs about as much as its arithmetic.
-    """
-
-    def __init__(
-        self, named: Sequence[Named], spec: Problem, device: Device, network: Network | None = None, protocol: str = ""
-    ) -> None:
-        self._network = network
-        self._protocol = protocol
-        self._described = physics.columns([each.traits for each in named], device, physics.element_bytes(spec))
-        embeddings = network.embed(named).T if network else np.empty((0, len(named)))
-        # Below the basis: the analytical cost, the embedding, and a row of ones that takes the tower's output.
-        self._blank = physics.blank_basis(self._described, len(embeddings) + 2)
-        self._blank[len(BASIS) + 1 : -1] = embeddings
-        self._blank[-1] = 1
-
-    def __call__(self, problem: Problem) -> Floats:
-        """The logarithm of each candidate's expected time in microseconds."""
-        batch, m, n, k = problem.extents
-        basis = self._blank.copy()
-        physics.fill_basis(basis, self._described, np.array(((m,), (n,), (k,), (batch,)), np.float32))
-        cost = physics.log_cost(basis)
-        if self._network is None:
-            return cost * np.float32(0.5)
-        basis[len(BASIS)] = cost
-        w = self._network.weights
-        features = np.array([*self._network.vocabulary.of_problem(problem, self._protocol), 1], np.float32)
-        tower = np.maximum(np.dot(w["tower1"], features), 0)
-        tower = np.maximum(np.dot(w["tower2"], tower) + w["tower2_bias"], 0)
-        heads = np.dot(w["heads"], np.concatenate((tower, features)))
-        first = w["first"].copy()
-        first[:, -1] = heads[: len(first)]
-        first[-1, len(BASIS) + 1 : -1] = heads[len(first) :]
-        joint = np.dot(first, basis)
-        second = np.dot(w["second"], np.maximum(joint[:-1], 0))
-        scores: Floats = np.dot(w["output"], np.maximum(second, 0)) + joint[-1]
-        return scores
-
-
-def time_us(log_time: float) -> float:
-    return exp(min(log_time, 50.0))

@@ -3,7 +3,7 @@
 Every quantity is a logarithm, so that products are sums, and all candidates are costed by one matrix product.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from math import log
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ..kernels.device import Device
 from ..kernels.dtypes import DTYPES
 from ..kernels.instance import Trait
-from ..kernels.problem import Problem
+from ..kernels.problem import Extents, Problem
 from ..kernels.targets import Target
 
 Floats = NDArray[np.float32]
@@ -38,7 +38,7 @@ _HOST = Rates(4e4, 2e4, 5e3, 2.0, 0.02)
 
 # The rows of the basis: those that depend on both sides, on the problem, and on the instance.
 TILED = ("tiles_m", "tiles_n", "steps", "waves", "rounds")
-SIZES = ("m", "n", "k", "batch")
+SIZES = Extents._fields
 FIXED = ("block_m", "block_n", "block_k", "split_k", "multiply", "load", "wait", "store", "reduce", "byte", "launch")
 BASIS = TILED + SIZES + FIXED
 
@@ -65,7 +65,6 @@ COSTS = _products(
     "batch n k byte",
     "launch",
 )
-SQUARED_COSTS = 2 * COSTS
 # What a network would otherwise have to find for itself: waste at the edges, and how full the last wave is.
 RATIOS = _products(
     "tiles_m block_m / m",
@@ -148,27 +147,27 @@ def columns(traits: Sequence[Traits], device: Device, operand_bytes: float) -> F
     return np.array(described, np.float32).reshape(len(traits), len(TILED) + len(FIXED)).T.copy()
 
 
-def blank_basis(described: Floats, extra_rows: int = 0) -> Floats:
-    """A basis with its FIXED rows set."""
-    basis = np.zeros((len(BASIS) + extra_rows, described.shape[1]), np.float32)
-    basis[len(TILED) + len(SIZES) : len(BASIS)] = described[len(TILED) :]
-    return basis
+def prepare_basis(described: Floats, sizes: Floats, extra_rows: int = 0) -> tuple[Floats, Callable[[], None]]:
+    """A basis, and a call that fills it in for whatever `sizes` then holds: Extents in one column, or one a candidate.
 
+    The row after the basis gets twice the logarithm of the analytical time in microseconds. Then come spare rows.
+    """
+    rows = np.zeros((len(BASIS) + 1 + extra_rows, described.shape[1]), np.float32)
+    varying, basis, cost = rows[: len(TILED + SIZES)], rows[: len(BASIS)], rows[len(BASIS)]
+    basis[len(varying) :] = described[len(TILED) :]
+    tiles, waves, extents, matrix = rows[:3], rows[3:5], rows[5:9], rows[6:9]
+    tiles_m, tiles_n, _, blocks, rounds, batch = rows[:6]
+    per_tile, per_wave = described[:3], described[3:5]
+    squares = np.empty((len(COSTS), described.shape[1]), np.float32)
+    to_squares, to_sum = (2 * COSTS).dot, np.ones(len(COSTS), np.float32).dot
+    ceil, divide, multiply, exp, logarithm = np.ceil, np.divide, np.multiply, np.exp, np.log
 
-def fill_basis(basis: Floats, described: Floats, sizes: Floats) -> None:
-    """Set the other rows from `sizes`, which is m, n, k and batch in one column, or in one column a candidate."""
-    tiles, waves, varying = basis[:3], basis[3:5], basis[:9]
-    basis[5:9] = sizes
-    np.ceil(np.divide(basis[5:8], described[:3], tiles), tiles)
-    np.ceil(np.divide(basis[0] * basis[1] * basis[8], described[3:5], waves), waves)
-    np.log(varying, varying)
+    def fill() -> None:
+        extents[...] = sizes
+        ceil(divide(matrix, per_tile, tiles), tiles)
+        rounds[...] = multiply(multiply(tiles_m, tiles_n, blocks), batch, blocks)
+        ceil(divide(waves, per_wave, waves), waves)
+        logarithm(varying, varying)
+        logarithm(to_sum(exp(to_squares(basis, squares), squares), cost), cost)
 
-
-_ONES = np.ones(len(COSTS), np.float32)
-
-
-def log_cost(basis: Floats) -> Floats:
-    """Twice the logarithm of the time in microseconds: the caller's weights absorb the half."""
-    squares = np.dot(SQUARED_COSTS, basis[: len(BASIS)])
-    cost: Floats = np.log(np.dot(_ONES, np.exp(squares, squares)))
-    return cost
+    return rows, fill

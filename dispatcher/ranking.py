@@ -1,6 +1,7 @@
 """What the measurements of one problem say: a ranking for each device, protocol and toolchain."""
 
 import struct
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from math import hypot, inf
 from typing import Literal, NamedTuple
@@ -46,24 +47,27 @@ class Ranking:
 
 
 class Findings(NamedTuple):
-    rankings: list[Ranking]  # the preferred first
-    failed: set[str]  # ids that must not be served for this problem
+    rankings: Sequence[Ranking]  # the preferred first
+    failed: Set[str]  # ids that must not be served for this problem
+
+
+_NOTHING = Findings((), frozenset())
 
 
 def rankings(snapshot: Snapshot, device: Device, problem: Problem, toolchain: str | None = None) -> list[Ranking]:
-    return findings(snapshot, device, problem, toolchain).rankings
+    return list(findings(snapshot, device, problem, toolchain).rankings)
 
 
 def findings(snapshot: Snapshot, device: Device, problem: Problem, toolchain: str | None = None) -> Findings:
-    name = device.name
+    tables = snapshot.tables_of(device)
+    name, key = tables[0], problem.key
+    if not (snapshot.records(name, key) or snapshot.records(tables[-1], key)):
+        return _NOTHING
     found: list[Ranking] = []
     failed: set[str] = set()
-    tables = [table for table in snapshot.tables_of(device) if snapshot.records(table, problem.key)]
-    if not tables:
-        return Findings(found, failed)
     current = snapshot.toolchain(name) if toolchain is None else toolchain
     for table in tables:
-        contests, wrong = _contests(snapshot, table, problem.key, catalogue(problem, device))
+        contests, wrong = _contests(snapshot, table, key, catalogue(problem, device))
         failed |= wrong
         for (imported, outdated, protocol, used), contest in contests.items():
             source: Source = "stale"

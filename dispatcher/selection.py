@@ -1,6 +1,6 @@
 """The one answer to "which instance?", for the service and for the dispatcher inside a caller's process."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
@@ -13,10 +13,11 @@ from ..kernels.instance import OWN_LIBRARY, Instance
 from ..kernels.kernel import Kernel
 from ..kernels.problem import Problem
 from . import physics
-from .candidates import Constraints, Pool, pools
+from .candidates import Candidate, Constraints, Pool, pools
 from .catalogue import catalogue
-from .model import time_us as time_of
+from .model import Range
 from .ranking import Entry, Ranking, Source, findings
+from .scoring import time_us as time_of
 from .snapshot import Snapshot
 
 __all__ = ["Alternative", "Constraints", "NoInstance", "Selection", "is_vendor", "select"]
@@ -131,7 +132,7 @@ def select(
 
 
 def _usable(
-    snapshot: Snapshot, device: Device, problem: Problem, constraints: Constraints, ranking: Ranking, failed: set[str]
+    snapshot: Snapshot, device: Device, problem: Problem, constraints: Constraints, ranking: Ranking, failed: Set[str]
 ) -> Iterator[tuple[Entry, Alternative]]:
     for entry in ranking.entries:
         if entry.instance.library != OWN_LIBRARY:
@@ -159,7 +160,7 @@ def _measured(
     ranking: Ranking,
     best: Sequence[tuple[Entry, Alternative]],
     rankings: Sequence[Ranking],
-    failed: set[str],
+    failed: Set[str],
 ) -> Selection:
     entry, (instance, time_us, kernel) = best[0]
     evidence: dict[str, Any] = {
@@ -202,7 +203,7 @@ def _outdated(
     problem: Problem,
     ranking: Ranking,
     rankings: Sequence[Ranking],
-    failed: set[str],
+    failed: Set[str],
 ) -> bool:
     """Whether a retune is owed though the answer is not stale: an import hides one, or the winner itself changed."""
     stale = [other for other in rankings if other.source == "stale"]
@@ -222,25 +223,34 @@ def _outdated(
     return False
 
 
-def _guesses(pool: Pool, problem: Problem, constraints: Constraints, failed: set[str], top: int) -> list[Alternative]:
-    log_times = pool.scorer(problem)
-    guesses: list[Alternative] = []
-    for index in _best_first(log_times):
-        candidate = pool.candidates[index]
-        if isinstance(candidate, Kernel):
-            if _runs(candidate, problem, constraints) and candidate.id not in failed:
-                guesses.append(Alternative(candidate.instance, time_of(log_times.item(index)), candidate))
-        elif candidate.admits(problem) and candidate.instance.id not in failed:
-            guesses.append(Alternative(candidate.instance, time_of(log_times.item(index))))
-        if guesses and len(guesses) >= top:
-            break
-    return guesses
+def _guesses(pool: Pool, problem: Problem, constraints: Constraints, failed: Set[str], top: int) -> list[Alternative]:
+    scorer, candidates = pool.scorer, pool.candidates
+    log_times, places = scorer.briefly(problem), scorer.contenders
+    if log_times is not None:
+        best = int(log_times.argmin())
+        if (guess := _guess(candidates[places[best]], log_times.item(best), problem, constraints, failed)) is None:
+            log_times = None
+        elif top <= 1:
+            return [guess]
+    if log_times is None:
+        log_times, places = scorer(problem), list(range(len(candidates)))
+    guesses = (
+        _guess(candidates[places[index]], log_times.item(index), problem, constraints, failed)
+        for index in log_times.argsort(kind="stable").tolist()
+    )
+    return list(islice(filter(None, guesses), max(top, 1)))
 
 
-def _best_first(scores: physics.Floats) -> Iterator[int]:
-    # The best nearly always runs the problem, and finding it costs a fifth of a sort.
-    yield int(scores.argmin())
-    yield from scores.argsort(kind="stable")[1:].tolist()
+def _guess(
+    candidate: Candidate, log_time: float, problem: Problem, constraints: Constraints, failed: Set[str]
+) -> Alternative | None:
+    if isinstance(candidate, Range):
+        usable, kernel = candidate.admits(problem), None
+    else:
+        usable, kernel = _runs(candidate, problem, constraints), candidate
+    if usable and candidate.instance.id not in failed:
+        return Alternative(candidate.instance, time_of(log_time), kernel)
+    return None
 
 
 def _instance_json(instance: Instance) -> dict[str, Any]:

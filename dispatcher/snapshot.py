@@ -67,7 +67,7 @@ class Snapshot:
     @staticmethod
     def tables_of(device: Device) -> tuple[str, ...]:
         """The names whose results serve a device: its own, then its family's."""
-        return _names(device)
+        return _names(device.arch, device.units, device.model)
 
     @cached_property
     def version(self) -> str:
@@ -82,7 +82,7 @@ class Snapshot:
         """While this compares equal, the answers for the problem stay the same."""
         known = parse_device(device) if isinstance(device, str) else device
         epoch = self.derived.get("epoch") or self.derived.setdefault("epoch", object())
-        return epoch, *[self.records(name, key) for name in _names(known)]
+        return epoch, *[self.records(name, key) for name in self.tables_of(known)]
 
     @property
     def barred(self) -> frozenset[str]:
@@ -173,7 +173,7 @@ class Snapshot:
     def subset(self, device: Device | str, keys: Iterable[str] | None = None) -> "Snapshot":
         """What answers one device's questions; with `keys`, only those problems keep their measurements."""
         known = parse_device(device) if isinstance(device, str) else device
-        names = _names(known)
+        names = self.tables_of(known)
         tables = {name: table for name, table in self.tables.items() if name in names}
         if keys is not None:
             wanted = list(keys)
@@ -190,7 +190,8 @@ _EMPTY = Table()
 
 
 @lru_cache(maxsize=1024)
-def _names(device: Device) -> tuple[str, ...]:
+def _names(arch: str, units: int, model: str) -> tuple[str, ...]:
+    device = Device(arch, units, model)
     return (device.name, device.family.name) if device.model else (device.name,)
 
 

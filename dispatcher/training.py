@@ -32,7 +32,7 @@ class Recipe:
     slots: int = 32  # instances of each
     tower: int = 32
     embedding: int = 12
-    joint: int = 47
+    joint: int = 46
     second: int = 32
     rate: float = 0.01
     decay: float = 0.2
@@ -73,11 +73,9 @@ class Corpus:
             for entry in example.entries:
                 instance = entry.instance
                 if (column := places.get((instance.id, operand_bytes))) is None:
-                    owner = identities.setdefault(
-                        identity(instance.library, instance.name, instance.traits), len(traits)
-                    )
+                    owner = identities.setdefault(identity(instance), len(traits))
                     if owner == len(traits):
-                        traits.append(labelled(instance.library, instance.traits))
+                        traits.append(labelled(instance))
                     column = places[instance.id, operand_bytes] = shared.setdefault((owner, operand_bytes), len(owners))
                     if column == len(owners):
                         owners.append(owner)
@@ -88,8 +86,10 @@ class Corpus:
         self.vocabulary = Vocabulary.learn(problems, {example.protocol for example in examples}, traits)
         self.identities = list(identities)
         self.traits = self.vocabulary.of_traits(traits)
-        self.features = np.array([self.vocabulary.of_problem(e.problem, e.protocol) for e in examples], np.float32)
-        self.sizes = np.array([problem.extents for problem in problems], np.float32)[:, [1, 2, 3, 0]]
+        self.features = np.array(
+            [self.vocabulary.of_problem(e.problem, e.problem.extents, e.protocol) for e in examples], np.float32
+        )
+        self.sizes = np.array([problem.extents for problem in problems], np.float32)
         self.owners = np.array(owners)
         self.described = np.array(described, np.float32)
         self.counts = np.array([len(example.entries) for example in examples])
@@ -105,9 +105,8 @@ class Corpus:
     def basis(self, chosen: Integers, columns: Integers) -> Floats:
         """The basis and the analytical cost, for each slot of each chosen example."""
         described = self.described[columns.ravel()].T
-        basis = physics.blank_basis(described, 1)
-        physics.fill_basis(basis, described, np.repeat(self.sizes[chosen], columns.shape[1], axis=0).T)
-        basis[-1] = physics.log_cost(basis)
+        basis, fill = physics.prepare_basis(described, np.repeat(self.sizes[chosen], columns.shape[1], axis=0).T)
+        fill()
         return basis
 
 
@@ -274,22 +273,20 @@ class Trainer:
         direct, direct_bias = _DIRECT * np.roll(w["direct"], 1, axis=1), _DIRECT * np.roll(w["direct_bias"], 1)
         heads = np.hstack((w["shift"], np.zeros((len(direct), 1)), direct))
         skip, heads_bias = _unscaled(heads[tower:], np.hstack((physical_bias, 1, direct_bias)), self._feature_scale)
-        sizes = self.corpus.features[:, :4]
+        seen = [[int(size) for size in bound(self.corpus.sizes, axis=0)] for bound in (np.min, np.max)]
         folded = {
             "tower1": np.vstack((tower1, tower1_bias)).T,
-            "tower2": w["tower2"].T,
-            "tower2_bias": w["tower2_bias"],
+            "tower2": np.vstack((w["tower2"], w["tower2_bias"])).T,
             "heads": np.vstack((heads[:tower], skip, heads_bias)).T,
             "traits": traits,
             "traits_bias": traits_bias,
             "own": w["own"],
             "first": first,
             "second": np.vstack((w["second"], w["second_bias"])).T,
-            "output": _DIRECT * w["output"],
-            "seen": np.stack((sizes.min(axis=0), sizes.max(axis=0))),
+            "output": np.hstack((1, _DIRECT * w["output"])),
         }
         weights = {name: np.ascontiguousarray(values, np.float32) for name, values in folded.items()}
-        return Network(self.corpus.vocabulary, self.corpus.identities, weights, time_error, loss)
+        return Network(self.corpus.vocabulary, self.corpus.identities, weights, time_error, loss, seen)
 
 
 # Adam moves every weight at one pace, and differences that matter are a few percent.

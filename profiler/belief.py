@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ..dispatcher.candidates import model_of
 from ..dispatcher.features import labelled, trait_places
-from ..dispatcher.model import Scorer
+from ..dispatcher.scoring import Scorer
 from ..dispatcher.snapshot import Snapshot
 from ..kernels.device import Device
 from ..kernels.instance import Instance
@@ -135,7 +135,7 @@ def prior(snapshot: Snapshot, device: Device, problem: Problem, candidates: Sequ
     model, protocol = model_of(snapshot, device, problem.specialisation, candidates)
     network = model.network if model else None
     log_times = Scorer(candidates, problem.specialisation, device, network, protocol)(problem).astype(np.float64)
-    places = trait_places([labelled(each.library, each.traits) for each in candidates])
+    places = trait_places([labelled(each) for each in candidates])
     if network is None:
         return Belief(log_times, places, COLD_SPREAD, informed=False)
     spread = min(LEAST_SPREAD + 2 * network.loss, COLD_SPREAD)

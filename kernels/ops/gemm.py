@@ -18,6 +18,9 @@ from ..tensor import Tensor
 Scaling = Literal["none", "tensor", "row", "block128", "block32"]
 SCALE_BLOCK = 128
 
+_PLAIN = frozenset({"m", "n", "k", "dtype", "layout"})
+_NEVER_TOO_LARGE = 1 << 18  # its square in the widest dtype is MAX_TENSOR_BYTES
+
 
 class Gemm(Problem):
     op: ClassVar[str] = "gemm"
@@ -49,6 +52,9 @@ class Gemm(Problem):
 
     def canonical(self) -> dict[str, Any]:
         short: dict[str, Any] = {}
+        # The commonest call has nothing to check, and is on the in-process dispatcher's path.
+        if self.__pydantic_fields_set__ <= _PLAIN and max(self.m, self.n, self.k) <= _NEVER_TOO_LARGE:
+            return short
         if self.epilogue:
             short["epilogue"] = self.fused.name
             if self.fused.gated and self.n % 2:
