@@ -84,11 +84,11 @@ def _one_round() -> Iterator[Row]:
 
 
 def _many_rounds() -> Iterator[Row]:
-    for sharing in ({}, {"cluster_m": 2}):
-        yield from _rows(128, (112, 128, 144, 160, 176, 192), 128, scheduler="pingpong", **sharing)
-        yield from _rows(128, (128, 160, 176, 192, 224, 256), 128, scheduler="persistent", **sharing)
-        yield from _rows(256, (128,), 128, scheduler="persistent", **sharing)
-        yield from _rows(128, (128, 256), 128, scheduler="streamk", **sharing)
+    for cluster_m in (1, 2):
+        yield from _rows(128, (112, 128, 144, 160, 176, 192), 128, scheduler="pingpong", cluster_m=cluster_m)
+        yield from _rows(128, (128, 160, 176, 192, 224, 256), 128, scheduler="persistent", cluster_m=cluster_m)
+        yield from _rows(256, (128,), 128, scheduler="persistent", cluster_m=cluster_m)
+        yield from _rows(128, (128, 256), 128, scheduler="streamk", cluster_m=cluster_m)
     yield from _rows(128, (112,), 128, scheduler="pingpong", cluster_m=2, stream=True)
     yield from _rows(128, (224,), 128, scheduler="persistent", eager=True, stream=True)
     yield from _rows(128, (128, 160), 128, scheduler="pingpong", cluster_m=2, band=16)

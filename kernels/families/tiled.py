@@ -167,6 +167,8 @@ class Tiled(Contraction):
         # HIP counts a grid's threads in 32 bits.
         if self.tiles(problem) * max(self.threads, 2) >= 1 << 32:
             return "the grid would be too large"
+        if problem.extents.k >= self.block_k << 31:
+            return "it counts its steps along K in 32 bits"
         if self.workspace(problem) > MAX_WORKSPACE_BYTES:
             return "splitting K would take over 1 GiB of workspace"
         return None

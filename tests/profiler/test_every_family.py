@@ -19,9 +19,9 @@ MAP_NORESERVE = 0x4000
 
 
 def way(kernel):
-    """How an instance works, whatever its sizes: its family, named traits and flags, and whether K is split."""
+    """How an instance works, whatever its sizes: its family, named traits and flags, and whether blocks work together."""
     choices = [value for value in kernel.traits.values() if isinstance(value, str | bool)]
-    return *choices, kernel.traits.get("split_k", 1) > 1
+    return *choices, *(kernel.traits.get(name, 1) > 1 for name in ("split_k", "cluster_m", "cluster_n"))
 
 
 def kinds(problem, target):
@@ -30,10 +30,15 @@ def kinds(problem, target):
 
 
 def shared_cases(op, target):
-    """Problems with the kinds of instance that no earlier one has covered."""
-    problems, seen = list(operations()[op].examples()), set()
+    problems = list(operations()[op].examples())
     if op == "gemm" and target.platform != "host":  # more tiles than compute units
         problems.insert(0, Gemm(m=2048, n=4096, k=1024, dtype="bf16"))
+    return new_kinds(problems, target)
+
+
+def new_kinds(problems, target):
+    """Problems with the kinds of instance that no earlier one has covered."""
+    seen = set()
     for problem in problems:
         fresh = [kernel for kernel in kinds(problem, target) if way(kernel) not in seen]
         seen.update(map(way, fresh))
@@ -53,6 +58,17 @@ def test_shared_device(op, device):
         for kernel in kernels:
             faults += [f"{kernel.name} on {problem} {fault}" for fault in sharing_faults(on, problem, kernel)]
     assert cases and not faults, "\n".join(faults)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", operations())
+def test_with_no_guard_bands(op):
+    """For compute-sanitizer, which then sees any access past a tensor's ends; see docs/profiling.md."""
+    on = runtime("gpu")
+    cases = list(new_kinds([probe for example in operations()[op].examples() for probe in example.probes()], on.target))
+    assert cases
+    for problem, kernels in cases:
+        assert_right(problem, kernels, on, guard_bytes=0)
 
 
 def test_the_check_notices_a_kernel_that_needs_a_clean_workspace():

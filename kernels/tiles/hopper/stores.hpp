@@ -68,7 +68,7 @@ template <class Traits> struct BlockStore {
     auto output = work.output();
     auto place = [&](u32 piece, int i) {
       int row = product.row(piece / BLOCKS, i), column = piece % BLOCKS * 8 + product.column(0, i);
-      if (row >= ROWS || piece >= PIECES) row = 1 << 30;
+      if (row >= ROWS || piece >= PIECES) return Spot{1 << 30, 0};  // which no output has
       return SWAP ? Spot{column, row} : Spot{row, column};
     };
     auto sums_of = [&](u32 piece, u32 half) {
