@@ -12,9 +12,10 @@ from tilepick.profiler.checkup import cover
 
 def ragged(kernel):
     """Part of a second tile each way and of a fourth step, as odd as the instance allows."""
-    odd = 16 if kernel.aligned else 3
+    aligned = kernel.traits.get("aligned", True)
+    odd = 16 if aligned else 3
     sizes = {"m": kernel.block_m + odd, "n": kernel.block_n + 2 * odd, "k": 3 * kernel.block_k + odd}
-    return kernel.spec.replace(**sizes, align=16 if kernel.aligned else 4)
+    return kernel.spec.replace(**sizes, align=16 if aligned else 4)
 
 
 def smallest_first(arch):
@@ -27,7 +28,7 @@ def test_each_atom_and_pipeline(arch):
         size = kernel.stage_bytes // (kernel.block_m + kernel.block_n) // kernel.block_k
         return {
             (kernel.atom, size),
-            (kernel.pipeline, kernel.aligned),
+            (kernel.traits.get("pipeline"), kernel.traits.get("aligned")),
             kernel.spec.layout == "rcr",
             str(kernel.split_k),
         }
@@ -51,7 +52,9 @@ def test_each_tiling_and_each_atom_under_every_dtype_layout_and_epilogue(arch):
 @pytest.mark.parametrize("tiles", [(1, 1), (3, 3), (10, 2)])
 def test_the_chiplet_order_visits_every_tile_of_every_batch(tiles):
     problem = Gemm(batch=2, m=16 * tiles[0], n=32 * tiles[1], k=8, dtype="bf16")
-    kernels = filter_kernels(problem.kernels(TARGETS["gfx942"]), ["block_m=16", "block_n=32", "split_k=1"])
+    kernels = filter_kernels(
+        problem.kernels(TARGETS["gfx942"]), ["block_m=16", "block_n=32", "split_k=1", "family=tiled"]
+    )
     assert [kernel.chiplets for kernel in kernels] == [8]
     assert_simulated("gfx942", problem, kernels)
 

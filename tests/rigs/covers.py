@@ -27,9 +27,9 @@ def gemm_kernels(arch):
 def choices(kernel):
     """The independent choices behind an instance. A tiling fixes several traits at once."""
     spec = kernel.spec
-    tiling = (kernel.atom, kernel.block_m, kernel.block_n, kernel.stage_bytes, kernel.warps, kernel.pipeline)
+    tiling = [value for name, value in kernel.traits.items() if name not in ("block_k", "split_k", "chiplets")]
     return {
-        ("tiling", *tiling, kernel.stages, kernel.aligned),
+        ("tiling", *tiling, kernel.stage_bytes),
         ("dtype", spec.dtype),
         ("layout", spec.layout),
         ("fusion", spec.epilogue, spec.scale_a),
