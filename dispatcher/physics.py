@@ -22,7 +22,7 @@ Traits = Mapping[str, Trait]
 
 
 class Rates(NamedTuple):
-    """Rough figures for one compute unit. They order candidates until there is data, and are never shown as timings."""
+    """Rough figures for one compute unit. They order candidates until there is data."""
 
     flops_per_us: float
     load_bytes_per_us: float  # from the last-level cache
@@ -33,8 +33,9 @@ class Rates(NamedTuple):
 
 # By the first feature that the target has, from the vendors' peak figures.
 _FLOPS_PER_US = {"cdna4": 9e6, "wgmma": 6e6, "cdna3": 4e6, "rdna4": 3e6, "mma_sync": 2e6, "cdna2": 1.7e6}
-_GPU = Rates(1.2e6, 5e4, 2e4, 2.0, 0.6)
-_HOST = Rates(4e4, 2e4, 5e3, 2.0, 0.02)
+_GPU = Rates(1.2e6, 1e5, 2e4, 2.0, 0.3)
+_H100_UNITS_REACHED = {3: 117, 4: 120, 5: 110, 8: 120}  # of 132, by cluster size
+_HOST = Rates(4e4, 4e4, 5e3, 2.0, 0.02)
 
 # The rows of the basis: those that depend on both sides, on the problem, and on the instance.
 TILED = ("tiles_m", "tiles_n", "steps", "waves", "rounds")
@@ -108,7 +109,10 @@ def number(traits: Traits, name: str, default: float) -> float:
 
 
 def describe(traits: Traits, device: Device, operand_bytes: float) -> list[float]:
-    """An instance's column: its three divisors of the sizes, its two of the block count, then the FIXED logarithms."""
+    """An instance's column: its three divisors of the sizes, its two of the block count, then the FIXED logarithms.
+
+    The plain factors were fitted to H100 timings of two unrelated kernel libraries. Any trait may be missing.
+    """
     unit, target = rates(device.target, operand_bytes), device.target
     m, n, k = number(traits, "block_m", 128), number(traits, "block_n", 128), number(traits, "block_k", 64)
     split, stages, warps = number(traits, "split_k", 1), number(traits, "stages", 2), number(traits, "warps", 4)
@@ -119,19 +123,43 @@ def describe(traits: Traits, device: Device, operand_bytes: float) -> list[float
         registers = m * n + 48 * threads
         resident = max(1, min(target.shared_bytes // (stages * step_bytes), 65536 // registers, 2048 // threads))
         # Small tiles starve the matrix cores, and accumulators that outgrow the registers spill.
-        efficiency = min(1, warps / 4) * min(1, m / 64) ** 0.5 * min(1, 200 * threads / (m * n)) ** 2
+        rows = n if traits.get("swap") is True else m
+        efficiency = min(1, warps / 4) * min(1, rows / 64) ** 0.5 * min(1, 200 * threads / (m * n)) ** 2
         efficiency *= _atom_speed(traits, target.features)
+
+    # The parts of a split meet in memory and a second launch, unless they form a cluster.
+    in_cluster = traits.get("clustered") is True or "cluster_m" in traits
+    cluster_m, cluster_n = number(traits, "cluster_m", 1), number(traits, "cluster_n", 1)
+    units = device.units * _reach(cluster_m * cluster_n * (split if in_cluster else 1), resident)
+    parts_in_memory = 0 if in_cluster or split == 1 else split
+    tile_us = 16 * m * n / unit.load_bytes_per_us * (1.3 if in_cluster and split > 1 else 1)
+    if traits.get("scheduler") == "streamk":
+        # It evens out the waves as a deep split would, and shares only the tiles at the seams.
+        split, parts_in_memory, tile_us = 8, 2, tile_us / 8
+    launches = 1 + 2 * (parts_in_memory > 0) + (traits.get("realign") is True)
+    load_bytes = (m / cluster_n**0.25 + n / cluster_m**0.25) * k * operand_bytes
+    if traits.get("aligned") is False:
+        load_bytes *= 1.5
+    memory_bytes_per_us = unit.memory_bytes_per_us * device.units
     times_us = (
         2 * m * n * k / (unit.flops_per_us * efficiency),
-        step_bytes / unit.load_bytes_per_us,
+        load_bytes / unit.load_bytes_per_us,
         unit.step_us / max(stages - 1, 1),
-        m * n * 4 / unit.load_bytes_per_us,
-        8 * split / (unit.memory_bytes_per_us * device.units) if split > 1 else 1e-9,
-        operand_bytes / (unit.memory_bytes_per_us * device.units),
-        unit.launch_us * (2 if split > 1 else 1),
+        tile_us * (1.5 if traits.get("store") == "warp" else 1),
+        max(32 * parts_in_memory / memory_bytes_per_us, 1e-9),
+        operand_bytes / memory_bytes_per_us,
+        unit.launch_us * launches,
     )
-    divisors = [m, n, k * split, device.units / split, device.units * resident / split]
+    slots = 1.0001 * units / split  # a hair more, so that rounding cannot turn a wave that is exactly full into two
+    divisors = [m, n, k * split, slots, slots * resident]
     return divisors + [log(value) for value in (m, n, k, split, *times_us)]
+
+
+def _reach(cluster: float, resident: float) -> float:
+    """The share of the units that clusters of this size can fill: a cluster cannot span two groups of units."""
+    if cluster <= 2:
+        return 1.0
+    return 0.95 if resident > 1 else _H100_UNITS_REACHED.get(int(cluster), 102) / 132
 
 
 def _atom_speed(traits: Traits, features: frozenset[str]) -> float:
