@@ -14,10 +14,13 @@ from ..targets import Target
 from .conv_geometry import CHUNK, MAX_COUNT, Geometry, Rows, divisor, is_depthwise, range_limit, repack
 from .reference import Reference
 from .tiled import MAX_WORKSPACE_BYTES, Contraction, Tiled
+from .tiling import Atom, Tiling
 
 # Wider pixels are read well enough where they lie.
 STEM_CHANNELS = 24
 _REPACK_CHUNKS = 256
+# For layers of a few dozen channels: block_m, block_n and bytes a step, small enough that many blocks fit a unit.
+_NARROW = ((128, 16, 64), (128, 32, 64), (64, 48, 64), (64, 96, 64), (64, 144, 64))
 # A filter is a few tiles, and its sum runs over every pixel of the batch.
 _WEIGHT_SPLITS = (1, 4, 16, 64, 256)
 
@@ -170,6 +173,15 @@ class ConvContraction(Contraction):
 class TiledConv(ConvContraction, Tiled):
     entry: ClassVar[str] = "conv"
 
+    @classmethod
+    def tilings(cls, atom: Atom) -> Sequence[Tiling]:
+        # GEMM's tiles for a few rows by a long K suit no convolution.
+        shared = [t for t in atom.tilings if not t.aligned or (t.block_m >= 32 and t.depth_bytes <= 256)]
+        if atom.n != 16 or atom.lanes == 1:
+            return shared
+        pipeline = "async" if atom.name == "mma" else "prefetch"
+        return [*shared, *(Tiling(*shape, 4, 1, pipeline, 2) for shape in _NARROW)]
+
     def legal(self) -> bool:
         results = self.block_m * self.block_n // self.threads
         if self.spec.direction != "forward" and results > (self.atom_type.turned_results or results):
@@ -187,9 +199,6 @@ class TiledConv(ConvContraction, Tiled):
 
 def tiled_convs(spec: Conv, target: Target) -> Iterator[TiledConv]:
     for kernel in TiledConv.space(spec, target):
-        # GEMM's tiles for a few rows by a long K suit no convolution but one of very few channels.
-        if kernel.aligned and (kernel.block_m < 32 or kernel.block_k > 128):
-            continue
         variants = [kernel] if kernel.aligned else [kernel, replace(kernel, stem=True)]
         for variant in filter(TiledConv.legal, variants):
             if spec.direction != "backward_weight":

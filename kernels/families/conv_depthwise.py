@@ -143,7 +143,7 @@ class Depthwise(Kernel):
 # block_m, block_n, strip, vector.
 _ANY_FILTER = ((128, 32, 4, 8), (128, 64, 4, 8), (32, 32, 4, 1))
 _KNOWN_FILTER = ((128, 32, 4, 8), (64, 64, 4, 8), (56, 32, 7, 2))
-_MANY_TAPS = ((56, 32, 7, 2), (28, 64, 7, 2), (32, 32, 4, 2))
+_MANY_TAPS = ((56, 32, 7, 2), (28, 64, 7, 2), (64, 32, 4, 4))
 
 
 def depthwise_convs(spec: Conv, target: Target) -> Iterator[Depthwise]:

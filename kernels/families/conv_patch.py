@@ -97,7 +97,7 @@ class Patch(Contraction):
         workers = min(self.tiles(problem), ceil_div(device.units * self.blocks, across))
         arguments = {**self.arguments(problem), **self.epilogue_arguments(), "workers": workers}
         # Left alone, NVIDIA's compiler spends registers on addresses, and too few blocks fit to hide the loads.
-        resident = 4 if self.atom.startswith("wgmma") else 1
+        resident = 3 if self.atom.startswith("wgmma") else 1
         return [Step(self.entry, (workers, across, 1), self.threads, arguments, self.shared_bytes, resident=resident)]
 
 
@@ -107,7 +107,7 @@ def patch_convs(spec: Conv, target: Target) -> Iterator[Patch]:
     for atom in find_atoms(target, spec.dtype).values():
         widths = {"mma": (32, 64), "mfma16": (32, 64), "wmma16": (32, 64), "wgmma64": (64,)}.get(atom.name, ())
         for (side, stride), block_n in ((shape, width) for shape in STEM_FILTERS for width in widths):
-            for blocks in (2, 4) if side > 3 else (4, 8):
+            for blocks in (3, 6) if side > 3 else (4, 8):
                 yield Patch(
                     target=target,
                     spec=spec,

@@ -102,11 +102,15 @@ class Tiled(Contraction):
     chiplets: int = trait("chiplets{}", compiled=False, default=1)  # that each get a run of adjacent tiles
 
     @classmethod
+    def tilings(cls, atom: Atom) -> Sequence[Tiling]:
+        return atom.tilings
+
+    @classmethod
     def space(cls, spec: Any, target: Target, **traits: Any) -> Iterator[Self]:
         """Every tiling of every atom that fits the target."""
         size = DTYPES[spec.dtype].bytes
         for atom in find_atoms(target, spec.dtype).values():
-            for tiling in atom.tilings:
+            for tiling in cls.tilings(atom):
                 for split_k, chiplets in _schedules(tiling, target):
                     kernel = cls(
                         target=target,

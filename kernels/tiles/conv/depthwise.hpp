@@ -143,10 +143,10 @@ template <class Traits, class Arguments> TP_DEVICE void depthwise_weight(const A
     block.each_strip(part, lane, [&](u32 first_pixel, u32 along, const auto& corner) {
       int count = block.window.axes[0].pixels.value - along;
       auto y = static_cast<const typename Block::T*>(g.y) + u64(first_pixel) * u32(g.c) + block.first_channel + channel;
-      typename Block::Packed gradients[Block::STRIP];
-      TP_UNROLL for (int pixel = 0; pixel < Block::STRIP; ++pixel) gradients[pixel] = Block::load(y + pixel * u32(g.c), pixel < count);
+      Values gradients[Block::STRIP];
+      TP_UNROLL for (int pixel = 0; pixel < Block::STRIP; ++pixel) gradients[pixel] = Block::unpack(Block::load(y + pixel * u32(g.c), pixel < count));
       block.template slide<RUNS>(corner, first_run, channel, [&](int pixel, int run, int tap, const Values& values) {
-        if (pixel == 0 || pixel < count) add_products(sums[run][tap], values, Block::unpack(gradients[pixel]));
+        if (pixel == 0 || pixel < count) add_products(sums[run][tap], values, gradients[pixel]);
       });
     });
     TP_UNROLL for (int tap = 0; tap < RUNS * RUN; ++tap)

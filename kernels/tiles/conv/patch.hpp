@@ -34,15 +34,27 @@ struct PatchRows {
 
 // Fills Count runs of a tile. find(index) gives a run's place, its source, and which of its elements exist.
 template <class Traits, int Count, class Tile> TP_DEVICE void gather_runs(const Tile& tile, auto find) {
-  using T = typename Tile::Element;
-  TP_UNROLL for (int first = 0; first < Count; first += Traits::threads) {
-    u32 index = first + thread_id();
-    if (first + Traits::threads > Count && index >= Count) break;
-    auto run = find(index);
-    u32 count = greater(run.end - run.begin, 0);
-    Vector<T, 8> chunks[Traits::run / 8] = {};
-    TP_UNROLL for (int i = 0; i < Traits::used; ++i) if (u32(i - run.begin) < count) chunks[i / 8][i % 8] = run.source[i];
-    TP_UNROLL for (int i = 0; i < Traits::run; i += 8) *reinterpret_cast<Vector<T, 8>*>(tile.at(run.row, run.k + i)) = chunks[i / 8];
+  constexpr int ROUNDS = ceil_div<int>(Count, Traits::threads), BATCH = lesser(ROUNDS, Traits::used > 16 ? 3 : 5);
+  _Pragma("unroll 1") for (u32 first = thread_id(); first < Count; first += BATCH * Traits::threads) {
+    // One register an element: pairing them up as they come would make each load wait for the one before.
+    u32 loaded[BATCH][Traits::run] = {};
+    TP_UNROLL for (int round = 0; round < BATCH; ++round) {
+      u32 index = first + round * Traits::threads;
+      auto run = find(index);
+      int begin = lesser(run.begin, Traits::used), end = index < Count ? greater(run.end, 0) : 0;
+      u32 exists = ((1u << end) - 1) >> begin << begin;
+      TP_UNROLL for (int i = 0; i < Traits::used; ++i) if (exists >> i & 1) loaded[round][i] = run.source[i].bits;
+    }
+    TP_UNROLL for (int round = 0; round < BATCH; ++round) {
+      u32 index = first + round * Traits::threads;
+      if (index >= Count) continue;
+      auto run = find(index);
+      TP_UNROLL for (int k = 0; k < Traits::run; k += 8) {
+        Vector<u32, 4> chunk;
+        TP_UNROLL for (int i = 0; i < 4; ++i) chunk[i] = loaded[round][k + 2 * i] | loaded[round][k + 2 * i + 1] << 16;
+        *reinterpret_cast<Vector<u32, 4>*>(tile.at(run.row, run.k + k)) = chunk;
+      }
+    }
   }
 }
 

@@ -169,7 +169,7 @@ def test_each_code_path_in_the_simulator(arch, example):
 def test_any_stem_that_a_patch_takes(device, shape, fields):
     problem = Conv(n=2, filter_h=shape[0], stride_h=shape[1], dtype="fp16", epilogue="bias+residual+relu", **fields)
     on = runtime("gpu") if device == "gpu" else simulator(device)
-    patches = [kernel for kernel in problem.kernels(on.target) if kernel.family == "patch" and kernel.blocks == 4]
+    patches = [kernel for kernel in problem.kernels(on.target) if kernel.family == "patch" and kernel.blocks <= 4]
     assert_right(problem, patches, on)
 
 
