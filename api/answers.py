@@ -159,8 +159,15 @@ def _answer(snapshot: Snapshot, device: Device, problem: Problem, filters: Filte
         fields, is_miss = selection.to_json(), selection.is_miss
         stake_us = selection.stake_us if is_miss else 0
     except NoInstance as error:
+        unfitted = any(
+            name in snapshot.tables
+            and problem.op in snapshot.tables[name].counts
+            and (name, problem.op) not in snapshot.models
+            for name in snapshot.tables_of(device)
+        )
+        detail = f"{error}, until the predictor has been fitted to the new results" if unfitted else str(error)
         fields = {"device": device.name, "problem": write_problem(problem)}
-        fields |= {"instance": None, "source": "none", "detail": str(error)}
+        fields |= {"instance": None, "source": "none", "detail": detail}
         is_miss, stake_us = True, unserved_stake_us(problem, device)
     return Answer(
         to_json(fields, inf_nan_mode="null"),

@@ -38,6 +38,8 @@ def problem(status: int, detail: str, field: str | None = None, headers: Mapping
 def respond(error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
+        if isinstance(first.get("input"), bytes):
+            return problem(422, "body: must be sent with Content-Type: application/json", "body")
         # FastAPI puts "query" or "body" in front, and after it the place in the text where the JSON went wrong.
         error = field_error({**first, "loc": () if first["type"] == "json_invalid" else first["loc"][1:]})
     elif isinstance(error, ValidationError):

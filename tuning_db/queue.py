@@ -123,7 +123,7 @@ def trim(connection: Connection, most: int) -> int:
 def _claiming(*conditions: ColumnElement[bool]) -> Update:
     most_urgent = (
         select(jobs.c.id)
-        .where(text(QUEUED), jobs.c.device == bindparam("on"), *conditions)
+        .where(*conditions)
         .order_by(jobs.c.requested.desc(), jobs.c.stake_us.desc(), jobs.c.id)
         .limit(1)
         .with_for_update(skip_locked=True)
@@ -138,8 +138,14 @@ def _claiming(*conditions: ColumnElement[bool]) -> Update:
     )
 
 
-_CLAIM = _claiming(jobs.c.toolchain == bindparam("under"))
-_CLAIM_AMONG = _claiming(jobs.c.toolchain.concat("") == bindparam("under"), jobs.c.id.in_(bindparam("only")))
+_CLAIM = _claiming(text(QUEUED), jobs.c.device == bindparam("on"), jobs.c.toolchain == bindparam("under"))
+# Spelt so that no index but the ids' applies, since the other would be walked to the end of a long queue.
+_CLAIM_AMONG = _claiming(
+    jobs.c.id.in_(bindparam("only")),
+    jobs.c.state.concat("") == "queued",
+    jobs.c.device.concat("") == bindparam("on"),
+    jobs.c.toolchain == bindparam("under"),
+)
 
 
 def claim(connection: Connection, worker: Worker, lease_s: float, only: Sequence[int] | None = None) -> Lease | None:
