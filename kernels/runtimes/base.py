@@ -136,6 +136,9 @@ class Runtime(ABC):
     def time(self, works: Sequence[Work], before: Work) -> list[float]:
         """Run each work in turn after an untimed `before`, and return their microseconds on the device's clock."""
 
+    def activate(self) -> None:  # noqa: B027
+        """Make this the calling thread's current device. The host always is."""
+
     def create_stream(self) -> int:
         """A stream that runs beside the others. The host has only one."""
         return 0

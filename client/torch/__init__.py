@@ -1,0 +1,22 @@
+"""PyTorch operators that launch the selected instance, and the switch of a model over to them."""
+
+from .attention import attention, scaled_dot_product_attention
+from .conv import conv
+from .grouped import grouped_mm
+from .linear import joined_linear, linear
+from .plans import use
+from .recording import record
+from .switching import restore, switch
+
+__all__ = [
+    "attention",
+    "conv",
+    "grouped_mm",
+    "joined_linear",
+    "linear",
+    "record",
+    "restore",
+    "scaled_dot_product_attention",
+    "switch",
+    "use",
+]

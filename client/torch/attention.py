@@ -1,0 +1,135 @@
+"""Attention, on tensors indexed as `scaled_dot_product_attention` indexes them: batch, head, token, dimension."""
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from ...kernels.errors import FieldError
+from ...kernels.families.attention import has_kernels
+from ...kernels.ops.attention import Attention as AttentionProblem
+from ...kernels.problem import make_problem
+from .operators import Operator
+from .plans import Call, dtype_name
+
+
+def attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    scale: float | None = None,
+    kv_lengths: torch.Tensor | None = None,
+    page_table: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Masks align each sequence's last query with its last key. K and V may have fewer heads than Q.
+
+    `kv_lengths` counts each sequence's keys. With a `page_table`, the first axis of K and V is a pool of pages.
+    """
+    if page_table is not None and kv_lengths is None:
+        raise FieldError("kv_lengths", "is required with a page_table")
+    if window is not None and window < 1:
+        raise FieldError("window", "must be at least 1")
+    return ATTENTION((q, k, v, kv_lengths, page_table), (causal, window, scale))
+
+
+def scaled_dot_product_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    """Takes the place of PyTorch's, which still gets masks, dropout and causal calls with unequal lengths."""
+    if attn_mask is None and not dropout_p and query.dim() == key.dim() == value.dim() == 4 and not query.is_nested:
+        (_, heads, queries, _), (_, key_heads, keys, _) = query.shape, key.shape
+        if (enable_gqa or heads == key_heads) and (not is_causal or queries == keys):
+            return ATTENTION((query, key, value, None, None), (is_causal, None, scale))
+    return functional.scaled_dot_product_attention(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+
+
+class Attention(Operator):
+    name = "attention"
+    schema = (
+        "Tensor q, Tensor k, Tensor v, Tensor? kv_lengths, Tensor? page_table, bool causal, int? window, float? scale"
+    )
+    operands = ("q", "k", "v", "kv_lengths", "page_table")
+
+    def pytorch(self, *arguments: Any) -> torch.Tensor:
+        q, k, v, kv_lengths, page_table, causal, window, scale = arguments
+        shared = True if q.shape[-3] != k.shape[-3] else False  # noqa: SIM210 (a symbolic size compares to no bool)
+        queries = q.shape[-2]
+        if kv_lengths is None and window is None and (not causal or queries in (1, k.shape[-2])):
+            causal = True if causal and queries > 1 else False  # noqa: SIM210
+            return functional.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=shared)
+        if page_table is not None:
+            # Entries past a sequence's last page may hold anything.
+            pages = page_table.clamp(0, k.shape[0] - 1)
+            k, v = (pool[pages].transpose(1, 2).flatten(2, 3) for pool in (k, v))
+        keys = torch.arange(k.shape[-2], device=q.device)
+        lengths = k.shape[-2] if kv_lengths is None else kv_lengths.view(-1, 1, 1, 1)
+        behind = torch.arange(-queries, 0, device=q.device).view(-1, 1) + lengths - keys
+        visible = (keys < lengths) & (behind >= 0 if causal else torch.ones_like(behind, dtype=torch.bool))
+        if window is not None:
+            visible = visible & (behind.abs() < window)
+        if kv_lengths is not None:  # a masked NaN would still spread
+            k, v = (cache.where(visible.any(-2).unsqueeze(-1), 0) for cache in (k, v))
+        # What a row with no key gives depends on the back end, so it sees all and is cleared afterwards.
+        blind = ~visible.any(-1, keepdim=True)
+        output = functional.scaled_dot_product_attention(q, k, v, visible | blind, scale=scale, enable_gqa=shared)
+        return output.masked_fill(blind, 0)
+
+    def suits(self, *arguments: Any) -> bool:
+        q, k, v, _, page_table, *_ = arguments
+        if q.dtype not in (torch.float16, torch.bfloat16) or not q.dim() == k.dim() == v.dim() == 4:
+            return False
+        return bool(k.shape[:3] == v.shape[:3] and (page_table is not None or k.shape[0] == q.shape[0]))
+
+    def output(self, *arguments: Any) -> torch.Tensor:
+        q, _, v, *_ = arguments
+        batch, heads, queries, _ = q.shape
+        if _layout(q) == "bhsd":
+            return q.new_empty(batch, heads, queries, v.shape[3])
+        width = v.shape[3]
+        return q.new_empty_strided((batch, heads, queries, width), (queries * heads * width, width, heads * width, 1))
+
+    def describe(self, output: torch.Tensor, *arguments: Any) -> Call | None:
+        q, k, v, kv_lengths, page_table, causal, window, scale = arguments
+        views = {name: tensor.transpose(1, 2) for name, tensor in {"q": q, "k": k, "v": v, "out": output}.items()}
+        fields: dict[str, Any] = dict(zip(("batch", "heads", "seq_q", "head_dim"), q.shape, strict=True))
+        fields |= {"kv_heads": k.shape[1], "seq_kv": k.shape[2], "v_dim": v.shape[3], "dtype": dtype_name(q.dtype)}
+        fields |= {"causal": causal, "window": window, "scale": scale, "layout": _layout(q)}
+        for name in "qkv":
+            axes = zip(("batch", "token", "head"), views[name].stride(), strict=False)
+            fields |= {f"{name}_{axis}_stride": stride for axis, stride in axes}
+        if kv_lengths is not None:
+            fields["kv_cache"], views["kv_lengths"] = "padded", kv_lengths
+        if page_table is not None:
+            if kv_lengths is None or page_table.dim() != 2:
+                return None
+            fields |= {"kv_cache": "paged", "page_size": k.shape[2], "seq_kv": page_table.shape[1] * k.shape[2]}
+            views["page_table"] = page_table
+            for name in "kv":  # the problem's pool has one page an entry; the caller's may be of any size
+                pool = views[name]
+                views[name] = pool.new_empty_strided(
+                    (page_table.numel(), *pool.shape[1:]), pool.stride(), device="meta"
+                )
+        problem = make_problem("attention", fields)
+        assert isinstance(problem, AttentionProblem)
+        return Call(problem, views) if has_kernels(problem) else None
+
+
+def _layout(q: torch.Tensor) -> str:
+    """The output's, which follows Q's as PyTorch's does."""
+    return "bshd" if q.stride(1) < q.stride(2) else "bhsd"
+
+
+ATTENTION = Attention()

@@ -1,0 +1,44 @@
+"""A model's problems and call counts, as a workload to tune."""
+
+import io
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+
+from ...formats.workload import write_workload
+from ...kernels.errors import FieldError
+from ...kernels.problem import Problem
+from ..subscription import write_whole
+from .plans import STATE
+from .switching import switched_for_now
+
+
+@contextmanager
+def record(model: torch.nn.Module | None = None, path: Path | str | None = None) -> Iterator[Counter[Problem]]:
+    """Count the problems that reach our operators, from all threads, and write them to `path` at the end.
+
+    The model is switched meanwhile, so the problems are the fused ones that `switch` will ask for.
+    """
+    if model is not None and not isinstance(model, torch.nn.Module):
+        raise FieldError("model", "must be a torch.nn.Module; to record without one, use record(path=...)")
+    if path is not None and not Path(path).parent.is_dir():
+        raise FieldError("path", f"there is no folder {Path(path).parent}")
+    calls: Counter[Problem] = Counter()
+    with ExitStack() as stack:
+        if model is not None:
+            stack.enter_context(switched_for_now(model))
+        STATE.recordings = [*STATE.recordings, calls]
+        try:
+            yield calls
+        finally:
+            STATE.recordings = [other for other in STATE.recordings if other is not calls]
+    if not calls:
+        warnings.warn("tilepick recorded no call: run the model under no_grad, and without autocast", stacklevel=3)
+    elif path is not None:
+        text = io.StringIO()
+        write_workload(calls, text)
+        write_whole(Path(path), text.getvalue().encode())
