@@ -183,12 +183,17 @@ class TiledConv(ConvContraction, Tiled):
         return [*shared, *(Tiling(*shape, 4, 1, pipeline, 2) for shape in _NARROW)]
 
     def legal(self) -> bool:
-        results = self.block_m * self.block_n // self.threads
-        if self.spec.direction != "forward" and results > (self.atom_type.turned_results or results):
+        forward = self.spec.direction == "forward"
+        return (forward or self.turns_operands) and not self._spills_on_rdna(forward) and super().legal()
+
+    def _spills_on_rdna(self, forward: bool) -> bool:
+        """A window costs several registers for each chunk that a thread fetches. The bounds are the compiler's."""
+        chunks, results = self.stage_bytes // (16 * self.threads), self.block_m * self.block_n // self.threads
+        if not self.atom.startswith("wmma"):
             return False
-        # A window costs several registers for each chunk that a thread fetches, which RDNA cannot spare.
-        chunks = self.stage_bytes // (16 * self.threads)
-        return not (self.atom.startswith("wmma") and chunks > 8) and super().legal()
+        if chunks == 8 and "rdna3" in self.target.features and not forward:
+            return results >= 64 or (self.spec.dims == 3 and not self.aligned)
+        return chunks > 8
 
     def limit(self, problem: Conv) -> str | None:
         c, k = problem.c // problem.groups, problem.k // problem.groups

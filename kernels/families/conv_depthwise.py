@@ -152,6 +152,8 @@ def depthwise_convs(spec: Conv, target: Target) -> Iterator[Depthwise]:
     for side, stride in _filters(spec):
         rows += [(shape, side, stride) for shape in (_MANY_TAPS if weight or side > 3 else _KNOWN_FILTER)]
     for (block_m, block_n, strip, vector), side, stride in rows:
+        if vector == 8 and stride == 2 and "rdna3" in target.features:  # it would spill
+            continue
         for blocks in (512, 2048):
             yield Depthwise(
                 target=target,

@@ -115,7 +115,7 @@ def patch_convs(spec: Conv, target: Target) -> Iterator[Patch]:
                     block_n=block_n,
                     block_k=side * round_up(_CHANNELS * side, atom.k),
                     stages=1,
-                    warps=4,
+                    warps=8 if atom.name == "wmma16" else 4,
                     atom=atom.name,
                     filter=side,
                     stride=stride,

@@ -70,8 +70,8 @@ class TiledGemm(GemmContraction, Tiled):
     entry: ClassVar[str] = "gemm"
 
     def legal(self) -> bool:
-        atom, results = self.atom_type, self.block_m * self.block_n // self.threads
-        if self.spec.layout != "rcr" and (not atom.transposes or results > (atom.turned_results or results)):
+        results = self.block_m * self.block_n // self.threads
+        if self.spec.layout != "rcr" and not self.turns_operands:
             return False
         # Block scales need a second set of sums, and a K step inside one block.
         if self.by_block and (SCALE_BLOCK % self.block_k or (self.threads > 1 and results > 64)):

@@ -52,7 +52,7 @@ class TiledGrouped(GroupedContraction, Tiled):
 
     def legal(self) -> bool:
         # Splitting K takes a second launch, and the groups give enough blocks without it.
-        return self.split_k == 1 and super().legal()
+        return self.split_k == 1 and (self.spec.layout == "rcr" or self.turns_operands) and super().legal()
 
     def limit(self, problem: GroupedGemm) -> str | None:
         return (self.operand_limit(problem) if self.aligned else None) or super().limit(problem)

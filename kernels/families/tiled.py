@@ -139,6 +139,12 @@ class Tiled(Contraction):
         return find_atoms(self.target, self.dtype)[self.atom]
 
     @property
+    def turns_operands(self) -> bool:
+        """Whether it can take operands whose lines run along M or N."""
+        atom, results = self.atom_type, self.block_m * self.block_n // self.threads
+        return atom.transposes and results <= (atom.turned_results or results)
+
+    @property
     def threads(self) -> int:
         return self.warps * self.target.wave_size
 
