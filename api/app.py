@@ -9,6 +9,7 @@ from anyio import CapacityLimiter
 from fastapi import FastAPI
 
 from . import errors, openapi
+from .dashboard import pages
 from .metrics import Metrics
 from .routes import changes, instances, jobs, operations, results, selection
 from .service import Service
@@ -29,13 +30,14 @@ def create_app(service: Service, *, open_reads: bool = False) -> FastAPI:
         finally:
             service.close()
 
-    app = FastAPI(title="tilepick", version="1", lifespan=lifespan, redoc_url=None)
+    app = FastAPI(title="tilepick", version="1", lifespan=lifespan, docs_url=None, redoc_url=None)
     app.state.service, app.state.open_reads, app.state.metrics = service, open_reads, Metrics(service)
     service.answers.eager = True
     errors.install(app)
     for module in MODULES:
         for router in module.ROUTERS:
             app.include_router(router)
+    pages.install(app)
     plain = app.openapi
 
     @cache

@@ -1,7 +1,7 @@
 """tilepick coverage."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import count
 from typing import Annotated
 
@@ -9,8 +9,7 @@ import typer
 from rich.table import Column, Table
 
 from ..client.backend import Backend
-from ..dispatcher.coverage import Standing, standings
-from ..dispatcher.ranking import SOURCES
+from ..dispatcher.coverage import shares, standings
 from ..dispatcher.snapshot import Snapshot
 from ..dispatcher.storage import load_snapshot
 from ..kernels.device import parse_device
@@ -40,16 +39,16 @@ def coverage(
     """
     name = choose_device(device)
     ranked = standings(live_snapshot(service, name), parse_device(name), demand(service, name, workload))
-    shares = _shares(ranked)
+    by_source = shares(ranked)
     if as_json:
         problems = [{**standing._asdict(), "problem": standing.problem.key} for standing in ranked]
-        print(json.dumps({"device": name, "sources": shares, "problems": problems}, indent=2))
+        print(json.dumps({"device": name, "sources": by_source, "problems": problems}, indent=2))
         return
     console = plain_console()
-    total_us = sum(share["time_us"] for share in shares.values())
+    total_us = sum(share["time_us"] for share in by_source.values())
     console.print(f"{len(ranked):,} problems on {name}, about {total_us / 1000:,.3f} ms of GPU time")
     summary = _table("answer", "problems", "calls", "share of time")
-    for source, share in shares.items():
+    for source, share in by_source.items():
         summary.add_row(source, f"{share['problems']:,}", f"{share['calls']:,}", f"{share['time_us'] / total_us:.1%}")
     console.print(summary)
     gaps = [standing for standing in ranked if standing.is_miss]
@@ -81,19 +80,6 @@ def demand(service: Backend, device: str, workload: Workload) -> Mapping[Problem
     if calls:
         return calls
     raise TilepickError(f"no problem given, and no miss on {device} is queued: name a workload file, or --gemm MxNxK")
-
-
-def _shares(ranked: Sequence[Standing]) -> dict[str, dict[str, float]]:
-    groups = {source: [each for each in ranked if each.source == source] for source in (*SOURCES, "none")}
-    return {
-        source: {
-            "problems": len(group),
-            "calls": sum(each.calls for each in group),
-            "time_us": sum(each.calls * each.time_us for each in group),
-        }
-        for source, group in groups.items()
-        if group
-    }
 
 
 def _table(first: str, *numbers: str) -> Table:

@@ -1,12 +1,12 @@
 """How well a workload is covered by results, and where tuning would save the most."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from ..kernels.device import Device
 from ..kernels.problem import Problem
 from . import physics
-from .ranking import Source
+from .ranking import SOURCES, Source
 from .selection import EXPECTED_GAIN, NoInstance, select
 from .snapshot import Snapshot
 
@@ -33,3 +33,17 @@ def standings(snapshot: Snapshot, device: Device, calls: Mapping[Problem, int]) 
             time_us = physics.floor_us(problem, device)
             found.append(Standing(problem, count, "none", time_us, count * time_us * EXPECTED_GAIN["default"], True))
     return sorted(found, key=lambda standing: -standing.stake_us)
+
+
+def shares(ranked: Sequence[Standing]) -> dict[str, dict[str, float]]:
+    """The problems, calls and GPU time that each source answers for."""
+    groups = {source: [each for each in ranked if each.source == source] for source in (*SOURCES, "none")}
+    return {
+        source: {
+            "problems": len(group),
+            "calls": sum(each.calls for each in group),
+            "time_us": sum(each.calls * each.time_us for each in group),
+        }
+        for source, group in groups.items()
+        if group
+    }

@@ -241,6 +241,14 @@ def listing(connection: Connection, device: str | None, state: JobState | None, 
     return [read_job(row) for row in connection.execute(query.offset(offset).limit(limit))]
 
 
+def heaviest(connection: Connection, device: str | None, limit: int, *, waiting: bool = False) -> list[Job]:
+    """Those with the most at stake, submitted or not. With `waiting`, none that is done."""
+    query = select(jobs).filter_by(**({"device": device} if device else {}))
+    if waiting:
+        query = query.where(jobs.c.state != "done")
+    return [read_job(row) for row in connection.execute(query.order_by(jobs.c.stake_us.desc(), jobs.c.id).limit(limit))]
+
+
 def status(connection: Connection) -> list[QueueStatus]:
     groups = (jobs.c.device, jobs.c.toolchain, jobs.c.state)
     rows = connection.execute(select(*groups, func.count(), Now() - func.min(jobs.c.queued_at)).group_by(*groups)).all()

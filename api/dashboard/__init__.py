@@ -1,0 +1,1 @@
+"""The pages for people: rendered here, read-only, and with nothing from another host."""

@@ -1,0 +1,146 @@
+"""A device's problems with their answers. A page selects only for those that it shows, however many there are."""
+
+import re
+import struct
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import geometric_mean
+from weakref import WeakKeyDictionary
+
+from markupsafe import Markup
+
+from ...dispatcher import physics
+from ...dispatcher.results import RECORD
+from ...dispatcher.selection import NoInstance, Selection, select
+from ...dispatcher.snapshot import Snapshot, Table
+from ...kernels.device import Device
+from ...kernels.problem import Problem
+from . import charts
+from .charts import Axis, Dot, Series
+from .rendering import Links, figure
+
+_ORIGIN_AT = RECORD["sequence"].itemsize + RECORD["instance"].itemsize
+_ORIGIN = struct.Struct(f"<{_ORIGIN_AT}xI{RECORD.itemsize - _ORIGIN_AT - 4}x")
+
+_sorted_keys: WeakKeyDictionary[Table, list[str]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Answered:
+    problem: Problem
+    selection: Selection | None  # None: no known instance can run it
+
+    @property
+    def source(self) -> str:
+        return self.selection.source if self.selection else "none"
+
+    @property
+    def timed(self) -> bool:
+        """Otherwise its time is an estimate, from which no speed is worked out or plotted."""
+        return self.source in ("measured", "imported", "stale")
+
+    @property
+    def time_us(self) -> float:
+        assert self.selection is not None
+        return self.selection.time_us
+
+    @property
+    def vendor_time_us(self) -> float | None:
+        return self.selection.evidence.get("vendor_time_us") if self.selection and self.timed else None
+
+    @property
+    def gain(self) -> float | None:
+        return self.selection.evidence.get("gain_over_vendor") if self.selection and self.timed else None
+
+    @property
+    def tflops(self) -> float:
+        return self.problem.flops / self.time_us / 1e6
+
+    @property
+    def gigabytes_per_s(self) -> float:
+        return self.problem.traffic_bytes / self.time_us / 1e3
+
+    @property
+    def intensity(self) -> float:
+        return self.problem.flops / max(self.problem.traffic_bytes, 1)
+
+    def dot(self, x: float, y: float, link: Links) -> Dot:
+        assert self.selection is not None
+        tip = f"{self.problem}\n{self.selection.instance.name}\n{figure(self.time_us, 4)} µs"
+        return Dot(x, y, tip, link("problem", device=self.selection.device.name, key=self.problem.key))
+
+
+def answer(snapshot: Snapshot, device: Device, problem: Problem, top: int = 1) -> Answered:
+    """What the service would say. Looking counts no miss."""
+    try:
+        return Answered(problem, select(snapshot, device, problem, top=top))
+    except NoInstance:
+        return Answered(problem, None)
+
+
+def mean_gain(answers: Iterable[Answered]) -> tuple[float, int] | None:
+    """Over the vendor default, with the number of problems on which that was timed too."""
+    gains = [each.gain for each in answers if each.gain]
+    return (geometric_mean(gains), len(gains)) if gains else None
+
+
+def keys_of(snapshot: Snapshot, device: str) -> Sequence[str]:
+    """Without the ragged sizes on which instances were only checked."""
+    if (table := snapshot.tables.get(device)) is None:
+        return []
+    if (keys := _sorted_keys.get(table)) is None:
+        probes = {(index,) for index, origin in enumerate(snapshot.origins) if origin.stage == "probe"}
+        tuned = (key for key, records in table.records.items() if not probes.issuperset(_ORIGIN.iter_unpack(records)))
+        keys = _sorted_keys[table] = sorted(tuned, key=_order)
+    return keys
+
+
+def _order(key: str) -> str:
+    """The first size varies fastest. Padding on the left puts the numbers in order."""
+    op, _, fields = key.partition(":")
+    return op + "".join([field.rjust(24) for field in reversed(fields.split(","))])
+
+
+def matching(keys: Sequence[str], search: str) -> Sequence[str]:
+    """Every word has to be in the key, and `m=16` is neither `m=160` nor `head_dim=16`."""
+    for word in dict.fromkeys(re.findall(r"[^\s,:]+", search.lower())):
+        keys = [key for key in keys if word in key.lower()]
+        if "=" in word.strip("="):
+            whole = re.compile(f"[:,]{re.escape(word)}(,|$)", re.IGNORECASE)
+            keys = list(filter(whole.search, keys))
+    return keys
+
+
+@dataclass(frozen=True)
+class Roofline:
+    chart: Markup
+    peak_tflops: list[float]  # one for each width of operand
+    terabytes_per_s: float
+    has_vendor: bool
+
+
+def roofline(
+    device: Device, answers: Sequence[Answered], link: Links, focus: Answered | None = None
+) -> Roofline | None:
+    timed = [each for each in (*answers, *filter(None, [focus])) if each.timed and each.problem.flops]
+    if not timed:
+        return None
+    units = {physics.rates(device.target, physics.element_bytes(each.problem.specialisation)) for each in timed}
+    peaks = sorted(unit.flops_per_us * device.units / 1e6 for unit in units)
+    bandwidth = units.pop().memory_bytes_per_us * device.units / 1e6
+    reach = [each.intensity for each in timed] + [peaks[0] / bandwidth / 8, peaks[-1] / bandwidth * 4]
+    roofs = [[Dot(x, min(peak, x * bandwidth)) for x in (min(reach), peak / bandwidth, max(reach))] for peak in peaks]
+    vendor = [
+        Dot(each.intensity, each.problem.flops / time_us / 1e6, f"{each.problem}\nvendor default, {figure(time_us)} µs")
+        for each in timed
+        if (time_us := each.vendor_time_us)
+    ]
+    winners = [(each is focus, each.dot(each.intensity, each.tflops, link)) for each in timed]
+    series = [
+        *[Series("roof", roof, line=True, radius=0) for roof in roofs],
+        Series("vendor", vendor),
+        Series("winner", [dot for focused, dot in winners if not focused]),
+        Series("focus", [dot for focused, dot in winners if focused], radius=6),
+    ]
+    chart = charts.scatter("Roofline", Axis("FLOP per byte"), Axis("TFLOP/s"), series)
+    return Roofline(chart, peaks, bandwidth, bool(vendor))
