@@ -14,6 +14,8 @@ from ..tuning_db import queue
 from ..tuning_db.database import Database
 
 MAX_PENDING = 2 * MAX_BATCH
+# Pairs of device and toolchain in one flush. Each costs statements, during which workers may be waiting.
+MAX_SCOPES = 100
 
 Miss = tuple[str, str | None, str]  # device, toolchain and problem key
 
@@ -57,13 +59,15 @@ class Misses:
                 stake = stake_us(snapshot, parse_device(device), parse_key(key), toolchain)
                 pending[device, toolchain, key] = calls, stake
             needs[device, toolchain or ""][key] = queue.Need(calls, calls * stake)
+        tunable = snapshot.policy.toolchains
+        scopes = sorted(needs, key=lambda scope: (scope[0] not in tunable, scope[1] not in ("", tunable.get(scope[0]))))
         try:
             with database.write() as connection:
-                for device, toolchain in sorted(needs):
+                for device, toolchain in sorted(scopes[:MAX_SCOPES]):
                     queue.enqueue(connection, device, toolchain, needs[device, toolchain])
                 trimmed = queue.trim(connection, most)
         except Unavailable:
             for miss, (calls, stake) in pending.items():
                 self.add(miss, calls, stake)
             raise
-        self.dropped += trimmed
+        self.dropped += trimmed + sum(len(needs[scope]) for scope in scopes[MAX_SCOPES:])

@@ -6,6 +6,7 @@ import pytest
 from sqlalchemy import update
 
 from rigs.service import DEVICE, gemm, result, tune, worker
+from tilepick.api import misses
 from tilepick.dispatcher.records import Filters, MeasurementQuery
 from tilepick.dispatcher.refusals import Forbidden, LeaseLost
 from tilepick.tuning_db import queue, schema
@@ -180,3 +181,13 @@ def test_a_flood_is_bounded_and_spares_what_matters(backend):
     assert len(jobs) == 12
     assert {job.device for job in jobs} == {DEVICE}
     assert {tuned.problem, asked.problem, gemm(3)} < {job.problem for job in jobs}
+
+
+def test_a_flood_of_devices_does_not_crowd_out_a_real_one(service, monkeypatch):
+    monkeypatch.setattr(misses, "MAX_SCOPES", 3)
+    service.announce(worker())
+    service.replica.refresh()
+    for device in [*(f"gfx90a-{units}" for units in range(1, 10)), DEVICE]:
+        service.report_misses(device, {gemm(): 1})
+    service.flush_misses()
+    assert (len(service.list_jobs()), len(service.list_jobs(DEVICE)), service.misses.dropped) == (3, 1, 7)
