@@ -4,6 +4,7 @@ Exits with 1 if anything was lost, doubled or stuck. Speeds are printed beside t
 """
 
 import argparse
+import os
 import statistics
 import sys
 import tempfile
@@ -62,28 +63,34 @@ def replicas(cluster, folder, count):
         settings = {"TILEPICK_LEASE_S": 3600}
         servers = [stack.enter_context(Server(folder / "log", db, free_port(), **settings)) for _ in range(count)]
         wait_until(lambda: all(server.ready() for server in servers), pause_s=0.2)
-        yield db, service, [server.url for server in servers], token
+        yield db, service, servers, token
 
 
 def ingest(cluster, folder, arguments):
     """The bodies are made beforehand, since a fleet's daemons do not share the service's cores."""
     figures = {}
     for size, total in ((100, INGESTED), (24, INGESTED // 4)):
-        with replicas(cluster, folder, 2) as (db, service, urls, token):
+        with replicas(cluster, folder, 2) as (db, service, servers, token):
             service.submit(DEVICE.name, Counter(problems(total // size)))
             leases = [service.claim(identity("node")) for _ in range(total // size)]
             requests = [(f"/v1/jobs/{lease.job.id}/results", _report(lease, size)) for lease in leases]
-            started = time.perf_counter()
+            started, used_s = time.perf_counter(), _cpu_s(servers)
             with ThreadPoolExecutor(SENDERS) as pool:
-                shares = [(urls[index % len(urls)], token, requests[index::SENDERS]) for index in range(SENDERS)]
+                shares = [(servers[index % 2].url, token, requests[index::SENDERS]) for index in range(SENDERS)]
                 list(pool.map(lambda share: _send(*share), shares))
-            seconds = time.perf_counter() - started
+            seconds, used_s = time.perf_counter() - started, _cpu_s(servers) - used_s
             with psycopg.connect(db) as connection:
                 (stored,) = connection.execute("SELECT count(*) FROM measurements").fetchone()
             assert stored == size * len(leases)
         figures[f"measurements/s, {size} a report"] = stored / seconds
-    show("Ingest over HTTP, 2 replicas, fsync on", figures, dict.fromkeys(figures, "5,000"))
+        figures[f"replicas' CPU us each, {size} a report"] = 1e6 * used_s / stored
+    show("Ingest over HTTP, 2 replicas, fsync on", figures, {name: "5,000" for name in figures if "/s" in name})
     return True
+
+
+def _cpu_s(servers):
+    stats = [Path(f"/proc/{server.process.pid}/stat").read_text().rpartition(")")[2].split() for server in servers]
+    return sum(int(stat[11]) + int(stat[12]) for stat in stats) / os.sysconf("SC_CLK_TCK")
 
 
 def _report(lease, size):
@@ -117,9 +124,9 @@ def claims(cluster, folder, arguments):
     with ExitStack() as stack:
         clients = {}
         for count in (1_000, 1_000_000):
-            db, service, (url,), token = stack.enter_context(replicas(cluster, folder, 1))
+            db, service, (server,), token = stack.enter_context(replicas(cluster, folder, 1))
             _fill_queue(db, service, count + CLAIMS)
-            clients[count] = stack.enter_context(Client(url, token))
+            clients[count] = stack.enter_context(Client(server.url, token))
         times_ms = {count: [] for count in clients}
         for _ in range(CLAIMS):
             for count, client in clients.items():

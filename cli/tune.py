@@ -73,7 +73,8 @@ def tune(
         done = [job.problem for job in jobs if job.state == "done"]
         answers = service.select(device, done, Filters(snapshot="live", toolchain=toolchain, count_miss=False))
     if as_json:
-        print(*map(json.dumps, answers), sep="\n")
+        for answer in answers:
+            print(json.dumps(answer))
     else:
         show_winners(device, done, answers)
     complain(jobs)
@@ -104,6 +105,7 @@ def _work_here(
             crew = stack.enter_context(Crew(workers, only=[job.id for job in jobs]))
         return watch_crew(crew)
 
+    watch()  # even with nothing to do, so that the worker that was announced also signs off
     return watch
 
 

@@ -54,8 +54,6 @@ class Pace:
 class DeviceWorker:
     def __init__(self, service: Backend, station: Station, identity: Worker, spool: Spool, pace: Pace) -> None:
         self.identity = identity  # with its present state
-        self.job: Job | None = None
-        self.results = 0
         self._service = service
         self._station = station
         self._spool = spool
@@ -103,7 +101,7 @@ class DeviceWorker:
             self._service.announce(self.identity)
             if exit_when_empty and self.identity.state == "faulted":
                 raise NodeFault(self.identity.detail)
-            if exit_when_empty and not self._has_queue(only):
+            if exit_when_empty and not self._has_queue():
                 return False
             self._stopping.wait(min(self._next_check - monotonic(), self._pace.announce_s))
             return True
@@ -121,9 +119,7 @@ class DeviceWorker:
         self._stopping.wait(self._pace.idle_s)
         return True
 
-    def _has_queue(self, only: Sequence[int] | None) -> bool:
-        if only is not None:
-            return any(job.state == "queued" for job in self._service.jobs(only))
+    def _has_queue(self) -> bool:
         return any(status.queued for status in self._service.queue() if status.device == self.identity.device)
 
     def _recovered(self) -> bool:
@@ -153,11 +149,9 @@ class DeviceWorker:
     def _work(self, lease: Lease) -> None:
         started = monotonic()
         self._spool.begin(lease)
-        self.job = lease.job
         with closing(Courier(self._service, self._spool, self._abandon, self._pace.gather_s)):
             ending, reason = self._attempt(lease.job)
             self._spool.end(ending, reason)
-        self.job = None
         self._abandon.clear()
         if self._stopping.is_set():
             self._abandon.set()
@@ -198,7 +192,6 @@ class DeviceWorker:
                 if self._abandon.is_set():
                     raise Stopped
                 self._spool.add(group)
-                self.results += len(group)
                 for result in group:
                     timed |= result.time_us is not None
                     if result.outcome != "ok":
