@@ -126,12 +126,24 @@ _RDNA_LARGE = (
 )
 
 
-def _tilings(generation: str, side: int) -> tuple[Tiling, ...]:
+def _tilings(generation: str, side: int, dtype: str) -> tuple[Tiling, ...]:
     if side == 32:
         return _SIDE_32
+    if generation.startswith("cdna"):
+        return _CDNA_SKINNY + _UNALIGNED + _CDNA_LARGE + (_CDNA4_DEEP if generation == "cdna4" else _CDNA_SHALLOW)
+    tilings = _RDNA_SKINNY + _RDNA_LARGE + _UNALIGNED
+    if (generation, dtype) == ("rdna3", "int8"):
+        # Its atom is half as deep as any other, and the reads of a deep step would not fit the registers.
+        shallow = (each._replace(depth_bytes=64) if each.block_m >= 128 else each for each in tilings)
+        return tuple(dict.fromkeys(shallow))
+    return tilings
+
+
+def _turned_results(generation: str, dtype: str) -> int | None:
+    """See Atom. Turning an 8-bit type takes the most registers, and CDNA has the most to spare."""
     if generation.startswith("rdna"):
-        return _RDNA_SKINNY + _RDNA_LARGE + _UNALIGNED
-    return _CDNA_SKINNY + _UNALIGNED + _CDNA_LARGE + (_CDNA4_DEEP if generation == "cdna4" else _CDNA_SHALLOW)
+        return 32 if DTYPES[dtype].bytes == 1 else 64
+    return 64 if DTYPES[dtype].bytes == 1 else None
 
 
 def amd_atoms(target: Target, dtype: str) -> Iterator[Atom]:
@@ -140,15 +152,14 @@ def amd_atoms(target: Target, dtype: str) -> Iterator[Atom]:
         if dtype not in depth_bytes:
             return
         for side in sides[:1] if dtype == "fp32" else sides:
-            k = depth_bytes[dtype] * 16 // side // DTYPES[dtype].bytes
-            cpp = f"MatrixCore<{DTYPES[dtype].cpp}, {side}>"
-            shape = (side, side, k, target.wave_size)
-            crowded = instruction == "wmma" or depth_bytes[dtype] > 64
             yield Atom(
-                f"{instruction}{side}",
-                "atoms/matrix_core.hpp",
-                cpp,
-                *shape,
-                _tilings(name, side),
-                turned_results=64 if crowded else None,
+                name=f"{instruction}{side}",
+                header="atoms/matrix_core.hpp",
+                cpp=f"MatrixCore<{DTYPES[dtype].cpp}, {side}>",
+                m=side,
+                n=side,
+                k=depth_bytes[dtype] * 16 // side // DTYPES[dtype].bytes,
+                lanes=target.wave_size,
+                tilings=_tilings(name, side, dtype),
+                turned_results=_turned_results(name, dtype),
             )

@@ -3,6 +3,9 @@
 
 #include "simulator.hpp"
 
+// The host would move these through float conversions, for which no library is linked.
+#define __bf16 short
+
 #define SIM_INLINE __attribute__((always_inline)) inline
 
 namespace sim {
