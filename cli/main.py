@@ -35,7 +35,8 @@ COMMANDS = {
 
 # Which extra brings each optional module.
 EXTRAS = {
-    **dict.fromkeys(("alembic", "fastapi", "jinja2", "prometheus_client", "sqlalchemy", "uvicorn"), "server"),
+    **dict.fromkeys(("fastapi", "fastapi_swagger", "starlette", "uvicorn", "prometheus_client"), "server"),
+    **dict.fromkeys(("alembic", "sqlalchemy", "jinja2", "pygal"), "server"),
     "psycopg": "postgres",
     "ziglang": "compiler",
     "cuda": "cuda",
