@@ -9,8 +9,8 @@ from ...kernels.errors import FieldError
 from ...kernels.families.attention import has_kernels
 from ...kernels.ops.attention import Attention as AttentionProblem
 from ...kernels.problem import make_problem
+from .launching import Call, dtype_name
 from .operators import Operator
-from .plans import Call, dtype_name
 
 
 def attention(
@@ -32,7 +32,7 @@ def attention(
         raise FieldError("kv_lengths", "is required with a page_table")
     if window is not None and window < 1:
         raise FieldError("window", "must be at least 1")
-    return ATTENTION((q, k, v, kv_lengths, page_table), (causal, window, scale))
+    return ATTENTION.call((q, k, v, kv_lengths, page_table), (causal, window, scale))
 
 
 def scaled_dot_product_attention(
@@ -50,7 +50,7 @@ def scaled_dot_product_attention(
     if attn_mask is None and not dropout_p and query.dim() == key.dim() == value.dim() == 4 and not query.is_nested:
         (_, heads, queries, _), (_, key_heads, keys, _) = query.shape, key.shape
         if (enable_gqa or heads == key_heads) and (not is_causal or queries == keys):
-            return ATTENTION((query, key, value, None, None), (is_causal, None, scale))
+            return ATTENTION.call((query, key, value, None, None), (is_causal, None, scale))
     return functional.scaled_dot_product_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )

@@ -11,8 +11,9 @@ from ...kernels.errors import FieldError
 from ...kernels.ops.conv import convolve_fused
 from ...kernels.problem import make_problem
 from .epilogues import Operands, alike, present, spelled_out, starts_with_bias
+from .launching import Call, dtype_name
 from .operators import Operator
-from .plans import Call, dtype_name
+from .plans import TorchCall
 
 # By the rank of the weight.
 _FUNCTIONS = {3: functional.conv1d, 4: functional.conv2d, 5: functional.conv3d}
@@ -38,7 +39,7 @@ def conv(
         raise FieldError("padding", "must be given in numbers")
     dims = weight.dim() - 2
     geometry = [(value,) * dims if isinstance(value, int) else tuple(value) for value in (stride, padding, dilation)]
-    return CONV((x, weight, bias, residual), (*geometry, groups, epilogue))
+    return CONV.call((x, weight, bias, residual), (*geometry, groups, epilogue))
 
 
 class Conv(Operator):
@@ -60,10 +61,11 @@ class Conv(Operator):
         operands["bias"] = bias.view(-1, *[1] * (weight.dim() - 2))
         return epilogue.on_torch(torch, convolve(x, weight, None, *geometry), operands)
 
-    def vendor(self, instance: str, *arguments: Any) -> torch.Tensor:
-        if instance.endswith("_fused"):
-            return convolve_fused(torch, *arguments[:-1])
-        return self.pytorch(*arguments)
+    def vendor(self, instance: str) -> TorchCall:
+        return self._fused if instance.endswith("_fused") else self.pytorch
+
+    def _fused(self, *arguments: Any) -> torch.Tensor:
+        return convolve_fused(torch, *arguments[:-1])
 
     def suits(self, *arguments: Any) -> bool:
         x, weight, bias, residual, stride, padding, dilation, *_ = arguments

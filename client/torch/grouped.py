@@ -8,8 +8,8 @@ import torch
 from ...kernels.epilogue import Epilogue
 from ...kernels.problem import make_problem
 from .epilogues import Operands, alike, present, spelled_out
+from .launching import Call, dtype_name
 from .operators import Operator
-from .plans import Call, dtype_name
 
 
 def grouped_mm(
@@ -25,7 +25,7 @@ def grouped_mm(
 
     As in `torch._grouped_mm`, rows past the last offset hold anything.
     """
-    return GROUPED_MM((a, b, offsets, bias, residual), (epilogue,))
+    return GROUPED_MM.call((a, b, offsets, bias, residual), (epilogue,))
 
 
 class GroupedMm(Operator):

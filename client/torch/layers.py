@@ -35,12 +35,12 @@ def zero_padded(layer: nn.Module) -> bool:
 
 
 def run_linear(layer: nn.Module, x: torch.Tensor, epilogue: str = "", residual: Any = None) -> torch.Tensor:
-    return LINEAR((x, layer.weight, layer.bias, residual, None), (epilogue,))
+    return LINEAR.call((x, layer.weight, layer.bias, residual, None), (epilogue,))
 
 
 def run_conv(layer: nn.Module, x: torch.Tensor, epilogue: str = "", residual: Any = None) -> torch.Tensor:
     options = (layer.stride, layer.padding, layer.dilation, layer.groups, epilogue)
-    return CONV((x, layer.weight, layer.bias, residual), options)
+    return CONV.call((x, layer.weight, layer.bias, residual), options)
 
 
 def run_joined(layers: Sequence[nn.Module], x: torch.Tensor, epilogue: str = "") -> torch.Tensor:

@@ -11,8 +11,9 @@ from ...kernels.epilogue import Epilogue
 from ...kernels.errors import FieldError
 from ...kernels.problem import make_problem
 from .epilogues import Operands, alike, present, spelled_out, starts_with_bias
+from .launching import Call, dtype_name
 from .operators import Operator
-from .plans import Call, dtype_name
+from .plans import TorchCall
 
 MAX_JOINED = 3
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -28,7 +29,7 @@ def linear(
     scale: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`F.linear`, and then the epilogue's stages, such as `gelu` or `residual+relu`."""
-    return LINEAR((x, weight, bias, residual, scale), (epilogue,))
+    return LINEAR.call((x, weight, bias, residual, scale), (epilogue,))
 
 
 def joined_linear(
@@ -41,7 +42,7 @@ def joined_linear(
     if not 2 <= len(weights) <= MAX_JOINED or (biases is not None and len(biases) != len(weights)):
         raise FieldError("weights", "must be two or three, with as many biases or none")
     spare = [None] * (MAX_JOINED - len(weights))
-    return JOINED_LINEAR((x, *weights, *spare, *(biases or [None] * len(weights)), *spare), (epilogue,))
+    return JOINED_LINEAR.call((x, *weights, *spare, *(biases or [None] * len(weights)), *spare), (epilogue,))
 
 
 class Linear(Operator):
@@ -92,7 +93,10 @@ class JoinedLinear(Operator):
         joined = torch.cat(parts, dim=-1)
         return spelled_out(text, {}).on_torch(torch, joined, {}) if text else joined
 
-    def vendor(self, instance: str, *arguments: Any) -> torch.Tensor:
+    def vendor(self, instance: str) -> TorchCall:
+        return self._at_once
+
+    def _at_once(self, *arguments: Any) -> torch.Tensor:
         if arguments[-1]:  # a stage reads separate results faster than the halves of one
             return self.pytorch(*arguments)
         weights, biases = zip(*_layers(arguments), strict=True)

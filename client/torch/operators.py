@@ -21,7 +21,8 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from ...kernels.errors import FieldError
-from .plans import STATE, Call, Plan
+from .launching import Call, Form
+from .plans import STATE, Plan, TorchCall
 
 MAX_PLANS = 1 << 14
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -66,11 +67,11 @@ class Operator(ABC):
     def describe(self, output: torch.Tensor, *arguments: Any) -> Call | None:
         """None, or a FieldError, where it is no problem of ours."""
 
-    def vendor(self, instance: str, *arguments: Any) -> torch.Tensor:
+    def vendor(self, instance: str) -> TorchCall:
         """The PyTorch call that won under this name, if any did. Unlike `pytorch` it needs no gradient."""
-        return self.pytorch(*arguments)
+        return self.pytorch
 
-    def __call__(self, tensors: Tensors, options: Options) -> torch.Tensor:
+    def call(self, tensors: Tensors, options: Options) -> torch.Tensor:
         for tensor in tensors:
             # Sharded and quantised tensors know PyTorch's operators, and not ours.
             if tensor is not None and type(tensor) not in PLAIN_TYPES:
@@ -82,13 +83,13 @@ class Operator(ABC):
         return self._run(tensors, options)
 
     def _run(self, tensors: Tensors, options: Options) -> torch.Tensor:
-        signature: list[Hashable] = [self, options]
+        key: tuple[Hashable, ...] = (self.name, options)
         try:
             for tensor in tensors:
-                signature.append(tensor is not None and (tensor.shape, tensor.stride(), tensor.dtype, tensor.device))
+                key += (None,) if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
         except RuntimeError:  # sparse and nested tensors have no strides
             return self.pytorch(*tensors, *options)
-        key, thread = tuple(signature), STATE.thread
+        thread = STATE.thread
         try:
             plan = thread.plans[key]
         except KeyError:
@@ -102,8 +103,9 @@ class Operator(ABC):
                 calls[plan.problem] += 1
             if tensors[0].is_meta:  # where PyTorch's convolution forgets the layout
                 return self.output(*tensors, *options)
-        output = plan.run(tensors, thread)
-        return self.vendor(plan.vendor_instance, *tensors, *options) if output is None else output
+        if (launcher := plan.launcher()) is not None and (output := launcher.launch(tensors, thread)) is not None:
+            return output
+        return plan.fallback(*tensors, *options)
 
     def _plan(self, tensors: Tensors, options: Options) -> Plan | None:
         if not _dense(tensors) or not self.suits(*tensors, *options):
@@ -113,7 +115,10 @@ class Operator(ABC):
             call = self.describe(output, *tensors, *options)
         except FieldError:
             return None
-        return Plan(call, self.operands, output) if call is not None and call.fits() else None
+        if call is None or not call.fits():
+            return None
+        layout = (tuple(output.shape), output.stride(), output.dtype)
+        return Plan(Form(call.problem, self.operands, call.adjoining, output.device, layout), self.vendor)
 
     def _decompose(self, *arguments: Any) -> torch.Tensor:
         tensors = arguments[: len(self.operands)]

@@ -1,15 +1,11 @@
-"""Which calls our kernels take, and their launches, packed once for each kind of call."""
+"""Which of the dispatcher's answers are launched, and which calls stay with PyTorch."""
 
-import threading
 import warnings
-import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -18,51 +14,14 @@ from ...dispatcher.snapshot import Snapshot
 from ...kernels.cache import CodeCache
 from ...kernels.errors import TilepickError
 from ...kernels.kernel import Kernel
-from ...kernels.launch import WORKSPACE
 from ...kernels.problem import Problem
 from ...kernels.runtimes import LocalDevice, platform_devices
-from ...kernels.runtimes.base import Launch, Runtime
+from ...kernels.runtimes.base import Runtime
 from ...kernels.targets import Platform
 from ..dispatcher import Dispatcher
+from .launching import Form, Launcher, Thread
 
-POINTER_ALIGNMENT = 16
-WORKSPACE_ALIGNMENT = 256
-
-
-@dataclass(frozen=True, slots=True)
-class Call:
-    """A call seen as a problem."""
-
-    problem: Problem
-    # The arguments and the output, indexed as the problem's tensors are.
-    views: Mapping[str, torch.Tensor]
-    # The positions of two arguments, and the bytes from one to the other, where together they are one operand.
-    adjoining: Sequence[tuple[int, int, int]] = ()
-
-    def fits(self) -> bool:
-        """Whether every operand lies in memory as the problem says."""
-        for tensor in self.problem.tensors():
-            view = self.views[tensor.name]
-            if dtype_name(view.dtype) != tensor.dtype or tuple(view.shape) != tensor.shape:
-                return False
-            if any(
-                size > 1 and given != wanted
-                for size, given, wanted in zip(tensor.shape, view.stride(), tensor.strides, strict=True)
-            ):
-                return False
-        return True
-
-
-def dtype_name(dtype: torch.dtype) -> str | None:
-    return {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int32: "int32"}.get(dtype)
-
-
-class Thread(threading.local):
-    """A launch's arguments are rewritten at each call, so every thread packs its own."""
-
-    def __init__(self) -> None:
-        self.plans: dict[Hashable, Plan | None] = {}
-        self.last_output: Callable[[], Any] = lambda: None
+TorchCall = Callable[..., torch.Tensor]
 
 
 class State:
@@ -91,103 +50,55 @@ def use(*dispatchers: Dispatcher, predicted: bool = False) -> None:
 class Plan:
     """What to do with calls of one signature. It follows the dispatcher's answer as that changes."""
 
-    def __init__(self, call: Call, operands: Sequence[str], output: torch.Tensor) -> None:
-        self.problem = call.problem
-        self.selection: Selection | None = None
-        self.vendor_instance = ""  # the name of the PyTorch call that won, if one did
-        self._adjoining = call.adjoining
-        (output_name,) = [tensor.name for tensor in call.problem.tensors() if tensor.role == "output"]
-        self._output_name: str = output_name
-        self._operands = [(name, position) for position, name in enumerate(operands) if name in call.views]
-        self._layout = (output.shape, output.stride())
-        self._device = output.device
-        self._index = output.device.index
-        self._among_others = output.is_cuda and torch.cuda.device_count() > 1
-        self._stream = partial(torch._C._cuda_getCurrentRawStream, self._index) if output.is_cuda else int
-        self._local = _local_device(output.device) if STATE.dispatchers else None
-        self._dispatcher = self._local and _dispatcher_for(self._local)
+    def __init__(self, form: Form, vendor: Callable[[str], TorchCall]) -> None:
+        self.problem = form.problem
+        self.fallback = vendor("")
+        self._form = form
+        self._vendor = vendor
+        self._local = _local_device(form.device) if STATE.dispatchers else None
+        self._dispatcher = _dispatcher_for(self._local) if self._local else None
+        self._selection: Selection | None = None
         self._unanswered: Snapshot | None = None
-        self._launches: Sequence[Launch] = ()
-        self._overlapping: Sequence[Launch] = ()
-        self._workspace_elements = 0
-        self._element_bytes: int = output.element_size()
-        self._deterministic = True
+        self._launcher: Launcher | None = None
 
-    def run(self, tensors: Sequence[Any], thread: Thread) -> torch.Tensor | None:
-        """The output, or None if this call is PyTorch's. Every line here costs each eager call."""
+    def launcher(self) -> Launcher | None:
+        """For one call, which the dispatcher counts. None if it is PyTorch's."""
         dispatcher = self._dispatcher
-        if dispatcher is None or dispatcher.snapshot is self._unanswered:
+        if dispatcher is None or (self._unanswered is not None and self._unanswered is dispatcher.snapshot):
             return None
         try:
             selection = dispatcher.select(self.problem)
         except NoInstance:
             self._unanswered = dispatcher.snapshot
             return None
-        if selection is not self.selection:
+        if selection is not self._selection:
             self._follow(dispatcher, selection)
-        if not self._launches or (not self._deterministic and torch.are_deterministic_algorithms_enabled()):
+        launcher = self._launcher
+        if launcher is not None and not launcher.kernel.deterministic and torch.are_deterministic_algorithms_enabled():
             return None
-        if self._among_others and torch._C._cuda_getDevice() != self._index:
-            with torch.cuda.device(self._index):
-                return self._launch(tensors, thread)
-        return self._launch(tensors, thread)
-
-    def _launch(self, tensors: Sequence[Any], thread: Thread) -> torch.Tensor | None:
-        addresses = {}
-        for name, position in self._operands:
-            addresses[name] = address = tensors[position].data_ptr()
-            if address % POINTER_ALIGNMENT:
-                return None
-        for first, second, distance_bytes in self._adjoining:
-            if tensors[second].data_ptr() - tensors[first].data_ptr() != distance_bytes:
-                return None
-        x = tensors[0]
-        output = x.new_empty_strided(*self._layout)
-        addresses[self._output_name] = output.data_ptr()
-        if self._workspace_elements:
-            # Freed on return: the allocator hands it only to later work on this stream.
-            workspace = x.new_empty(self._workspace_elements)
-            addresses[WORKSPACE] = -(-workspace.data_ptr() // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
-        stream = self._stream()
-        # An overlapping launch gains straight after a kernel of ours, and loses a little after any other.
-        for launch in self._overlapping if thread.last_output() is x else self._launches:
-            launch.point(addresses)
-            launch.submit(stream)
-        thread.last_output = weakref.ref(output)
-        return output
+        return launcher
 
     def _follow(self, dispatcher: Dispatcher, selection: Selection) -> None:
-        unchanged = self._launches and self.selection is not None and self.selection.kernel is selection.kernel
-        self.vendor_instance = selection.instance.name if is_vendor(selection.instance) else ""
-        if selection.kernel is None or not _trusted(selection):
-            self._launches = ()
-        elif not unchanged:
-            self._launches = ()
+        self.fallback = self._vendor(selection.instance.name if is_vendor(selection.instance) else "")
+        kernel = selection.kernel if _trusted(selection) else None
+        if self._launcher is None or self._launcher.kernel is not kernel:
+            self._launcher = None
             try:
-                with torch.cuda.device(self._index) if self._device.type == "cuda" else nullcontext():
-                    self._bind(dispatcher, selection.kernel)
+                self._launcher = self._bind(dispatcher, kernel) if kernel else None
             except TilepickError as error:
                 warnings.warn(f"tilepick leaves a call to PyTorch: {error}", stacklevel=1)
-        self.selection = selection
+        self._selection, self._unanswered = selection, None
 
-    def _bind(self, dispatcher: Dispatcher, kernel: Kernel) -> None:
-        assert self._local is not None
-        runtime = _runtime(self._local, dispatcher.bundles)
-        code = runtime.cache.get(kernel.program)
-        verified = dispatcher.constraints.toolchain or dispatcher.snapshot.toolchain(dispatcher.device.name) or ""
-        if code.toolchain not in verified.split("+"):
-            raise TilepickError(f"its instance was verified with {verified}, but is built with {code.toolchain} here")
-        runtime.activate()
-        # Tensor maps want an aligned address to begin with. Each launch puts the real ones in.
-        addresses = dict.fromkeys([*(tensor.name for tensor in self.problem.tensors()), WORKSPACE], 1 << 40)
-        launches = overlapping = runtime.bind(code, kernel.steps(self.problem, runtime.device), addresses)
-        if kernel.traits.get("overlap") is False:  # a launch attribute: the code is the same
-            changes: dict[str, Any] = {"overlap": True}
-            overlapping = runtime.bind(code, replace(kernel, **changes).steps(self.problem, runtime.device), addresses)
-        workspace_bytes = kernel.workspace(self.problem)
-        self._workspace_elements = workspace_bytes and (workspace_bytes + WORKSPACE_ALIGNMENT) // self._element_bytes
-        self._deterministic = kernel.deterministic
-        self._launches, self._overlapping = launches, overlapping
+    def _bind(self, dispatcher: Dispatcher, kernel: Kernel) -> Launcher:
+        device = self._form.device
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            runtime = _runtime(self._local, dispatcher.bundles)
+            built = runtime.cache.get(kernel.program).toolchain
+            verified = dispatcher.constraints.toolchain or dispatcher.snapshot.toolchain(dispatcher.device.name)
+            if built not in (verified or "").split("+"):
+                raise TilepickError(f"its instance was verified with {verified}, but is built with {built} here")
+            runtime.activate()  # PyTorch leaves a new thread without a context until it needs one
+            return Launcher(self._form, kernel, runtime)
 
 
 def _trusted(selection: Selection) -> bool:

@@ -120,7 +120,7 @@ def _subclass(original: type, forward: Function) -> type:
         _PROGRAM: None,
         "forward": forward,
     }
-    return type(original)(original.__name__, (original,), members)  # type: ignore[no-any-return, misc]
+    return type(original)(original.__name__, (original,), members)
 
 
 def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:

@@ -45,10 +45,10 @@ class Launch:
         self._step = step
         packed = step.pack(addresses, runtime.encode_tensor_map)
         storage = (ctypes.c_char * (len(packed) + 64))()
-        self._arguments = (ctypes.c_char * len(packed)).from_buffer(storage, -ctypes.addressof(storage) % 64)
-        self._arguments.raw = packed
+        self.arguments = (ctypes.c_char * len(packed)).from_buffer(storage, -ctypes.addressof(storage) % 64)
+        self.arguments.raw = packed
         # submit(stream) enqueues on any stream of the device, which has to be the thread's current one.
-        self.submit = runtime.launcher(code, step, ctypes.addressof(self._arguments))
+        self.submit = runtime.launcher(code, step, ctypes.addressof(self.arguments))
 
     def __call__(self) -> None:
         self.submit(self._runtime.stream)
@@ -64,10 +64,10 @@ class Launch:
         for slot in self._step.slots():
             value = self._step.arguments[slot.name]
             if isinstance(value, Pointer):
-                write: Callable[[int], None] = partial(_write_address, self._arguments, slot.offset)
+                write: Callable[[int], None] = partial(_write_address, self.arguments, slot.offset)
                 writers.append((write, value.tensor, value.offset_bytes))
             elif isinstance(value, TensorMap):
-                write = self._runtime.tensor_map_writer(ctypes.addressof(self._arguments) + slot.offset)
+                write = self._runtime.tensor_map_writer(ctypes.addressof(self.arguments) + slot.offset)
                 writers.append((write, value.pointer.tensor, value.pointer.offset_bytes))
         return writers
 

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -148,15 +148,7 @@ class CudaRuntime(GpuRuntime):
         return ctypes.string_at(encoded.getPtr(), 128)
 
     def tensor_map_writer(self, at: int) -> Callable[[int], None]:
-        encoded, written = cu.CUtensorMap(_ptr=at), None
-
-        def write(address: int) -> None:
-            nonlocal written
-            if address != written:  # the call takes a microsecond, and weights stay where they are
-                _call(cu.cuTensorMapReplaceAddress, encoded, address)
-                written = address
-
-        return write
+        return partial(_call, cu.cuTensorMapReplaceAddress, cu.CUtensorMap(_ptr=at))
 
     def _load_module(self, image: bytes) -> Any:
         return _call(cu.cuModuleLoadData, image)

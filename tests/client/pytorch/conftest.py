@@ -8,13 +8,14 @@ def launches(monkeypatch):
     """The steps that reach a device, in a process that starts and ends with no dispatcher."""
     from rigs.pytorch import torch, tp
 
-    steps, point = [], Launch.point
+    steps, build = [], Launch.__init__
 
-    def counting(launch, addresses):
-        steps.append(launch._step)
-        point(launch, addresses)
+    def counting(launch, runtime, code, step, addresses):
+        build(launch, runtime, code, step, addresses)
+        submit = launch.submit
+        launch.submit = lambda stream: (steps.append(step), submit(stream))
 
-    monkeypatch.setattr(Launch, "point", counting)
+    monkeypatch.setattr(Launch, "__init__", counting)
     torch.manual_seed(0)
     tp.use()
     yield steps
