@@ -63,9 +63,9 @@ class Flash(VendorCandidate):
         return None if problem.v_dim else flash_call(problem, torch, tensors)
 
 
-def compare(bench, problem, family):
+def compare(bench, problem):
     """Prints a row, and returns our speed over the faster of PyTorch's two."""
-    ours = {"ours": [KernelCandidate(kernel) for kernel in instances(problem, bench.runtime.target, family)]}
+    ours = {"ours": [KernelCandidate(kernel) for kernel in instances(problem, bench.runtime.target)]}
     vendors = {"default": [VendorCandidate(problem.op, "")], "flash": [Flash(problem.op, "")]}
     if problem.page_size:
         dense = problem.replace(kv_cache="none", page_size=None)
@@ -82,25 +82,31 @@ def compare(bench, problem, family):
     return gain
 
 
-def instances(problem, target, family):
-    return [k for k in problem.kernels(target) if k.supports(problem) and family in (None, k.family)]
+def instances(problem, target):
+    """Small tiles for decode, and unsplit wgmma ones for prefill: compiling the rest would only take time."""
+    kernels = [kernel for kernel in problem.kernels(target) if kernel.supports(problem)]
+    if problem.extents.m <= 64:
+        return [
+            kernel for kernel in kernels if kernel.block_m <= 16 or (kernel.block_m, kernel.family) == (64, "hopper")
+        ]
+    best = "hopper" if "wgmma" in target.features else "tiled"
+    return [kernel for kernel in kernels if kernel.family == best and kernel.split_k == 1]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("groups", nargs="*", metavar="GROUP", default=list(GROUPS), help=", ".join(GROUPS))
-    parser.add_argument("--family", help="only this family of instances")
     parser.add_argument("--build-for", metavar="TARGET", help="only compile, which needs no GPU")
     options, cache = parser.parse_args(), CodeCache()
     local = None if options.build_for else local_devices("gpu")[0]
     target = local.device.target if local else find_target(options.build_for)
     problems = [problem for group in options.groups for problem in GROUPS[group]]
-    kernels = [k for p in problems for k in (p.reference(target), *instances(p, target, options.family))]
+    kernels = [k for p in problems for k in (p.reference(target), *instances(p, target))]
     compile_all(cache, kernels)
     if local:
         bench = Workbench(local.open(cache))
         for group in options.groups:
-            gains = [compare(bench, problem, options.family) for problem in GROUPS[group]]
+            gains = [compare(bench, problem) for problem in GROUPS[group]]
             goal = f", target {TARGETS[group]}x" if group in TARGETS else ""
             print(f"== {group} on {local.device.name}: {geometric_mean(gains):.3f}x, worst {min(gains):.2f}x{goal}")
 

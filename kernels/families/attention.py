@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from math import inf
 from typing import ClassVar, NamedTuple
 
 from ..device import Device
@@ -165,6 +166,8 @@ def _unreachable(problem: Attention) -> str | None:
     """What rules out every instance. A selection asks for each of them."""
     if any(stride % 8 for name in "qkv" for stride in problem.strides(name)):
         return "it needs the strides of Q, K and V to be multiples of 16 bytes"
+    if max(problem.strides("k").token, problem.strides("v").token) >= 1 << 31:
+        return "it needs fewer than 2^31 elements from one key to the next"
     if max(*problem.sizes("q"), problem.sizes("k").token, problem.seq_q, problem.seq_kv) >= 1 << 28:
         return "it counts in 32 bits, and takes fewer than 2^28 tokens"
     return None
@@ -188,6 +191,9 @@ class Shape(NamedTuple):
 _SPLITS = (1, 2, 4, 8, 16, 32, 64)
 _CLUSTERS = (2, 4, 8)
 
+# What a thread can hold without spills: registers of tiles, and chunks of K and V a step, which each keep an address.
+_BUDGETS = {"simd": (inf, inf), "fma": (192, 16), "mma": (152, 32), "mfma16": (192, 32), "wmma16": (192, 16)}
+
 # By atom, decode first. Each head size gets those that fit.
 _SHAPES = {
     "simd": (Shape(8, 64, 1, 1, "direct", 1, (1, 4, 16)), Shape(64, 64, 1, 1, "direct", 1)),
@@ -196,7 +202,6 @@ _SHAPES = {
         Shape(16, 32, 2, 1, "async", 3, _SPLITS),
         Shape(16, 64, 4, 1, "async", 2, _SPLITS),
         Shape(16, 64, 4, 1, "async", 3, _SPLITS),
-        Shape(16, 64, 4, 1, "async", 5, _SPLITS),
         Shape(16, 128, 8, 1, "async", 3, _SPLITS),
         Shape(64, 32, 4, 4, "async", 2, (1, 4)),
         Shape(64, 64, 4, 4, "async", 2, (1, 4)),
@@ -284,11 +289,9 @@ class TiledAttention(AttentionKernel):
         return int(words // self.threads)
 
     def legal(self) -> bool:
-        if self.atom == "mma":
-            # Each asynchronous copy keeps an address too.
-            fits = self._tile_registers < 160 and self.block_k * self.key_bytes // 16 <= 32 * self.threads
-        else:
-            fits = self.atom == "simd" or self._tile_registers <= 192
+        most_registers, most_chunks = _BUDGETS[self.atom]
+        chunks = self.block_k * self.key_bytes // 16 // self.threads
+        fits = self._tile_registers <= most_registers and chunks <= most_chunks
         return fits and self.shared_bytes <= self.target.shared_bytes
 
     def headers(self) -> Sequence[str]:

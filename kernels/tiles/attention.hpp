@@ -24,15 +24,15 @@ template <class Traits, class Arguments> struct QueryView {
 };
 
 // K or V, with the keys as its depth. Those past the tile's last read as zero, whatever the memory holds.
-template <class Traits, int Width>
+template <class Traits>
 TP_DEVICE auto key_view(const auto& a, const AttentionTile<Traits>& tile, const void* tensor, i64 batch, i64 token, i64 head) {
   using T = typename Traits::T;
   const T* origin = static_cast<const T*>(tensor) + tile.kv_head * head;
   if constexpr (Traits::paged) {
     const i32* table = static_cast<const i32*>(a.page_table) + tile.keys.batch * a.pages;
-    return PagedView<T>{origin, table, batch, token, u64(a.by_page), u32(a.page_size), u32(tile.end_key)};
+    return PagedView<T, true>{origin, u32(token), u32(tile.end_key), table, batch, u32(a.page_size), u64(a.by_page)};
   } else {
-    return StridedView<T, false, true>(origin + tile.keys.batch * batch + tile.keys.start * token, token, 0, Width, tile.end_key);
+    return PagedView<T, false>{origin + tile.keys.batch * batch + tile.keys.start * token, u32(token), u32(tile.end_key)};
   }
 }
 
@@ -77,9 +77,9 @@ template <class Traits, class Arguments> TP_DEVICE void attention(const Argument
   } else {
     loader.fetch(0), loader.store(queries);
   }
-  auto k = key_view<Traits, Traits::head_dim>(a, tile, a.k, a.k_batch, a.k_token, a.k_head);
+  auto k = key_view(a, tile, a.k, a.k_batch, a.k_token, a.k_head);
   auto v = onward_view<Atom, Traits::chained>(
-      key_view<Traits, Traits::v_dim>(a, tile, a.v, a.v_batch, a.v_token, a.v_head), tile.first_key);
+      key_view(a, tile, a.v, a.v_batch, a.v_token, a.v_head), tile.first_key);
 
   Sums sums;
   Softmax<Scores> softmax;
@@ -89,7 +89,7 @@ template <class Traits, class Arguments> TP_DEVICE void attention(const Argument
     scores.multiply(queries, Keys{keys.base});
     tile.mask(a, scores, key, unmasked);
     softmax.absorb(scores, a.log2_scale);
-    softmax.rescale(sums);
+    if (softmax.decayed()) softmax.rescale(sums);
     multiply_onward<T, Traits::chained>(sums, scores, values, queries.base + Queries::BYTES);
   };
   Traits::Pipeline::template run<KeyStages<Traits>>(AsStored<decltype(k)>{k}, v, tile.first_key, tile.steps, shared, consume);

@@ -25,7 +25,7 @@ template <class Traits, class Arguments> struct HopperAttention {
   static constexpr int GROUPS = Traits::warps / 4, PANEL = 64;
   using Scores = Product<Atom, Traits::block_m, Traits::block_k, GROUPS, 1>;
   using Sums = Product<Wgmma<T, Traits::v_dim>, Traits::block_m, Traits::v_dim, GROUPS, 1>;
-  using Weights = Softmax<Scores, 8>;
+  using Weights = Softmax<Scores>;
   using Strip = SharedTile<T, 16, PANEL>;
   // A tile's description outlives its queries, until its results are stored.
   static constexpr int NOTES = 8;
@@ -143,7 +143,7 @@ template <class Traits, class Arguments> struct HopperAttention {
     auto await_sums = [&] { Atom::template await<0>(), sums.pin(), v.finish(); };
     auto keep_weights = [&] {
       weights.take(scores);
-      if constexpr (Traits::varlen || Traits::cached) clear_values(at.lines, group);
+      if constexpr (Traits::varlen || Traits::cached) clear_values(at.lines);
     };
     // The warpgroups take turns at the tensor cores, so that one's softmax meets another's multiplies.
     auto step = [&] {
@@ -181,14 +181,13 @@ template <class Traits, class Arguments> struct HopperAttention {
   }
 
   // Past a sequence's end the memory may hold NaN, which a weight of zero would not hide.
-  // Each warpgroup clears the lines for itself, so they need not wait for each other.
-  TP_DEVICE void clear_values(int lines, int group) const {
+  TP_DEVICE void clear_values(int lines) const {
     if (uniform(lines) >= Traits::block_k) return;
     v.await_full();
-    for (int line = greater(lines, 0) + thread_id() % 128 / 8; line < Traits::block_k; line += 16)
+    for (int line = greater(lines, 0) + thread_id() / 8; line < Traits::block_k; line += 16 * GROUPS)
       TP_UNROLL for (int column = 0; column < Traits::v_dim; column += PANEL) v.tile().write(column + thread_id() % 8 * 8, line, Vector<T, 8>{});
     fence_async_proxy();
-    named_barrier(4 + group, 128);
+    named_barrier(4, 128 * GROUPS);
   }
 
   // Each warp regroups its rows through a strip of its own, so that eight lanes write a whole cache line.

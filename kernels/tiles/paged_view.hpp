@@ -1,19 +1,21 @@
 // A view of a matrix whose lines of K lie in pages, as the keys of a paged KV cache do.
+// It counts lines in 32 bits, which takes half the instructions of a StridedView. Without Paged there is one page.
 #pragma once
 #include "schedulers.hpp"
 #include "views.hpp"
 
 namespace tile {
 
-template <class T> struct PagedView {
+template <class T, bool Paged> struct PagedView {
   using Element = T;
   static constexpr bool K_MAJOR = false, ALIGNED = true;
 
   const T* pool;
-  const i32* table;  // only the entries of the lines that exist are read
-  i64 page_stride, ld;
-  u64 by_page;  // see `divide`
-  u32 page_size, depth;
+  u32 ld, depth;
+  const i32* table = nullptr;  // only the entries of the lines that exist are read
+  i64 page_stride = 0;
+  u32 page_size = 0;
+  u64 by_page = 0;  // see `divide`
 
   struct Step {
     i64 offset;
@@ -22,9 +24,11 @@ template <class T> struct PagedView {
 
   TP_DEVICE const T* row(int r) const { return pool + r; }
   TP_DEVICE Step step(i64 k) const {
-    u32 line = k, page = divide(line, by_page);
+    u32 line = k;
+    if constexpr (!Paged) return {i64(u64(line) * ld), line < depth};
     if (line >= depth) return {0, false};
-    return {table[page] * page_stride + (line - page * page_size) * ld, true};
+    u32 page = divide(line, by_page);
+    return {table[page] * page_stride + i64(u64(line - page * page_size) * ld), true};
   }
   TP_DEVICE Span<T> locate(const T* row, const Step& step) const { return {row + step.offset, step.exists ? int(16 / sizeof(T)) : 0}; }
 };

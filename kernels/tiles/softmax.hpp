@@ -23,10 +23,11 @@ struct Normaliser {
   TP_DEVICE f32 log2_sum() const { return peak + fast_log2(total); }
 };
 
-// The peak follows the largest score only once that is Slack powers of two above it, so that rescaling is rare.
-template <class Scores, int Slack = 0> struct Softmax {
+template <class Scores> struct Softmax {
   using Rows = LaneRows<Scores>;
   static constexpr int COUNT = Rows::COUNT;
+  // The peak follows the largest score only once that is this many powers of two above it, so that rescaling is rare.
+  static constexpr f32 SLACK = 8;
   // Finite, so that a row whose scores are all masked never subtracts infinity from infinity.
   static constexpr f32 LOWEST = -3e38f;
 
@@ -42,7 +43,7 @@ template <class Scores, int Slack = 0> struct Softmax {
     auto larger = [](f32 a, f32 b) { return maximum(a, b); };
     TP_UNROLL for (int r = 0; r < COUNT; ++r) {
       f32 highest = scale * Rows::share(Rows::fold(scores, r, larger), larger);
-      f32 next = highest > peak[r] + Slack ? highest : peak[r];
+      f32 next = highest > peak[r] + SLACK ? highest : peak[r];
       decay[r] = fast_exp2(peak[r] - next), peak[r] = next;
     }
     TP_UNROLL for (int r = 0; r < COUNT; ++r) {
