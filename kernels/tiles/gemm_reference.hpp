@@ -37,15 +37,18 @@ template <class Traits> TP_DEVICE void gemm_reference(const auto& g, char*) {
   f64 error = summation_error<T>(g.k);
   // Scales are at most 1.5 each, and applying them rounds in fp32. int8 values reach 128.
   if (SCALED) error = 2.25 * (error + summation_error<f32>(g.k) * (same<T, i8> ? 128 * 128 : 1));
-  if (*static_cast<const i32*>(g.exact)) error = 0;
+  bool is_exact = *static_cast<const i32*>(g.exact);
+  if (is_exact) error = 0;
 
-  reference_patch<GATED>(patch % g.patches, g.m, columns, g.k, a, b, [&](i64 row, i64 column, f64 sum, f64 partner) {
+  auto finish = [&](i64 row, i64 column, f64 sum, f64 partner) {
     Position at{batch * g.stride_c + row * g.ldc + column, column, columns};
     // An int8 sum is exact until it becomes an f32.
     f64 conversion = same<T, i8> ? rounding_error<f32>(greater(exact::abs(sum), exact::abs(partner))) : 0;
     static_cast<Expected*>(g.c_expected)[(batch * g.m + row) * columns + column] =
         expect<typename Traits::Fused, typename Traits::C>(g, at, sum, error + conversion, partner);
-  });
+  };
+  if (is_exact) reference_patch<GATED, f32>(patch % g.patches, g.m, columns, g.k, a, b, finish);
+  else reference_patch<GATED>(patch % g.patches, g.m, columns, g.k, a, b, finish);
 }
 
 }  // namespace tile

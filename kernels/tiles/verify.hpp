@@ -27,10 +27,13 @@ TP_DEVICE void raise_atomically(u32* at, u32 x) {
 }
 #endif
 
-// A block takes `chunk` adjacent items of `count`.
-template <class Traits> TP_DEVICE void each_item(const auto& arguments, auto visit) {
+// A block takes `chunk` adjacent items of `count`. With a Batch, visit(first, end) takes that many, a block's width apart.
+template <class Traits, int Batch = 1> TP_DEVICE void each_item(const auto& arguments, auto visit) {
   i64 begin = block_id() * arguments.chunk, end = lesser(begin + arguments.chunk, arguments.count);
-  for (i64 item = begin + thread_id(); item < end; item += Traits::threads) visit(item);
+  for (i64 item = begin + thread_id(); item < end; item += Batch * Traits::threads) {
+    if constexpr (Batch == 1) visit(item);
+    else visit(item, end);
+  }
 }
 
 TP_DEVICE i64 offset_of(const auto& a, i64 item) {
@@ -113,29 +116,45 @@ template <class Traits> TP_DEVICE void checksum(const auto& arguments, char* sha
 // Checks each element and poisons it again, so that afterwards the whole buffer must have its first checksum.
 template <class Traits> TP_DEVICE void compare(const auto& arguments, char*) {
   Report mine = {}, *report = static_cast<Report*>(arguments.report);
-  f32 worst = 0, peak = 0;
+  f32 worst_error = 0, worst_tolerance = 1, peak = 0, slack = arguments.slack;
   constexpr f32 LARGEST = 0x1.fffffep127f;
   with_element(arguments.element, [&](auto zero) {
     using T = decltype(zero);
     using Bits = choose<sizeof(T) == 1, u8, choose<sizeof(T) == 2, u16, u32>>;
-    each_item<Traits>(arguments, [&](i64 item) {
-      Bits& place = static_cast<Bits*>(arguments.data)[offset_of(arguments, item)];
-      auto expected = static_cast<const Vector<f32, 2>*>(arguments.expected)[item];
-      bool untouched = place == Bits(arguments.poison);
-      f32 got = to_float(bit_cast<T>(place)), value = expected[0], tolerance = expected[1];
-      place = Bits(arguments.poison);
-      f32 error = got == value ? 0 : got < value ? value - got : got - value, size = greater(value, -value);
-      bool right = untouched || arguments.slack > 0;
-      if (tolerance >= 0) {
-        tolerance += f32(arguments.slack);
-        right = error <= tolerance;  // false of NaN
-        if (size > peak && size <= LARGEST) peak = size;
-        if (error > 0 && error > worst * tolerance) worst = lesser(error / tolerance, LARGEST);
-      }
-      if (!right && !mine.wrong++) mine.example = item, mine.got = got, mine.value = value, mine.tolerance = tolerance;
-    });
+    // Right elements take no branch, so that a wave stays together and its accesses coalesce.
+    auto check = [&](i64 item, Bits bits, Vector<f32, 2> expected) {
+      f32 got = to_float(bit_cast<T>(bits)), value = expected[0], tolerance = expected[1] + slack;
+      f32 error = got == value ? 0 : greater(got - value, value - got), size = greater(value, -value);
+      bool wanted = expected[1] >= 0, worse = wanted & (error * worst_tolerance > worst_error * tolerance);
+      peak = wanted & (size > peak) & (size <= LARGEST) ? size : peak;
+      worst_error = worse ? error : worst_error, worst_tolerance = worse ? tolerance : worst_tolerance;
+      bool right = wanted ? error <= tolerance : (bits == Bits(arguments.poison)) | (slack > 0);  // false of NaN
+      if (!right && !mine.wrong++) mine.example = item, mine.got = got, mine.value = value, mine.tolerance = wanted ? tolerance : expected[1];
+    };
+    auto data = static_cast<Bits*>(arguments.data);
+    auto expected = static_cast<const Vector<f32, 2>*>(arguments.expected);
+    if (arguments.size0 == arguments.count && arguments.stride0 == 1) {
+      // Dense outputs are the large ones. Several loads go out before the first store can hold them back.
+      constexpr int BATCH = 4;
+      each_item<Traits, BATCH>(arguments, [&](i64 first, i64 end) {
+        Bits bits[BATCH];
+        Vector<f32, 2> wanted[BATCH];
+        TP_UNROLL for (int i = 0; i < BATCH; ++i) {
+          i64 item = first + i * Traits::threads < end ? first + i * Traits::threads : first;
+          bits[i] = data[item], wanted[i] = expected[item];
+        }
+        TP_UNROLL for (int i = 0; i < BATCH; ++i)
+          if (i64 item = first + i * Traits::threads; item < end) data[item] = Bits(arguments.poison), check(item, bits[i], wanted[i]);
+      });
+    } else {
+      each_item<Traits>(arguments, [&](i64 item) {
+        Bits &place = data[offset_of(arguments, item)], bits = place;
+        place = Bits(arguments.poison);
+        check(item, bits, expected[item]);
+      });
+    }
   });
-  raise_atomically(&report->worst, bit_cast<u32>(worst));
+  raise_atomically(&report->worst, bit_cast<u32>(lesser(worst_error / worst_tolerance, LARGEST)));
   raise_atomically(&report->peak, bit_cast<u32>(peak));
   if (mine.wrong && add_atomically(&report->wrong, mine.wrong) == 0)
     report->example = mine.example, report->got = mine.got, report->value = mine.value, report->tolerance = mine.tolerance;
