@@ -1,5 +1,6 @@
 """Selection inside the caller's process. The launch path is a dictionary look-up; the network is another thread's."""
 
+import atexit
 import os
 import threading
 import weakref
@@ -248,6 +249,12 @@ def _constraints(device: Device, options: Mapping[str, Any]) -> Constraints:
     return Constraints(
         libraries, toolchain, options.get("deterministic", False), options.get("max_workspace"), launchable
     )
+
+
+@atexit.register
+def _report_last_misses() -> None:
+    for dispatcher in list(_DISPATCHERS):
+        dispatcher.close()
 
 
 def _after_fork_in_child() -> None:

@@ -130,7 +130,7 @@ def _unchecked(snapshot: Snapshot, device: Device, spec: Problem, constraints: C
 
 def _own_pool(snapshot: Snapshot, device: Device, spec: Problem, own: Sequence[Kernel], *, verified: bool) -> Pool:
     for name, model in models_for(snapshot, device, spec.op):
-        if model.own_protocols:
+        if model.own_protocols and model.network:
             return Pool(own, spec, device, verified, model, name, model.own_protocols[0])
     return Pool(own, spec, device, verified)
 

@@ -109,7 +109,7 @@ def _varying(records: Sequence[Traits]) -> tuple[list[str], list[Word]]:
     values: dict[str, Counter[Trait]] = {}
     for record in records:
         for name, value in record.items():
-            if isinstance(value, bool | int | float | str) and value == value:
+            if isinstance(value, bool | int | float | str) and value == value:  # not None, and not NaN
                 values.setdefault(name, Counter())[value] += 1
     numbers: list[str] = []
     words: list[tuple[int, str, Trait]] = []

@@ -15,7 +15,6 @@ from .archive import instance_to_plain, pack, unpacked
 from .features import Named, Vocabulary, labelled
 from .physics import Floats
 
-
 # Raise this when the features, the analytical cost or the layers change. Weights of another form are left unused.
 FORM = 1
 

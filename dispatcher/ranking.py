@@ -65,6 +65,7 @@ def findings(snapshot: Snapshot, device: Device, problem: Problem, toolchain: st
         return _NOTHING
     found: list[Ranking] = []
     failed: set[str] = set()
+    doubted: set[str] = set()
     current = snapshot.toolchain(name) if toolchain is None else toolchain
     for table in tables:
         contests, wrong = _contests(snapshot, table, key, catalogue(problem, device))
@@ -76,10 +77,14 @@ def findings(snapshot: Snapshot, device: Device, problem: Problem, toolchain: st
             elif used == current and not outdated:
                 source = "measured"
                 failed |= contest.failed
+            doubted |= contest.failed
             found.append(Ranking(source, table, protocol, used, contest.ranked(), contest.sequence))
     if failed:
         for ranking in found:
             ranking.entries[:] = [entry for entry in ranking.entries if entry.instance.id not in failed]
+    if doubted:
+        # Another tool's failure, or an older toolchain's, stands unless the instance has run this problem somewhere.
+        failed |= doubted - {entry.instance.id for ranking in found for entry in ranking.entries}
     found.sort(key=lambda r: (SOURCES.index(r.source), r.device != name, r.toolchain != current, -r.sequence))
     return Findings([ranking for ranking in found if ranking.entries], failed)
 

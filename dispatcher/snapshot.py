@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -114,13 +114,21 @@ class Snapshot:
             superseded = self.derived["superseded", device] = pairs
         return frozenset(superseded)
 
-    def _verdicts(self, device: str) -> Iterator[tuple[Instance, Origin]]:
-        """What trusted daemons have reported of each instance, in the order in which it was first said."""
-        firsts = self.tables.get(device, _EMPTY).firsts
-        for instance, index in sorted(firsts, key=firsts.__getitem__):
-            origin = self.origins[index]
-            if origin.stage != "import" and origin.node not in self.policy.revoked_nodes:
-                yield self.instances[instance], origin
+    def _verdicts(self, device: str) -> list[tuple[Instance, Origin]]:
+        """What trusted daemons have reported of each instance, whichever node said it, in the order first said."""
+        if device not in self.tables:
+            return []
+        verdicts: list[tuple[Instance, Origin]] | None = self.derived.get(("verdicts", device))
+        if verdicts is None:
+            trusted = {
+                index: origin._replace(node="")
+                for index, origin in enumerate(self.origins)
+                if origin.stage != "import" and origin.node not in self.policy.revoked_nodes
+            }
+            firsts = self.tables[device].firsts
+            pairs = dict.fromkeys((i, trusted[o]) for i, o in sorted(firsts, key=firsts.__getitem__) if o in trusted)
+            verdicts = self.derived["verdicts", device] = [(self.instances[i], origin) for i, origin in pairs]
+        return verdicts
 
     def passed(self, device: str, toolchain: str) -> frozenset[str]:
         """The ids that were checked here and found right; for our own, on ragged sizes."""

@@ -1,4 +1,4 @@
-"""Snapshots and batches of results as bytes. Equal contents give equal bytes, whatever order they arrived in."""
+"""Snapshots as bytes. Equal contents give equal bytes, whatever order they arrived in."""
 
 from typing import Any
 
@@ -7,28 +7,8 @@ import numpy as np
 from ..kernels.instance import Instance
 from .archive import instance_to_plain, pack, unpacked
 from .model import Model
-from .results import RECORD, ROW, Origin, Results, merged
+from .results import RECORD, Origin
 from .snapshot import Policy, Snapshot, Table
-
-
-def dump_results(results: Results) -> bytes:
-    dense = merged([results])
-    header = {
-        "problems": list(dense.problems.values()),
-        "instances": [instance_to_plain(instance) for instance in dense.instances.values()],
-        "origins": list(dense.origins.values()),
-    }
-    return pack("batch of results", header, [dense.rows.tobytes()])
-
-
-def load_results(data: bytes) -> Results:
-    with unpacked("batch of results", data) as (header, blocks):
-        return Results(
-            np.frombuffer(blocks[0], ROW),
-            {index: (device, key) for index, (device, key) in enumerate(header["problems"])},
-            {index: Instance(*plain) for index, plain in enumerate(header["instances"])},
-            {index: Origin(*plain) for index, plain in enumerate(header["origins"])},
-        )
 
 
 def dump_snapshot(snapshot: Snapshot) -> bytes:

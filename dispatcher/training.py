@@ -28,22 +28,20 @@ Integers = NDArray[np.int64]
 @dataclass(frozen=True)
 class Recipe:
     steps: int = 4000
-    problems: int = 16  # in one step
+    problems: int = 16  # in one step; more where there are fewer instances
     slots: int = 32  # instances of each
+    # The widths of the layers. The joint ones are paid for once a candidate in every prediction.
     tower: int = 32
     embedding: int = 12
     joint: int = 46
     second: int = 32
     rate: float = 0.01
     decay: float = 0.2
-    own_decay: float = 1.0
-    temperature: float = 0.05
-    contest: float = 0.02
-    level: float = 0.1
-    absent: float = 0.3
-    skew: float = 2.0
-    power: float = 2.0
-    huber: float = 0.05
+    own_decay: float = 1.0  # strong, so that what traits can explain is shared between instances
+    temperature: float = 0.05  # instances within about this share of the best count as winners
+    contest: float = 0.02  # the weight of naming the winner, beside that of the times within a problem
+    level: float = 0.1  # and of a problem's overall time
+    absent: float = 0.3  # how far an instance that was not timed counts as a loser
     jitter: float = 0.1
     seed: int = 0
 
@@ -163,7 +161,7 @@ class Trainer:
         """AdamW, with a short warm-up and a cosine decay."""
         problems = self.recipe.problems * self.recipe.slots // max(self._slots, 8)
         for step in range(steps):
-            self._differentiate(self._draw(among, problems))
+            self._differentiate(self._draw(among, problems), self.recipe.jitter)
             self.steps += 1
             pace = rate * min(1, (step + 1) / 50) * (1 + cos(pi * step / steps)) / 2
             self._mean += 0.1 * (self._slopes - self._mean)
@@ -182,7 +180,7 @@ class Trainer:
         chosen = among[self._random.integers(len(among), size=count)]
         counts, chance = corpus.counts[chosen, None], self._random.random((count, self._slots))
         # Of a long ranking, mostly the head: that is where the choice is made.
-        ranks = np.where(counts > self._slots, (counts * chance**self.recipe.skew).astype(np.int64), slots)
+        ranks = np.where(counts > self._slots, (counts * chance**2).astype(np.int64), slots)
         ranks[:, 0] = 0
         timed = ranks < counts
         entries = corpus.starts[chosen, None] + ranks * timed
@@ -196,14 +194,19 @@ class Trainer:
             columns = np.where(timed, columns, others)
         return _Batch(chosen, columns, corpus.log_times[entries], timed, absent)
 
-    def _differentiate(self, batch: _Batch) -> None:
+    def log_times(self, example: int) -> Floats:
+        """What the weights now say of an example's first instances."""
+        batch = self._draw(np.array([example]), 1)
+        return self._differentiate(batch, jitter=0)[batch.timed]
+
+    def _differentiate(self, batch: _Batch, jitter: float) -> Floats:
+        """Set the gradients, and return the scores. Jitter on the problem's features keeps the tower smooth."""
         w, g = self._weights, self._gradients
         count, slots = batch.columns.shape
         basis = self.corpus.basis(batch.chosen, batch.columns)
         owners = self.corpus.owners[batch.columns.ravel()]
         features, traits = self._features[batch.chosen], self._traits[owners]
-        if self.recipe.jitter:
-            features = features + self.recipe.jitter * self._random.standard_normal(features.shape, np.float32)
+        features = features + jitter * self._random.standard_normal(features.shape, np.float32)
 
         tower1 = np.maximum(features @ w["tower1"] + w["tower1_bias"], 0)
         tower2 = np.maximum(tower1 @ w["tower2"] + w["tower2_bias"], 0)
@@ -238,6 +241,7 @@ class Trainer:
         d_tower2 = (d_shift @ w["shift"][:width].T + d_direct @ w["direct"][:width].T) * (tower2 > 0)
         self._layer("tower2", tower1, d_tower2)
         self._layer("tower1", features, d_tower2 @ w["tower2"].T * (tower1 > 0))
+        return np.asarray(scores)
 
     def _layer(self, name: str, inputs: Floats, slopes: Floats) -> None:
         np.matmul(inputs.T, slopes, out=self._gradients[name])
@@ -247,11 +251,11 @@ class Trainer:
         """Of the loss: a Huber loss on log times, mostly within a problem, and a cross-entropy on who wins."""
         recipe = self.recipe
         gaps = batch.log_times - batch.log_times[:, :1]
-        weights = (np.exp(-recipe.power * gaps) + 0.05) * batch.timed
+        weights = (np.exp(-2 * gaps) + 0.05) * batch.timed
         weights /= weights.sum(axis=1, keepdims=True)
         errors = scores - batch.log_times
         level = (weights * errors).sum(axis=1, keepdims=True)
-        within = weights * np.clip((errors - level) / recipe.huber, -1, 1)
+        within = weights * np.clip((errors - level) / recipe.temperature, -1, 1)
         slope = within + weights * (recipe.level * np.clip(level / 0.1, -1, 1) - within.sum(axis=1, keepdims=True))
         wanted = _shares(np.where(batch.timed, -gaps / recipe.temperature, -np.inf))
         entered = np.where(batch.timed, 0, np.where(batch.absent, log(recipe.absent), -np.inf))

@@ -26,11 +26,10 @@ KNEE = 0.07
 COLD_SPREAD = 0.2  # of the analytical cost
 LEAST_SPREAD = 0.03
 OWN_SHARE = 0.1  # of the spread, which an instance shares with no other
-INFORMED_LOSS = 0.03  # a model that loses less than this on held-out shapes earns a shorter search
+INFORMED_LOSS = 0.05  # a model that loses less than this on held-out shapes earns a shorter search
 LEARNING_STEPS = 8
-REACH = 4.0
-TIGHT = 2.0
-LINEAR = 1.0
+REACH = 8.0  # the squared distance between instances that differ in every trait
+LEASH = 1.0  # the precision of each setting's logarithm about its usual value
 
 
 class Belief:
@@ -42,7 +41,7 @@ class Belief:
         self._slope_spread = 2 * spread
         # Logarithms of variances: shared between neighbours, additive in the traits, own; then each trait's weight.
         count = self._places.shape[1]
-        self._usual = np.log([spread**2, LINEAR * spread**2, (OWN_SHARE * spread) ** 2, *[REACH * 2 / count] * count])
+        self._usual = np.log([spread**2, spread**2, (OWN_SHARE * spread) ** 2, *[REACH / count] * count])
         self._settings = self._usual.copy()
         self._factors = np.empty((0, len(log_times)))  # rows of the Cholesky factor, one a timing
         self._best = np.inf
@@ -108,7 +107,7 @@ class Belief:
             strain = surprise * decay
             by_trait = (places * ((strain + additive * surprise) @ places)).sum(axis=0) - strain.sum(axis=0) @ places**2
             parts = (surprise * near).sum(), additive * (surprise * products).sum(), own * np.trace(surprise)
-            slope = np.concatenate((parts, weights * by_trait)) / 2 - TIGHT * (self._settings - self._usual) / 2
+            slope = np.concatenate((parts, weights * by_trait)) / 2 - LEASH * (self._settings - self._usual)
             self._settings += np.clip(0.25 * slope, -0.3, 0.3)
 
 

@@ -21,9 +21,12 @@ CUTOFF = 1.3
 FINAL_MARGIN = 1.05
 MAX_FINALISTS = 4
 SEEDS = 2  # from each earlier ranking
-# The search ends once no instance is expected to gain this share of the time.
-NEGLIGIBLE_GAIN = 0.0005
-EXHAUSTIVE_BATCH = 16
+# Instances to time, or about the square root of their number if that is more.
+COLD_BUDGET, INFORMED_BUDGET = 24, 12
+# With a good model, the last few are spared once none is expected to gain this share of the time.
+NEGLIGIBLE_GAIN, MOST_SPARED = 0.0005, 7
+BATCH, EXHAUSTIVE_BATCH = 2, 16
+TILE = ("block_m", "block_n", "block_k")
 
 
 class Runner(Protocol):
@@ -106,14 +109,11 @@ class _Screening:
 
     def guided(self) -> None:
         count = len(self.candidates)
-        budget = max(12, isqrt(count) * 3 // 4) if self.belief.informed else max(24, isqrt(count) * 19 // 20)
-        # Failures teach nothing about speed, so they do not use up the budget.
-        while len(self.times_us) < budget and not self.tried.all():
-            self.belief.update(self.times_us)
-            batch, gain = self.belief.propose(~self.tried, min(2 + budget // 80, budget - len(self.times_us)))
-            if self.belief.informed and gain < NEGLIGIBLE_GAIN and len(self.times_us) >= budget // 2:
-                break
-            self.run(batch)
+        budget = max(INFORMED_BUDGET if self.belief.informed else COLD_BUDGET, isqrt(count) * 19 // 20)
+        if budget > 2 * COLD_BUDGET:
+            self._follow_belief(budget * 2 // 5)
+            self._tour_tiles(budget // 4)
+        self._follow_belief(budget, may_spare=self.belief.informed)
         self.belief.update(self.times_us)
         # Callers who cannot take the winner still deserve a good answer.
         for members in _constituencies(self.candidates):
@@ -123,6 +123,23 @@ class _Screening:
                     break
                 self.run([best])
                 members[best] = best in self.times_us
+
+    def _follow_belief(self, budget: int, *, may_spare: bool = False) -> None:
+        # Failures teach nothing about speed, so they do not use up the budget.
+        while (left := budget - len(self.times_us)) > 0 and not self.tried.all():
+            self.belief.update(self.times_us)
+            batch, gain = self.belief.propose(~self.tried, min(BATCH, left))
+            if may_spare and gain < NEGLIGIBLE_GAIN and left <= MOST_SPARED:
+                break
+            self.run(batch)
+
+    def _tour_tiles(self, count: int) -> None:
+        """Try the most promising of each tile. One that was first met with poor settings gets no other chance."""
+        self.belief.update(self.times_us)
+        leaders: dict[tuple[object, ...], int] = {}
+        for index in np.argsort(self.belief.mean, kind="stable").tolist():
+            leaders.setdefault(tuple(self.candidates[index].traits.get(name) for name in TILE), index)
+        self.run(list(leaders.values())[:count])
 
 
 def _constituencies(candidates: Sequence[Instance]) -> list[np.typing.NDArray[np.bool_]]:

@@ -1,0 +1,168 @@
+import gc
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from rigs.selecting import DEVICE, gemm, result, snapshot_of
+from rigs.service import SETTINGS, eventually, serving
+from tilepick.api.service import Service
+from tilepick.client import Dispatcher
+from tilepick.client import dispatcher as module
+from tilepick.dispatcher.refusals import Unavailable
+from tilepick.dispatcher.selection import select
+from tilepick.dispatcher.snapshot import Snapshot
+from tilepick.kernels.errors import FieldError, TilepickError
+from tilepick.kernels.problem import operations
+
+HOUR_S = 3600
+
+
+@pytest.fixture
+def service(tmp_path):
+    with closing(Service.open(f"sqlite:///{tmp_path}/tuning.db", settings=SETTINGS)) as service:
+        service.add([result("a", 10)])
+        yield service
+
+
+@pytest.fixture
+def connect(service, tmp_path):
+    token = service.create_token("tests", "read").secret
+    with serving(service) as url:
+        yield lambda **options: Dispatcher.connect(
+            url, DEVICE.name, token=token, cache=tmp_path, **{"refresh_s": HOUR_S, **options}
+        )
+
+
+def name(dispatcher):
+    return dispatcher.gemm(16, 512, 256).instance.name
+
+
+def queued(service):
+    service.flush_misses()
+    return {job.problem.m: job.calls for job in service.list_jobs(DEVICE.name, "queued")}
+
+
+def test_every_spelling_meets_the_same_row():
+    dispatcher = Dispatcher(snapshot_of(result("a", 1)), DEVICE.name)
+    answers = [
+        dispatcher.gemm(16, 512, 256),
+        dispatcher.gemm(m=16, n=512, k=256, dtype="bf16", lda=256, batch=1),
+        dispatcher.operation("gemm", m="16", n=512, k=256, dtype="bf16"),
+        dispatcher.select(gemm()),
+    ]
+    assert {(each.instance.name, each.source) for each in answers} == {("a", "measured")}
+    assert dispatcher.gemm(16, 512, 256) is answers[0]
+    assert dispatcher.gemm(16, 512, 256, lda=512).source == "default"
+
+
+@pytest.mark.parametrize("op", operations())
+def test_each_operation_is_a_method(op):
+    problem = operations()[op].examples()[0]
+    answer = getattr(Dispatcher(Snapshot(), DEVICE), op)(**problem.fields)
+    assert answer.instance == select(Snapshot(), DEVICE, problem).instance
+
+
+def test_mistakes_are_named(tmp_path):
+    with pytest.raises(FieldError, match=r"^m: "):
+        Dispatcher(Snapshot(), DEVICE).gemm(0, 1, 1)
+    with pytest.raises(FieldError, match=r"^determinstic: "):
+        Dispatcher(Snapshot(), DEVICE, determinstic=True)
+    (tmp_path / "notes").write_text("not a snapshot at all, however long")
+    with pytest.raises(TilepickError, match="notes: this is not a tilepick snapshot"):
+        Dispatcher.load(tmp_path / "notes")
+
+
+def test_a_saved_snapshot_loads_for_its_device(tmp_path):
+    Dispatcher(snapshot_of(result("a", 1)), DEVICE).save(tmp_path / "saved")
+    loaded = Dispatcher.load(tmp_path / "saved")
+    assert (loaded.device, name(loaded)) == (DEVICE, "a")
+    assert name(Dispatcher.load(tmp_path / "saved", library="tilepick")) != "a"
+
+
+def test_a_flood_of_shapes_from_many_threads_is_answered_alike_in_bounded_memory(monkeypatch):
+    monkeypatch.setattr(module, "MAX_ANSWERS", 100)
+    dispatcher, rows = Dispatcher(Snapshot(), DEVICE), [*range(1, 400)] * 3
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(lambda m: dispatcher.gemm(m, 512, 256).instance, rows))
+    assert answers == [select(dispatcher.snapshot, DEVICE, gemm(m)).instance for m in rows]
+    assert len(dispatcher._slots) <= 100
+
+
+def test_misses_are_reported_once_with_their_calls(service, connect):
+    with connect() as dispatcher:
+        for m in (16, 16, 7, 7, 7):
+            dispatcher.gemm(m, 512, 256)
+        assert not dispatcher.refresh()
+        dispatcher.gemm(7, 512, 256)
+    assert queued(service) == {7: 4}
+
+
+def test_new_results_arrive_in_the_background_and_the_thread_ends_with_the_dispatcher(service, connect):
+    before = set(threading.enumerate())
+    dispatcher = connect(refresh_s=0.05)
+    (thread,) = [each for each in set(threading.enumerate()) - before if each.name == "tilepick-refresh"]
+    assert name(dispatcher) == "a"
+    service.add([result("b", 5)])
+    eventually(lambda dispatcher=dispatcher: name(dispatcher) == "b")
+    del dispatcher
+    eventually(lambda: gc.collect() >= 0 and not thread.is_alive())
+
+
+def test_pinned_ranks_keep_their_answer_until_it_is_barred(service, connect):
+    service.add([result("a", 10, node="n"), result("second", 11, node="n")])
+    service.create_snapshot("release")
+    with connect(snapshot="release") as named, connect() as pinned, connect() as live:
+        pinned.pin()
+        ranks = named, pinned, live
+        for news, names in [
+            (result("b", 5), ["a", "a", "b"]),
+            (result("a", None, gemm(3), outcome="wrong", reproduced=True), ["second", "second", "b"]),
+        ]:
+            service.add([news])
+            eventually(lambda names=names: [(rank.refresh(), name(rank))[1] for rank in ranks] == names)
+
+
+def test_the_copy_serves_while_the_service_is_down(service, tmp_path):
+    with serving(service) as url:
+        running = Dispatcher.connect(url, DEVICE, cache=tmp_path, refresh_s=HOUR_S)
+    with running, Dispatcher.connect(url, DEVICE, cache=tmp_path, refresh_s=HOUR_S) as restarted:
+        with pytest.raises(Unavailable):
+            running.refresh()
+        assert name(running) == name(restarted) == "a"
+    with pytest.raises(Unavailable, match="no usable copy"):
+        Dispatcher.connect(url, DEVICE, cache=tmp_path / "elsewhere")
+
+
+FORKING = """
+import os, sys, time
+from tilepick.client import Dispatcher
+with Dispatcher.connect(sys.argv[1], sys.argv[2], refresh_s=0.02, cache=sys.argv[3]) as dispatcher:
+    dispatcher.gemm(7, 512, 256)
+    if child := os.fork():
+        assert os.waitpid(child, 0)[1] == 0
+    else:
+        dispatcher.gemm(9, 512, 256)
+        print("forked", flush=True)
+        for _ in range(3000):
+            if dispatcher.gemm(16, 512, 256).instance.name == "b":
+                break
+            time.sleep(0.02)
+        else:
+            sys.exit("the child never refreshed")
+"""
+
+
+def test_a_forked_child_refreshes_and_reports_by_itself(service, tmp_path):
+    environment = {**os.environ, "TILEPICK_TOKEN": service.create_token("tests", "read").secret}
+    with serving(service) as url:
+        command = [sys.executable, "-c", FORKING, url, DEVICE.name, tmp_path]
+        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
+            assert process.stdout.readline() == "forked\n"
+            service.add([result("b", 5)])
+        assert process.returncode == 0
+        assert queued(service) == {7: 1, 9: 1}

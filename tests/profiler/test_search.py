@@ -1,0 +1,92 @@
+import random
+from statistics import mean
+
+import pytest
+
+from rigs.selecting import DEVICE, TILES, added, gemm, other, result, shapes, snapshot_of, times_of
+from tilepick.dispatcher.fitting import refit
+from tilepick.dispatcher.selection import Constraints, select
+from tilepick.dispatcher.snapshot import Snapshot
+from tilepick.profiler.replay import ReplayRunner
+from tilepick.profiler.search import search
+
+PROBLEM = gemm(8, 512, 8192, "fp64")
+
+
+def run(times_us, candidates=TILES, snapshot=None, problem=PROBLEM, **options):
+    runner = ReplayRunner(times_us, noise=0.003)
+    found = search(problem, DEVICE, candidates, runner, snapshot, **options)
+    return found, list(runner.measurements(DEVICE.name, problem))
+
+
+def staged(measurements, stage):
+    return [each.instance for each in measurements if each.stage == stage]
+
+
+def test_it_finds_nearly_the_best_and_gets_cheaper_with_a_model():
+    snapshot, costs = Snapshot(), []
+    for seed in (0, 1):
+        shares, screened = [], []
+        for problem in shapes(random.Random(seed), 40):
+            times_us = times_of(problem)
+            found, measurements = run(times_us, snapshot=snapshot, problem=problem)
+            snapshot = added(snapshot, *measurements)
+            shares.append(min(times_us.values()) / times_us[select(snapshot, DEVICE, problem).instance.id])
+            screened.append(found.screened)
+        assert mean(shares) > 0.99
+        costs.append(mean(screened))
+        snapshot = snapshot.with_models({(DEVICE.name, "gemm"): refit(snapshot, DEVICE, "gemm")})
+    assert costs[0] < len(TILES) / 4 and costs[1] < costs[0] / 2
+
+
+def test_exhaustive_times_each_once_and_drops_losers_after_one_sample():
+    times_us = times_of(PROBLEM)
+    found, measurements = run(times_us, exhaustive=True)
+    assert sorted(each.id for each in staged(measurements, "screen")) == sorted(times_us)
+    assert times_us[found.winner.id] == min(times_us.values())
+    assert sum(len(each.samples_us) == 1 for each in measurements) > len(TILES) / 2
+    assert 1 <= len(staged(measurements, "final")) <= 4
+
+
+def test_the_incumbent_and_the_vendor_are_always_in_the_finals():
+    vendor, slowest = other("default", "vendor"), max(TILES, key=lambda tile: times_of(PROBLEM)[tile.id])
+    snapshot = snapshot_of(result(slowest, 1, PROBLEM, toolchain=""))
+    _, measurements = run(times_of(PROBLEM) | {vendor.id: 1e5}, [*TILES, vendor], snapshot)
+    finals = staged(measurements, "final")
+    assert (finals[0], finals[-1]) == (slowest, vendor)
+
+
+def test_a_barred_instance_is_not_run():
+    best = run(times_of(PROBLEM))[0].winner
+    snapshot = snapshot_of(result(best, None, outcome="wrong", reproduced=True))
+    assert best not in staged(run(times_of(PROBLEM), snapshot=snapshot)[1], "screen")
+
+
+def test_callers_with_constraints_get_a_measured_answer_too():
+    steady, rival = (
+        other("steady", traits={"block_m": 4096}, deterministic=True),
+        other("rival", "triton", {"warps": 1}),
+    )
+    _, measurements = run(times_of(PROBLEM) | {steady.id: 1e4, rival.id: 1e4}, [*TILES, steady, rival])
+    snapshot = snapshot_of(*measurements)
+    assert select(snapshot, DEVICE, PROBLEM, Constraints(deterministic=True)).instance == steady
+    assert select(snapshot, DEVICE, PROBLEM, Constraints(frozenset({"triton"}))).instance == rival
+
+
+@pytest.mark.parametrize("working", [0, 1])
+def test_it_goes_on_past_failures(working):
+    found, _ = run(times_of(PROBLEM, TILES[len(TILES) - working :]))
+    assert (found.winner, found.screened) == (TILES[-1] if working else None, len(TILES))
+
+
+def test_when_the_finalists_fail_the_next_best_is_timed():
+    class Flaky(ReplayRunner):
+        def final(self, instances):
+            return [None if instance.name == "a" else 20 for instance in instances]
+
+    a, b = other("a"), other("b")
+    assert search(PROBLEM, DEVICE, [a, b], Flaky({a.id: 10, b.id: 20})).winner == b
+
+
+def test_no_candidates():
+    assert run({}, [])[0].winner is None
