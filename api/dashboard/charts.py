@@ -36,7 +36,9 @@ class Axis(NamedTuple):
         return low - room, high + room
 
     def ticks(self, low: float, high: float) -> list[dict[str, Any]]:
-        steps = (1, 2, 5) if self.base == 10 and high - low < 3 else (1,)
+        steps: Sequence[int] = (1,)
+        if self.base == 10 and high - low < 3:
+            steps = (1, 2, 5) if high - low > 1.3 else (1, 2, 3, 5, 7)
         values = [step * self.base**power for power in range(floor(low), ceil(high) + 1) for step in steps]
         inside = [value for value in values if low <= log(value, self.base) <= high]
         return [

@@ -1,6 +1,7 @@
 """The dashboard's routes."""
 
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, get_args
@@ -35,6 +36,7 @@ from .rendering import Links, Part, page_router, render
 ROWS = 50
 MISSES = 10
 WEIGHED_JOBS = 500  # the heaviest of a device, which its coverage is worked out from
+SAMPLED_PROBLEMS = 128
 GLIMPSED_SIZES, SWEPT_SIZES = 32, 256
 WIDE = 1240  # of a chart across the page
 
@@ -112,16 +114,22 @@ def device_page(
         calls[job.problem] += job.calls
     ranked = standings(results, known, calls)
     keys = problems.keys_of(results, device)
-    part = Part.of(problems.matching(keys, search), page, ROWS)
-    answers = [problems.answer(results, known, problem) for problem in filter(None, map(_parsed, part.rows))]
+    matching = problems.matching(keys, search)
+    part = Part.of(matching, page, ROWS)
+
+    def answered(chosen: Iterable[str]) -> list[problems.Answered]:
+        return [problems.answer(results, known, problem) for problem in filter(None, map(_parsed, chosen))]
+
+    answers, sample = answered(part.rows), answered(sweeps.thinned(matching, SAMPLED_PROBLEMS))
     values: dict[str, Any] = {
         "total": len(keys),
         "shares": shares(ranked),
         "weighed": len(ranked),
         "cut_short": len(heaviest) == WEIGHED_JOBS,
         "misses": [standing for standing in ranked if standing.is_miss][:MISSES],
-        "mean_gain": problems.mean_gain(answers),
-        "roofline": problems.roofline(known, answers, Links(request)),
+        "mean_gain": problems.mean_gain(sample),
+        "roofline": problems.roofline(known, sample, Links(request)),
+        "sampled": len(sample),
         "asked": _parsed(search.strip()),
     }
     return render(request, "device", view=view, device=known, search=search, part=part, answers=answers, **values)
@@ -191,7 +199,9 @@ def compare(
         return render(request, "compare", run=None, waiting=bool(before and after), **values)
     comparison = run.outcome.result()
     values |= {"comparison": comparison, "chart": histogram(comparison, WIDE)}
-    return render(request, "compare", run=run, waiting=False, part=Part.of(comparison.changes, page, ROWS), **values)
+    # Problems that are merely new go last, or they would bury those that got faster.
+    changes = sorted(comparison.changes, key=lambda change: change.before is None)
+    return render(request, "compare", run=run, waiting=False, part=Part.of(changes, page, ROWS), **values)
 
 
 async def reference(request: Request) -> Response:

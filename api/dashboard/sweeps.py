@@ -44,8 +44,11 @@ def sizes_beside(snapshot: Snapshot, device: Device, problem: Problem) -> dict[s
 
     # One pass over the keys as text: parsing them all would take seconds.
     neighbour = re.compile(f"{re.escape(problem.op)}:(?:{'|'.join(map(spelling, own))})")
-    values = {name: {value} for name, value in own.items()}
+    values: dict[str, set[int]] = {name: set() for name in own}
     for table in snapshot.tables_of(device):
+        if snapshot.records(table, problem.key):
+            for name, value in own.items():
+                values[name].add(value)
         for match in filter(None, map(neighbour.fullmatch, snapshot.keys(table))):
             assert match.lastgroup is not None
             values[match.lastgroup].add(int(match[match.lastgroup]))
