@@ -76,7 +76,7 @@ def histogram(comparison: Comparison, width: int) -> Markup | None:
     if not bins:
         return None
     between = [f"{low:g} to {high:g}" for low, high in pairwise(_EDGES)]
-    labels = [f"under {_EDGES[0]:g}", *between, f"over {_EDGES[-1]:g}"]
+    labels = [f"under {_EDGES[0]:g}", *between, f"{_EDGES[-1]:g} or more"]
     counts = {label: bins[place] for place, label in enumerate(labels)}
     level = bisect_right(_EDGES, 1)
 

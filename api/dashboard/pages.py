@@ -32,6 +32,7 @@ from ..guard import TheService
 from . import evidence, problems, sweeps
 from .comparisons import Comparisons, Kind, Question, histogram
 from .rendering import Links, Part, page_router, render
+from .rooflines import roofline
 
 ROWS = 50
 MISSES = 10
@@ -128,7 +129,7 @@ def device_page(
         "cut_short": len(heaviest) == WEIGHED_JOBS,
         "misses": [standing for standing in ranked if standing.is_miss][:MISSES],
         "mean_gain": problems.mean_gain(sample),
-        "roofline": problems.roofline(known, sample, Links(request)),
+        "roofline": roofline(known, sample, Links(request)),
         "sampled": len(sample),
         "asked": _parsed(search.strip()),
     }
@@ -159,7 +160,7 @@ def problem_page(
     values: dict[str, Any] = {
         "leagues": evidence.leagues(rankings(results, known, problem), history, answered.selection, whole),
         "failures": evidence.failures(history, whole),
-        "roofline": problems.roofline(known, neighbours, link, focus=answered),
+        "roofline": roofline(known, neighbours, link, focus=answered),
         "elsewhere": [name for name in results.devices if name != device and results.records(name, key)],
     }
     return render(request, "problem", view=view, device=known, answered=answered, sweep=sweep, **values)

@@ -7,16 +7,12 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 from weakref import WeakKeyDictionary
 
-from markupsafe import Markup
-
-from ...dispatcher import physics
 from ...dispatcher.results import RECORD
 from ...dispatcher.selection import NoInstance, Selection, select
 from ...dispatcher.snapshot import Snapshot, Table
 from ...kernels.device import Device
 from ...kernels.problem import Problem
-from . import charts
-from .charts import Axis, Dot, Series
+from .charts import Dot
 from .rendering import Links, figure
 
 _ORIGIN_AT = RECORD["sequence"].itemsize + RECORD["instance"].itemsize
@@ -109,38 +105,3 @@ def matching(keys: Sequence[str], search: str) -> Sequence[str]:
             whole = re.compile(f"[:,]{re.escape(word)}(,|$)", re.IGNORECASE)
             keys = list(filter(whole.search, keys))
     return keys
-
-
-@dataclass(frozen=True)
-class Roofline:
-    chart: Markup
-    peak_tflops: list[float]  # one for each width of operand
-    terabytes_per_s: float
-    has_vendor: bool
-
-
-def roofline(
-    device: Device, answers: Sequence[Answered], link: Links, focus: Answered | None = None
-) -> Roofline | None:
-    timed = [each for each in (*answers, *filter(None, [focus])) if each.timed and each.problem.flops]
-    if not timed:
-        return None
-    units = {physics.rates(device.target, physics.element_bytes(each.problem.specialisation)) for each in timed}
-    peaks = sorted(unit.flops_per_us * device.units / 1e6 for unit in units)
-    bandwidth = units.pop().memory_bytes_per_us * device.units / 1e6
-    reach = [each.intensity for each in timed] + [peaks[0] / bandwidth / 8, peaks[-1] / bandwidth * 4]
-    roofs = [[Dot(x, min(peak, x * bandwidth)) for x in (min(reach), peak / bandwidth, max(reach))] for peak in peaks]
-    vendor = [
-        Dot(each.intensity, each.problem.flops / time_us / 1e6, f"{each.problem}\nvendor default, {figure(time_us)} µs")
-        for each in timed
-        if (time_us := each.vendor_time_us)
-    ]
-    winners = [(each is focus, each.dot(each.intensity, each.tflops, link)) for each in timed]
-    series = [
-        *[Series("roof", roof, line=True, radius=0) for roof in roofs],
-        Series("vendor", vendor),
-        Series("winner", [dot for focused, dot in winners if not focused]),
-        Series("focus", [dot for focused, dot in winners if focused], radius=6),
-    ]
-    chart = charts.scatter("Roofline", Axis("FLOP per byte"), Axis("TFLOP/s"), series)
-    return Roofline(chart, peaks, bandwidth, bool(vendor))

@@ -19,7 +19,7 @@ from ...kernels.instance import Instance
 from ...kernels.problem import Problem, make_problem
 from . import charts
 from .charts import Axis, Dot, Series
-from .problems import Answered, answer
+from .problems import Answered, answer, keys_of
 from .rendering import Links, figure
 
 COLOURS = 10  # in the style sheet
@@ -49,7 +49,7 @@ def sizes_beside(snapshot: Snapshot, device: Device, problem: Problem) -> dict[s
         if snapshot.records(table, problem.key):
             for name, value in own.items():
                 values[name].add(value)
-        for match in filter(None, map(neighbour.fullmatch, snapshot.keys(table))):
+        for match in filter(None, map(neighbour.fullmatch, keys_of(snapshot, table))):
             assert match.lastgroup is not None
             values[match.lastgroup].add(int(match[match.lastgroup]))
         # A key leaves out a size that has its default.

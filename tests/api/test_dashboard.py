@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from rigs.dashboard import MARKUP, Page, fill, fill_with_markup
 from rigs.service import DEVICE, SETTINGS, eventually, gemm, result, serving
-from tilepick.api.dashboard import charts, comparisons, pages, problems, sweeps
+from tilepick.api.dashboard import charts, comparisons, pages, problems, rooflines, sweeps
 from tilepick.api.service import Service
 from tilepick.dispatcher.records import Revocation
 from tilepick.dispatcher.results import Results
@@ -115,6 +115,12 @@ def test_the_winners_across_m_and_what_each_costs_elsewhere(web):
         ["vendor default", *["1.50"] * 5],
         ["the winner's µs", "10.0", "10.0", "30.0", "32.0", "128"],
     ]
+
+
+def test_a_roof_is_called_published_only_for_a_known_model_and_width():
+    assert rooflines.roof_of(parse_device("sm90-132-h100"), {1, 2}) == ([989, 1978], 3.35, True)
+    assert not rooflines.roof_of(parse_device("sm90-132-h100"), {2, 4}).published
+    assert not rooflines.roof_of(parse_device("sm90-132"), {2}).published
 
 
 def test_a_sweep_finds_defaults_and_keeps_to_one_protocol():
