@@ -79,7 +79,8 @@ class Plan:
         return launcher
 
     def _follow(self, dispatcher: Dispatcher, selection: Selection) -> None:
-        self.fallback = self._vendor(selection.instance.name if is_vendor(selection.instance) else "")
+        vendor_won = is_vendor(selection.instance) and selection.source == "measured"
+        self.fallback = self._vendor(selection.instance.name if vendor_won else "")
         kernel = selection.kernel if _trusted(selection) else None
         if self._launcher is None or self._launcher.kernel is not kernel:
             self._launcher = None

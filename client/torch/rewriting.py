@@ -9,7 +9,8 @@ import inspect
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial, reduce
+from functools import cache, partial, reduce, update_wrapper
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -37,6 +38,10 @@ class Rewritten:
 
 @cache
 def rewrite(function: Function) -> Rewritten | None:
+    if not inspect.isfunction(function):
+        return None
+    if hasattr(function, "__wrapped__"):
+        return _rewrite_wrapped(function)
     if (definition := _definition(function)) is None:
         return None
     editor = _Editor(function)
@@ -45,9 +50,22 @@ def rewrite(function: Function) -> Rewritten | None:
     return Rewritten(_compile(definition, function, editor.helpers), editor.joined) if editor.helpers else None
 
 
+def _rewrite_wrapped(wrapper: Any) -> Rewritten | None:
+    """A copy of a decorator's wrapper, around the rewritten function."""
+    places = [at for at, cell in enumerate(wrapper.__closure__ or ()) if cell.cell_contents is wrapper.__wrapped__]
+    if len(places) != 1 or (inner := rewrite(wrapper.__wrapped__)) is None:
+        return None
+    cells = list(wrapper.__closure__)
+    cells[places[0]] = CellType(inner.function)
+    function = FunctionType(wrapper.__code__, wrapper.__globals__, None, wrapper.__defaults__, tuple(cells))
+    function.__kwdefaults__ = wrapper.__kwdefaults__
+    update_wrapper(function, wrapper).__wrapped__ = inner.function
+    return Rewritten(function, inner.joined)
+
+
 def _definition(function: Function) -> ast.FunctionDef | None:
     """Its source, if it may matter to us and can be compiled again on its own."""
-    if not inspect.isfunction(function) or function.__closure__ or hasattr(function, "__wrapped__"):
+    if function.__closure__:
         return None
     code = function.__code__
     if not {_ATTENTION, _BACK_END, *_PERMUTING} & {*code.co_names, *code.co_varnames}:
@@ -58,9 +76,10 @@ def _definition(function: Function) -> ast.FunctionDef | None:
     except (OSError, SyntaxError, ValueError):
         return None
     definition = block.body[0] if isinstance(block, ast.If) else block
-    if not isinstance(definition, ast.FunctionDef) or definition.decorator_list:
+    if not isinstance(definition, ast.FunctionDef):
         return None
-    ast.increment_lineno(definition, start - definition.lineno)
+    ast.increment_lineno(definition, start - 1 - isinstance(block, ast.If))
+    definition.decorator_list = []
     # The file may have been edited since it was imported.
     return definition if _outline(_compile(definition, function, {}).__code__) == _outline(code) else None
 

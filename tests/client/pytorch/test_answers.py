@@ -6,13 +6,14 @@ from functools import partial
 
 import pytest
 
-from rigs.pytorch import assert_close, device_of, draw, kernel_for, snapshot_for, torch, tp, tuned
+from rigs.pytorch import assert_close, device_of, draw, kernel_for, snapshot_for, tp, tuned
 from tilepick.client import Dispatcher
 from tilepick.dispatcher.snapshot import Policy, Snapshot
 from tilepick.kernels.bundle import build_bundle
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.problem import parse_key
 
+torch = pytest.importorskip("torch")
 PROBLEM = parse_key("gemm:m=4,n=16,k=512,dtype=bf16")
 
 

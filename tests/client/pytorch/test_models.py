@@ -2,16 +2,19 @@
 
 import copy
 import io
+import re
 import runpy
 from pathlib import Path
 
 import pytest
 
-from rigs.pytorch import DEVICES, assert_close, draw, torch, tp, tuned
+from rigs.cli import tilepick
+from rigs.pytorch import DEVICES, assert_close, draw, tp, tuned
 from tilepick.formats.options import Options
 from tilepick.formats.reading import read_workload
 from tilepick.kernels.errors import FieldError
 
+torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 ROOT = Path(__file__).parents[3]
 
@@ -204,6 +207,19 @@ def test_copies_and_pickles_are_plain_models(models):
         assert torch.equal(other(*inputs), expected)
 
 
+class Decorated(nn.Module):
+    @torch.autocast("cpu", enabled=False)
+    def forward(self, x, *, causal=True):
+        return F.scaled_dot_product_attention(x, x, x, is_causal=causal)
+
+
+def test_a_rewritten_forward_keeps_its_decorator_and_defaults():
+    layer = Decorated()
+    with tp.record(layer) as calls, torch.autocast("cpu"):
+        layer(draw(1, 1, 4, 64))
+    assert [problem.causal for problem in calls] == [True]
+
+
 def test_source_that_was_edited_after_its_import_is_not_used(tmp_path):
     source = "import torch\nclass Layer(torch.nn.Module):\n def forward(self, x):\n  return {} + x\n"
     attend = "torch.nn.functional.scaled_dot_product_attention(x, x, x)"
@@ -260,3 +276,23 @@ def test_a_transformers_model(launches):
     tuned(lambda: model(tokens))
     assert_close(model(tokens).logits, expected)
     assert len(launches) >= 6
+
+
+@pytest.mark.slow
+def test_the_manuals_example(launches, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TILEPICK_DB", f"sqlite:///{tmp_path}/tuning.db")
+    scope = {}
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/pytorch.md").read_text(), re.DOTALL):
+        if language == "python":
+            exec(block, scope)
+        else:
+            for line in block.splitlines():
+                tilepick(*line.split()[1:], check=True)
+    answers = [
+        scope["Dispatcher"].load("model.snapshot").select(problem)
+        for problem in read_workload(tmp_path / "workload.txt", Options()).calls
+    ]
+    assert [answer.source for answer in answers] == ["measured"] * 2
+    assert len(launches) >= sum(answer.kernel is not None for answer in answers)
+    assert_close(scope["y"], tp.restore(scope["model"])(scope["x"]))

@@ -5,9 +5,10 @@ from functools import partial
 
 import pytest
 
-from rigs.pytorch import DEVICES, assert_close, draw, needs_gpu, torch, tp, tuned
+from rigs.pytorch import DEVICES, assert_close, draw, needs_gpu, tp, tuned
 from tilepick.kernels.errors import FieldError
 
+torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
 
