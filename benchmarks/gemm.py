@@ -70,7 +70,7 @@ def plausible(problem, device):
     """Leaves out tiles far too tall or too short for M, and on Hopper the older pipelines, to save GPU time."""
     kernels = [kernel for kernel in problem.kernels(device.target) if kernel.supports(problem)]
     tallest, shortest = max(2 * problem.m, 16), min(problem.m, 512) // 8
-    fitting = [kernel for kernel in kernels if shortest <= kernel.block_m <= tallest]
+    fitting = [kernel for kernel in kernels if shortest <= kernel.block_m <= tallest or "streamk" in kernel.name]
     modern = [k for k in fitting if k.family != "tiled" or (k.atom != "fma" and k.misaligned(problem))]
     few_rounds = [
         k for k in modern if k.tiles(problem) * k.split_k < 4 * device.units or k.traits.get("scheduler") != "single"

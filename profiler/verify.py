@@ -91,12 +91,12 @@ class Verifier:
             self.close()
             raise
 
-    def verify(self, candidate: Candidate, *, confirm: bool = True) -> Verdict:
+    def verify(self, candidate: Candidate, *, confirm: bool = True, skip: int = 0) -> Verdict:
         """With `confirm`, a wrong result is tried again on fresh operands, to tell a bug from an accident."""
         worst = 0.0
-        for turn, trial in enumerate(self.trials[:1] if candidate.composite else self.trials):
+        for turn, trial in list(enumerate(self.trials[:1] if candidate.composite else self.trials))[skip:]:
             try:
-                finding = self._run(candidate, trial, turn)
+                finding = self._run(candidate, trial, turn - skip)
             except Unsupported as error:
                 return Verdict("unsupported", detail=str(error))
             if finding.fault:

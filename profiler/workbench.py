@@ -53,7 +53,9 @@ class Workbench:
 
     def screen(self, key: str, candidate: Candidate, confirm: bool, cutoff_us: float | None) -> Timing:
         """Verify, then time briefly. A first sample over the cutoff is the only one."""
-        verdict = self.verify(key, candidate, confirm)
+        # The first trial is the one that is timed, so its check can wait for those runs and needs none of its own.
+        deferred = candidate.in_place and not candidate.composite
+        verdict = self._verifiers[key].verify(candidate, confirm=confirm, skip=int(deferred))
         if verdict.outcome != "ok":
             return Timing(verdict)
         graphs, launches = self.record(key, [candidate])
@@ -63,7 +65,10 @@ class Workbench:
                 samples_us += self.stopwatch.sample(graphs, launches, SCREEN_ROUNDS - 1)[0]
         finally:  # also on a busy GPU, or the next candidate would inherit these results
             after = self._verifiers[key].recheck(candidate)
-        return Timing(verdict, tuple(samples_us)) if after.outcome == "ok" else Timing(after)
+        if after.outcome == "ok":
+            return Timing(after if deferred else verdict, tuple(samples_us))
+        alone = self.verify(key, candidate, confirm)  # which may reproduce it
+        return Timing(after if alone.outcome == "ok" else alone)
 
     def final(self, key: str, candidates: Sequence[Candidate]) -> list[Timing]:
         """Time verified candidates against each other, interleaved, and check each once more."""

@@ -53,6 +53,7 @@ def _few_rows() -> Iterator[Row]:
         yield from _rows(m, (80,), 256, swap=True, stream=True)
     # For few columns and a long K.
     yield from _rows(64, (8, 32), 512, scheduler="streamk", store="warp", eager=True)
+    yield from _rows(64, (128, 256), 128, scheduler="streamk", store="warp", eager=True, stream=True)
     yield from _rows(128, (8,), 256, scheduler="streamk", store="warp")
 
 
@@ -78,6 +79,9 @@ def _one_round() -> Iterator[Row]:
     yield from _rows(128, (128, 160), 128, (2, 4), cluster_m=2)
     yield from _rows(128, (64,), 128, cluster_n=2)
     yield from _rows(256, (64,), 128)
+    for m in (80, 96, 112, 160):
+        yield from _rows(m, (128,), 128, swap=True)
+    yield from _rows(96, (128,), 128, swap=True, cluster_m=2)
     yield from _rows(104, (64, 96), 128, swap=True)
     yield from _rows(104, (128,), 128, (3, 4), swap=True, cluster_m=2, eager=True)
     yield from _rows(208, (64,), 128, (2, 3, 5), swap=True, stream=True)
@@ -106,6 +110,8 @@ def _unaligned() -> Iterator[Row]:
         yield from _rows(128, (128,), 128, scheduler="pingpong", cluster_m=2, **ragged)
         yield from _rows(128, (128, 256), 128, scheduler="persistent", cluster_m=2, **ragged)
     yield from _rows(64, (64,), 128, (2, 4, 8), kib=_HALF, realign=True)
+    yield from _rows(128, (160,), 128, scheduler="pingpong", cluster_m=2, store="warp")
+    yield from _rows(128, (128,), 128, scheduler="pingpong", store="warp")
 
 
 def hopper_space(spec: Gemm, target: Target) -> Iterator[HopperGemm]:
