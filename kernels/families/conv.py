@@ -20,7 +20,7 @@ from .tiling import Atom, Tiling
 STEM_CHANNELS = 24
 _REPACK_CHUNKS = 256
 # For layers of a few dozen channels: block_m, block_n and bytes a step, small enough that many blocks fit a unit.
-_NARROW = ((128, 16, 64), (128, 32, 64), (64, 48, 64), (64, 96, 64), (64, 144, 64))
+_NARROW = ((128, 16, 64), (128, 32, 64), (64, 48, 64), (64, 96, 64))
 # A filter is a few tiles, and its sum runs over every pixel of the batch.
 _WEIGHT_SPLITS = (1, 4, 16, 64, 256)
 
@@ -98,7 +98,7 @@ class ConvContraction(Contraction):
             if max(self.workspace(problem), 2 * problem.in_pixels * problem.c) > MAX_WORKSPACE_BYTES:
                 return "the padded copy of x would take over 1 GiB of workspace"
         geometry = self.geometry(problem)
-        if max(geometry.taps * self._padded(problem, geometry), self.tiles(problem)) > MAX_COUNT:
+        if max(geometry.taps * max(self._padded(problem, geometry), geometry.c), self.tiles(problem)) > MAX_COUNT:
             return "it counts tiles and the elements of a filter in 31 bits"
         return range_limit(problem) or super().limit(problem)
 

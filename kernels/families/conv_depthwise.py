@@ -14,7 +14,7 @@ from ..targets import Target
 from .conv import direction_member
 from .conv_geometry import CHUNK, DEPTHWISE_TAPS, MAX_COUNT, Geometry, divisor, is_depthwise, range_limit
 
-_REDUCE_ELEMENTS = 16
+_REDUCE_ELEMENTS = 8
 
 
 def _filters(spec: Conv) -> list[tuple[int, int]]:
@@ -154,7 +154,7 @@ def depthwise_convs(spec: Conv, target: Target) -> Iterator[Depthwise]:
     for (block_m, block_n, strip, vector), side, stride in rows:
         if vector == 8 and stride == 2 and "rdna3" in target.features:  # it would spill
             continue
-        for blocks in (512, 2048):
+        for blocks in (512, 1024) if weight else (512, 2048):
             yield Depthwise(
                 target=target,
                 spec=spec,

@@ -172,7 +172,11 @@ template <class Traits, class Arguments> TP_DEVICE void depthwise_weight_reduce(
   for (u32 item = thread_id(); item < ELEMENTS * SHARES; item += Traits::threads) {
     auto parts = static_cast<const f32*>(g.workspace) + lesser(first + item % ELEMENTS, elements - 1);
     f32 sum = 0;
-    _Pragma("unroll 8") for (u32 part = item / ELEMENTS; part < u32(g.parts); part += SHARES) sum += parts[part * elements];
+    _Pragma("unroll 1") for (u32 part = item / ELEMENTS; part < u32(g.parts);) {
+      f32 batch[16];  // in flight together
+      TP_UNROLL for (int i = 0; i < 16; ++i, part += SHARES) batch[i] = part < u32(g.parts) ? parts[part * elements] : 0;
+      TP_UNROLL for (int i = 0; i < 16; ++i) sum += batch[i];
+    }
     shares[item] = sum;
   }
   barrier();
