@@ -123,7 +123,7 @@ def main():
     if peer:
         peer.communicate()
         print(
-            f"nvidia-matmul-heuristics: {median(theirs):.1f} us; ours takes {median(ours) / median(theirs):.2f}x (target 0.5x)"
+            f"nvidia-matmul-heuristics: {median(theirs):.1f} us; ours {median(ours) / median(theirs):.2f}x (target 0.5x)"
         )
     for problems, each in () if arguments.no_scale else ((5, 200), (5_000, 200), (100, 10), (100_000, 10)):
         scale(device, snapshot.instances, problems, each)

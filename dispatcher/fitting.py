@@ -104,7 +104,16 @@ def _fit(seen: Iterable[Example], device: Device, previous: Model) -> Model:
 
 def recipe_for(corpus: Corpus) -> Recipe:
     problems = len(corpus.counts)
-    return Recipe(steps=min(max(20 * problems, 150), MAX_STEPS), tower=32 if problems < 2000 else 128)
+    # A few dozen problems can be learned by heart, which predicts worse than no learning at all.
+    scarcity = min(max(50 / problems, 0.1), 1)
+    return Recipe(
+        steps=min(max(20 * problems, 150), MAX_STEPS),
+        tower=32 if problems < 2000 else 128,
+        jitter=scarcity,
+        decay=0.1 + 0.9 * scarcity,
+        own_decay=0.5 + 4.5 * scarcity,
+        contest=0.02 + 0.08 * scarcity,
+    )
 
 
 def sample(seen: Iterable[Example]) -> list[Example]:
@@ -126,7 +135,7 @@ def sample(seen: Iterable[Example]) -> list[Example]:
 def _contenders(
     network: Network, seen: Sequence[Example], device: Device
 ) -> dict[str, dict[str, dict[str, list[int]]]]:
-    """Where a scope has many instances and many problems: those that the network ever puts near their library's best."""
+    """Of each large scope, the instances that the network ever puts near their library's best."""
     field, problems = Field(seen), Counter(example.scope for example in seen)
     judge = Judge(field, device, network)
     contenders: dict[str, dict[str, dict[str, list[int]]]] = {}

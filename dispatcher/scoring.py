@@ -64,7 +64,7 @@ def time_us(log_time: float) -> float:
 
 
 class _Passes:
-    """A pass works in buffers of its own, since a NumPy call that allocates costs twice as much. Threads get one each."""
+    """A pass has buffers of its own, since a NumPy call that allocates costs double. Threads get one each."""
 
     def __init__(self, make: Callable[[], _Pass]) -> None:
         self._make = make

@@ -137,5 +137,5 @@ def prior(snapshot: Snapshot, device: Device, problem: Problem, candidates: Sequ
     places = trait_places([labelled(each) for each in candidates])
     if network is None:
         return Belief(log_times, places, COLD_SPREAD, informed=False)
-    spread = min(LEAST_SPREAD + 2 * network.loss, COLD_SPREAD)
+    spread = min(LEAST_SPREAD + network.loss, COLD_SPREAD)
     return Belief(log_times, places, spread, informed=network.loss < INFORMED_LOSS)
