@@ -120,7 +120,7 @@ def tune(options, local, problems):
                 if result.outcome not in ("ok", "unsupported"):
                     print(f"{result.outcome.upper()} {result.instance.name} on {result.problem}: {result.detail[:200]}")
             snapshot = snapshot.with_results(Results.of(enumerate(results, snapshot.count + 1)))
-    print(f"tuned {len(snapshot.keys(local.device.name))} keys in {time.monotonic() - start:.1f} s", flush=True)
+    print(f"tuning {len(problems)} problems took {time.monotonic() - start:.1f} s", flush=True)
     return snapshot
 
 
@@ -183,6 +183,8 @@ def compare(name, models, calls, dispatcher):
     print(
         f"  eager  {eager_plain_us:8.1f} -> {eager_us:8.1f} us {eager_gain:.3f}x, target 1x{' MISS' * (eager_gain < 1)}"
     )
+    layers_us = sum(count * dispatcher.select(problem).time_us for problem, count in calls.items())
+    print(f"  the problems, as timed in tuning, sum to {layers_us:.1f} us; PyTorch's other operators take the rest")
     for problem, count in calls.items():
         answer = dispatcher.select(problem)
         winner = answer.kernel.configuration if answer.kernel else answer.instance.name

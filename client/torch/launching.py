@@ -79,6 +79,7 @@ class Launcher:
         size_bytes = kernel.workspace(problem)
         self._new_workspace = size_bytes and partial(allocate, (size_bytes + WORKSPACE_ALIGNMENT,), (1,), torch.uint8)
         self._among_others = on_gpu and torch.cuda.device_count() > 1
+        self._admits_next = "overlap" in kernel.traits  # these families also let the next kernel start early
         self._plain = self._overlapping = self._bind(kernel, runtime)
         if kernel.traits.get("overlap") is False:  # an attribute of the launch: the code is the same
             changes: dict[str, Any] = {"overlap": True}
@@ -95,7 +96,7 @@ class Launcher:
         if self._new_workspace:
             workspace = self._new_workspace()  # freed on return, to later work on this stream only
             workspace_address = workspace.data_ptr()
-        # An overlapping launch gains straight after a kernel of ours, and loses a little after any other.
+        # An overlapping launch gains straight after a kernel that admits it, and loses a little after any other.
         addresses = [thread.last_output() is tensors[0], workspace_address, output.data_ptr()]
         for tensor in tensors:
             addresses.append(0 if tensor is None else tensor.data_ptr())
@@ -110,7 +111,8 @@ class Launcher:
         for launch, arguments in steps:
             launch.arguments.raw = arguments
             launch.submit(stream)
-        thread.last_output = weakref.ref(output)
+        if self._admits_next:
+            thread.last_output = weakref.ref(output)
         return output
 
     def _bind(self, kernel: Kernel, runtime: Runtime) -> list[Launch]:

@@ -130,7 +130,7 @@ class Operator(ABC):
         count = len(self.operands)
         options = tuple([tuple(option) if type(option) is list else option for option in arguments[count:]])
         result = self._run(arguments[:count], options)
-        if STATE.thread.last_output() is result:
+        if STATE.thread.last_output() is result:  # one of ours
             return result
         # Compiled code counts on the strides that `output` promised, and PyTorch may have chosen others.
         output = self.output(*arguments)
