@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from rich.table import Column, Table
 
 from ..client.backend import Backend
-from ..dispatcher.physics import floor_us
+from ..dispatcher.physics import element_bytes
 from ..dispatcher.records import MeasurementQuery
+from ..dispatcher.roofs import roof_of
 from ..kernels.device import parse_device
 from ..kernels.measurement import Measurement
 from ..kernels.problem import Problem
@@ -49,8 +50,9 @@ def _facts(device: str, problem: Problem, answer: Answer) -> Iterator[tuple[str,
     yield "source", f"{source_label(answer)}: {SOURCES[answer['source']]}"
     tflops, gigabytes = problem.flops / time_us / 1e6, problem.traffic_bytes / time_us / 1e3
     yield "time", f"{time_us:.2f} us, {tflops:.3g} TFLOP/s, {gigabytes:.4g} GB/s"
-    floor = floor_us(problem, parse_device(device))
-    yield "floor", f"about {floor:.2f} us, from the device's nominal compute and memory rates"
+    (peak,), bandwidth, published = roof_of(parse_device(device), [element_bytes(problem)])
+    basis = "the published peak" if published else "a rough estimate"
+    yield "roof", f"{peak:,.4g} TFLOP/s and {1000 * bandwidth:.0f} GB/s, {basis}"
     if gain := evidence.pop("gain_over_vendor", None):
         yield "vendor default", f"{evidence.pop('vendor_time_us'):.2f} us, so a gain of {gain:.2f}x"
     for other in evidence.pop("other_protocols", []):

@@ -56,7 +56,7 @@ class Links:
     def __init__(self, request: Request) -> None:
         self._query = dict(request.query_params)
 
-    def __call__(self, path: str, **query: object) -> str:
+    def __call__(self, path: str, /, **query: object) -> str:
         query = {"snapshot": self._query.get("snapshot"), **query}
         given = urlencode({name: value for name, value in query.items() if value}, safe=":,=")
         return f"{path}?{given}" if given else path

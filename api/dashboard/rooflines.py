@@ -1,46 +1,23 @@
 """Problems' speeds under what the device's arithmetic and memory allow."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from markupsafe import Markup
 
 from ...dispatcher import physics
+from ...dispatcher.roofs import Roof, roof_of
 from ...kernels.device import Device
 from . import charts
 from .charts import Axis, Dot, Series
 from .problems import Answered
 from .rendering import Links, figure
 
-# The vendors' dense 16-bit TFLOP/s, which 8-bit operands double, and memory TB/s.
-PUBLISHED = {
-    "gfx942-304-mi300x": (1307, 5.3),
-    "gfx942-304-mi325x": (1307, 6.0),
-    "gfx950-256-mi355x": (2500, 8.0),
-    "sm90-132-h100": (989, 3.35),
-    "sm90-132-h200": (989, 4.8),
-}
-
-
-class Roof(NamedTuple):
-    peaks_tflops: list[float]  # one for each width of operand, the lowest first
-    terabytes_per_s: float
-    published: bool  # otherwise the predictor's rough rates, which a result can exceed
-
 
 class Roofline(NamedTuple):
     chart: Markup
     roof: Roof
     has_vendor: bool
-
-
-def roof_of(device: Device, operand_bytes: Collection[float]) -> Roof:
-    if device.name in PUBLISHED and set(operand_bytes) <= {1, 2}:
-        tflops, terabytes_per_s = PUBLISHED[device.name]
-        return Roof(sorted(tflops * 2 / width for width in operand_bytes), terabytes_per_s, True)
-    units = [physics.rates(device.target, width) for width in operand_bytes]
-    peaks = sorted({unit.flops_per_us * device.units / 1e6 for unit in units})
-    return Roof(peaks, units[0].memory_bytes_per_us * device.units / 1e6, False)
 
 
 def roofline(device: Device, others: Sequence[Answered], link: Links, focus: Answered | None = None) -> Roofline | None:

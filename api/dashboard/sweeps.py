@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from markupsafe import Markup
 
-from ...dispatcher.selection import Selection
+from ...dispatcher.selection import Selection, is_vendor
 from ...dispatcher.snapshot import Snapshot
 from ...kernels.device import Device
 from ...kernels.errors import FieldError
@@ -89,10 +89,6 @@ class Reign:
     look: str
     runs: list[list[Point]]
 
-    @property
-    def points(self) -> list[Point]:
-        return [point for run in self.runs for point in run]
-
 
 @dataclass(frozen=True)
 class Sweep:
@@ -107,8 +103,9 @@ class Sweep:
         runs: dict[Instance, list[list[Point]]] = {}
         for instance, run in groupby(self.points, lambda point: point.selection.instance):
             runs.setdefault(instance, []).append(list(run))
-        leaders = sorted(runs, key=lambda instance: -sum(map(len, runs[instance])))[:COLOURS]
-        looks = {instance: f"c{place}" for place, instance in enumerate(each for each in runs if each in leaders)}
+        looks = dict.fromkeys(filter(is_vendor, runs), "vendor-wins")
+        leaders = sorted(runs.keys() - looks.keys(), key=lambda each: (-sum(map(len, runs[each])), each.id))[:COLOURS]
+        looks |= {instance: f"c{place}" for place, instance in enumerate(each for each in runs if each in leaders)}
         return [Reign(instance, looks.get(instance, "other"), won) for instance, won in runs.items()]
 
     def chart(self, link: Links, width: int = charts.WIDTH) -> Markup:
@@ -121,9 +118,11 @@ class Sweep:
             Series("vendor", vendor, line=True, radius=2.5),
             Series("trace", [Dot(point.size, point.selection.time_us) for point in self.points], line=True, radius=0),
         ]
-        for reign in self.reigns:
-            dots = [point.answered.dot(point.size, point.selection.time_us, link) for point in reign.points]
-            series.append(Series(reign.look, dots, radius=5 if len(self.points) < 60 else 3))
+        # A series for each colour, not each instance: pygal's time grows with their number times the longest.
+        for look in dict.fromkeys(reign.look for reign in self.reigns):
+            won = [point for reign in self.reigns if reign.look == look for run in reign.runs for point in run]
+            dots = [point.answered.dot(point.size, point.selection.time_us, link) for point in won]
+            series.append(Series(look, dots, radius=5 if len(self.points) < 60 else 3))
         name = self.field.upper() if len(self.field) == 1 else self.field
         return charts.scatter(f"The winner across {name}", Axis(name, base=2), Axis("µs"), series, width)
 

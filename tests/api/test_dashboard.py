@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 from rigs.dashboard import MARKUP, Page, fill, fill_with_markup
 from rigs.service import DEVICE, SETTINGS, eventually, gemm, result, serving
-from tilepick.api.dashboard import charts, comparisons, pages, problems, rooflines, sweeps
+from tilepick.api.dashboard import charts, comparisons, pages, problems, sweeps
 from tilepick.api.service import Service
 from tilepick.dispatcher.records import Revocation
 from tilepick.dispatcher.results import Results
+from tilepick.dispatcher.roofs import roof_of
 from tilepick.dispatcher.snapshot import Snapshot
 from tilepick.kernels.device import parse_device
 from tilepick.kernels.problem import operations
@@ -118,9 +119,9 @@ def test_the_winners_across_m_and_what_each_costs_elsewhere(web):
 
 
 def test_a_roof_is_called_published_only_for_a_known_model_and_width():
-    assert rooflines.roof_of(parse_device("sm90-132-h100"), {1, 2}) == ([989, 1978], 3.35, True)
-    assert not rooflines.roof_of(parse_device("sm90-132-h100"), {2, 4}).published
-    assert not rooflines.roof_of(parse_device("sm90-132"), {2}).published
+    assert roof_of(parse_device("sm90-132-h100"), {1, 2}) == ([989, 1978], 3.35, True)
+    assert not roof_of(parse_device("sm90-132-h100"), {2, 4}).published
+    assert not roof_of(parse_device("sm90-132"), {2}).published
 
 
 def test_a_sweep_finds_defaults_and_keeps_to_one_protocol():
@@ -220,6 +221,10 @@ def test_an_empty_database_says_what_to_do(blank):
 )
 def test_a_bad_address_gets_a_page_that_names_the_fault(web, path, status, named):
     assert named in read(web, path, status).words
+
+
+def test_unknown_parameters_do_no_harm(web):
+    assert read(web, "/?snapshot=before&path=x&self=y").rows("devices")
 
 
 def test_names_stay_text(blank, tmp_path):
