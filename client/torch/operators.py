@@ -76,7 +76,12 @@ class Operator(ABC):
             # Sharded and quantised tensors know PyTorch's operators, and not ours.
             if tensor is not None and type(tensor) not in PLAIN_TYPES:
                 return self.pytorch(*tensors, *options)
-        if is_compiling() or _is_torch_function_mode_enabled() or _len_torch_dispatch_stack():
+        # On the meta device PyTorch would run only `output`, and a recording would miss the call.
+        if (
+            is_compiling()
+            or _len_torch_dispatch_stack()
+            or (_is_torch_function_mode_enabled() and not tensors[0].is_meta)
+        ):
             return self._composite(*tensors, *options)
         if _transformed(tensors) or _is_tracing():
             return self.pytorch(*tensors, *options)

@@ -80,7 +80,7 @@ def test_the_recorded_file_is_a_workload_even_with_no_weights(models, tmp_path, 
     assert [type(module) for module in model.modules()] == classes
     assert read_workload(tmp_path / "workload.txt", Options()).calls == calls
     model, inputs = build(models, name, "meta")
-    with tp.record(model) as unweighted:
+    with torch.device("meta"), tp.record(model) as unweighted:
         model(*inputs)
     assert unweighted == calls
 
