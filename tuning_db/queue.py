@@ -8,6 +8,7 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     Row,
+    TextClause,
     Update,
     and_,
     bindparam,
@@ -120,7 +121,7 @@ def trim(connection: Connection, most: int) -> int:
     return dropped
 
 
-def _claiming(*conditions: ColumnElement[bool]) -> Update:
+def _claiming(*conditions: ColumnElement[bool] | TextClause) -> Update:
     most_urgent = (
         select(jobs.c.id)
         .where(*conditions)
