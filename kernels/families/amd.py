@@ -117,7 +117,7 @@ _RDNA_LARGE = (
     Tiling(64, 256, 64, 2, 4, "interleaved", 2, _FEW),
     Tiling(128, 96, 64, 4, 2, "interleaved", 2, (1, 2)),
     Tiling(128, 128, 64, 2, 4, "interleaved", 2, _FEW),
-    Tiling(128, 128, 128, 2, 4, "interleaved", 2, _FEW),
+    Tiling(128, 128, 128, 4, 4, "interleaved", 2, _FEW),
     Tiling(128, 128, 128, 2, 4, "prefetch", 1, _FEW),
     Tiling(128, 128, 64, 2, 2, "prefetch", 2, (1, 2)),
     Tiling(128, 256, 64, 4, 4, "interleaved", 2, (1, 2)),
