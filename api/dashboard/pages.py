@@ -121,7 +121,7 @@ def device_page(
     def answered(chosen: Iterable[str]) -> list[problems.Answered]:
         return [problems.answer(results, known, problem) for problem in filter(None, map(_parsed, chosen))]
 
-    answers, sample = answered(part.rows), answered(sweeps.thinned(matching, SAMPLED_PROBLEMS))
+    answers, sample = answered(part.rows), answered(problems.sample(matching, SAMPLED_PROBLEMS))
     values: dict[str, Any] = {
         "total": len(keys),
         "shares": shares(ranked),

@@ -4,6 +4,7 @@ import re
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from random import Random
 from statistics import geometric_mean
 from weakref import WeakKeyDictionary
 
@@ -105,3 +106,8 @@ def matching(keys: Sequence[str], search: str) -> Sequence[str]:
             whole = re.compile(f"[:,]{re.escape(word)}(,|$)", re.IGNORECASE)
             keys = list(filter(whole.search, keys))
     return keys
+
+
+def sample(keys: Sequence[str], most: int) -> Sequence[str]:
+    """The same on every visit. A fixed step could fall in with a grid of sizes, and take one M only."""
+    return keys if len(keys) <= most else Random(0).sample(keys, most)

@@ -1,13 +1,13 @@
 """Which instance wins as one size of a problem varies: M, unless another is asked for."""
 
 import re
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
-from typing import TypeVar
 
 from markupsafe import Markup
 
@@ -25,8 +25,6 @@ from .rendering import Links, figure
 COLOURS = 10  # in the style sheet
 COLUMNS = 16
 EVERY_RIVAL = 10_000
-
-T = TypeVar("T")
 
 
 def sizes_beside(snapshot: Snapshot, device: Device, problem: Problem) -> dict[str, list[int]]:
@@ -67,11 +65,16 @@ def _with(problem: Problem, field: str, value: int) -> Problem | None:
     return None
 
 
-def thinned(items: Sequence[T], most: int) -> Sequence[T]:
-    """Evenly spaced, with both ends."""
-    if len(items) <= most:
-        return items
-    return [items[round(step * (len(items) - 1) / (most - 1))] for step in range(most)]
+def thinned(sizes: Sequence[int], most: int) -> Sequence[int]:
+    """With both ends, and evenly by ratio, since the winner changes most often among the small sizes."""
+    if len(sizes) <= most:
+        return sizes
+    places = [0]
+    for left in range(most - 1, 0, -1):
+        last = sizes[places[-1]]
+        aim = round(last * (sizes[-1] / last) ** (1 / left))
+        places.append(min(bisect_left(sizes, aim, places[-1] + 1), len(sizes) - left))
+    return [sizes[place] for place in places]
 
 
 @dataclass(frozen=True)
@@ -129,7 +132,8 @@ class Sweep:
     def slowdowns(self, snapshot: Snapshot) -> list[tuple[Point, dict[str, float]]]:
         """At some of the sizes, each instance's time over the winner's, by id: what one choice for all would cost."""
         columns = []
-        for point in thinned(self.points, COLUMNS):
+        by_size = {point.size: point for point in self.points}
+        for point in map(by_size.__getitem__, thinned(list(by_size), COLUMNS)):
             winner = point.selection
             full = answer(snapshot, winner.device, winner.problem, EVERY_RIVAL).selection
             rivals = {each.instance.id: each.time_us / winner.time_us for each in full.alternatives} if full else {}

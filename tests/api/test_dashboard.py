@@ -259,6 +259,18 @@ def test_open_reads_are_for_loopback_names_only(web):
     assert web.get("/", headers={"Host": "tuning.example"}).status_code == 401
 
 
+@settings(derandomize=True, deadline=None)
+@given(st.sets(st.integers(1, 1 << 36), min_size=1).map(sorted), st.integers(2, 8))
+def test_thinning_keeps_the_order_the_ends_and_all_that_it_may(sizes, most):
+    kept = sweeps.thinned(sizes, most)
+    assert kept == [size for size in sizes if size in kept]
+    assert (kept[0], kept[-1], len(kept)) == (sizes[0], sizes[-1], min(most, len(sizes)))
+
+
+def test_thinning_spares_the_small_sizes():
+    assert sweeps.thinned(range(1, 4097), 13) == [1 << power for power in range(13)]
+
+
 @settings(max_examples=30, derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.integers(1, 1 << 36), st.floats(1e-6, 1e15)), min_size=1, max_size=5), st.text())
 def test_any_dots_lie_inside_a_chart_with_their_tips_as_text(points, tip):
