@@ -122,9 +122,7 @@ def main():
     print(f"new shape, {answer.source} from {answer.evidence['candidates']} candidates: {median(ours):.1f} us")
     if peer:
         peer.communicate()
-        print(
-            f"nvidia-matmul-heuristics: {median(theirs):.1f} us; ours {median(ours) / median(theirs):.2f}x (target 0.5x)"
-        )
+        print(f"the peer: {median(theirs):.1f} us; ours {median(ours) / median(theirs):.2f}x (target 0.5x)")
     for problems, each in () if arguments.no_scale else ((5, 200), (5_000, 200), (100, 10), (100_000, 10)):
         scale(device, snapshot.instances, problems, each)
 

@@ -24,7 +24,7 @@ Doubles = NDArray[np.float64]
 KNEE = 0.07
 # Standard deviations of a gap, before any timing.
 COLD_SPREAD = 0.2  # of the analytical cost
-LEAST_SPREAD = 0.03
+LEAST_SPREAD = 0.04
 OWN_SHARE = 0.1  # of the spread, which an instance shares with no other
 INFORMED_LOSS = 0.05  # a model that loses less than this on held-out shapes earns a shorter search
 LEARNING_STEPS = 8
@@ -137,5 +137,5 @@ def prior(snapshot: Snapshot, device: Device, problem: Problem, candidates: Sequ
     places = trait_places([labelled(each) for each in candidates])
     if network is None:
         return Belief(log_times, places, COLD_SPREAD, informed=False)
-    spread = min(LEAST_SPREAD + network.loss, COLD_SPREAD)
+    spread = min(LEAST_SPREAD + 1.5 * network.loss, COLD_SPREAD)
     return Belief(log_times, places, spread, informed=network.loss < INFORMED_LOSS)

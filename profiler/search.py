@@ -24,7 +24,7 @@ SEEDS = 2  # from each earlier ranking
 # Instances to time, or about the square root of their number if that is more.
 COLD_BUDGET, INFORMED_BUDGET = 24, 12
 # With a good model, the last few are spared once none is expected to gain this share of the time.
-NEGLIGIBLE_GAIN, MOST_SPARED = 0.0005, 7
+NEGLIGIBLE_GAIN, MOST_SPARED = 0.0003, 5
 BATCH, EXHAUSTIVE_BATCH = 2, 16
 TILE = ("block_m", "block_n", "block_k")
 
