@@ -36,7 +36,7 @@ def test_mistakes_are_named(arguments, complaint):
 def test_it_says_why_an_instance_cannot_run_a_problem():
     arguments = ["--target", "gfx1100", "--gemm", "16x4096x4095"]
     for each in listed(*arguments):
-        assert each["supported"] != each["traits"]["aligned"]
+        assert each["supported"] != each["traits"].get("aligned", True)
         assert each["supported"] or "multiples of 16 bytes" in each["reason"]
     assert {each["supported"] for each in listed(*arguments, "--supported")} == {True}
     assert "no: it needs the pointers" in tilepick("instances", *arguments).out
