@@ -109,10 +109,10 @@ class _Baselines:
 
 
 def _shares(example: Example) -> Scores:
-    return example.entries[0].time_us / np.array([entry.time_us for entry in example.entries])
+    return np.array([example.entries[0].time_us / entry.time_us for entry in example.entries])
 
 
 def _point(example: Example) -> Scores:
-    values = [value for _, value in example.problem]
+    values = [getattr(example.problem, name) for name in type(example.problem).model_fields]
     point: Scores = np.log([max(value, 0.5) if isinstance(value, int) else 1 for value in values])
     return point

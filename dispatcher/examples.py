@@ -122,7 +122,8 @@ class Coverage:
         # was set, and the rest hold its lowest bits. Lane 0 is for the workspace.
         problem, bits = example.problem, 0
         given = problem.fields
-        for name, value in problem.__dict__.items():
+        for name in type(problem).model_fields:
+            value = problem.__dict__[name]
             if name in given or type(value) is int:
                 low = value % MAX_MULTIPLE if type(value) is int else 0
                 bits |= (low << 1 | (name in given)) << _LANE * self._numbers.setdefault(name, len(self._numbers) + 1)
