@@ -1,9 +1,7 @@
 """One instance, bound to one kind of call. Every line of `Launcher.launch` is paid for by each eager call."""
 
-import threading
-import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -58,14 +56,6 @@ class Form:
     output: tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # shape, strides and dtype
 
 
-class Thread(threading.local):
-    """A launch's arguments are rewritten at each call, so every thread has its own."""
-
-    def __init__(self) -> None:
-        self.plans: dict[Hashable, Any] = {}
-        self.last_output: Callable[[], Any] = lambda: None
-
-
 class Launcher:
     def __init__(self, form: Form, kernel: Kernel, runtime: Runtime) -> None:
         self.kernel = kernel
@@ -79,25 +69,23 @@ class Launcher:
         size_bytes = kernel.workspace(problem)
         self._new_workspace = size_bytes and partial(allocate, (size_bytes + WORKSPACE_ALIGNMENT,), (1,), torch.uint8)
         self._among_others = on_gpu and torch.cuda.device_count() > 1
-        self._admits_next = "overlap" in kernel.traits  # these families also let the next kernel start early
-        self._plain = self._overlapping = self._bind(kernel, runtime)
-        if kernel.traits.get("overlap") is False:  # an attribute of the launch: the code is the same
-            changes: dict[str, Any] = {"overlap": True}
-            self._overlapping = self._bind(replace(kernel, **changes), runtime)
+        # Tensor maps want an aligned address to begin with. `_pack` puts the real ones in.
+        addresses = dict.fromkeys([*(tensor.name for tensor in problem.tensors()), WORKSPACE], 1 << 40)
+        code, steps = runtime.cache.get(kernel.program), kernel.steps(problem, runtime.device)
+        self._launches = runtime.bind(code, steps, addresses)
         # PyTorch's allocator gives the same addresses at each step of a model, so their packed arguments are kept.
         self._packed: dict[tuple[int, ...], list[tuple[Launch, bytes]]] = {}
 
-    def launch(self, tensors: Sequence[Any], thread: Thread) -> torch.Tensor | None:
+    def launch(self, tensors: Sequence[Any]) -> torch.Tensor | None:
         """The output, or None if the tensors are not where the kernel needs them."""
         if self._among_others and torch._C._cuda_getDevice() != self._form.device.index:
             with torch.cuda.device(self._form.device):
-                return self.launch(tensors, thread)
+                return self.launch(tensors)
         output, workspace_address = self._new_output(), 0
         if self._new_workspace:
             workspace = self._new_workspace()  # freed on return, to later work on this stream only
             workspace_address = workspace.data_ptr()
-        # An overlapping launch gains straight after a kernel that admits it, and loses a little after any other.
-        addresses = [thread.last_output() is tensors[0], workspace_address, output.data_ptr()]
+        addresses = [workspace_address, output.data_ptr()]
         for tensor in tensors:
             addresses.append(0 if tensor is None else tensor.data_ptr())
         key = tuple(addresses)
@@ -111,24 +99,15 @@ class Launcher:
         for launch, arguments in steps:
             launch.arguments.raw = arguments
             launch.submit(stream)
-        if self._admits_next:
-            thread.last_output = weakref.ref(output)
         return output
 
-    def _bind(self, kernel: Kernel, runtime: Runtime) -> list[Launch]:
-        problem = self._form.problem
-        # Tensor maps want an aligned address to begin with. `_pack` puts the real ones in.
-        addresses = dict.fromkeys([*(tensor.name for tensor in problem.tensors()), WORKSPACE], 1 << 40)
-        return runtime.bind(runtime.cache.get(self.kernel.program), kernel.steps(problem, runtime.device), addresses)
-
-    def _pack(self, overlap: int, workspace: int, output: int, *inputs: int) -> list[tuple[Launch, bytes]]:
+    def _pack(self, workspace: int, output: int, *inputs: int) -> list[tuple[Launch, bytes]]:
         addresses = {name: address for name, address in zip(self._form.operands, inputs, strict=True) if name}
         if any(address % POINTER_ALIGNMENT for address in addresses.values()):
             return []
         if any(inputs[second] - inputs[first] != size_bytes for first, second, size_bytes in self._form.adjoining):
             return []
         addresses |= {self._output_name: output, WORKSPACE: round_up(workspace, WORKSPACE_ALIGNMENT)}
-        launches = self._overlapping if overlap else self._plain
-        for launch in launches:
+        for launch in self._launches:
             launch.point(addresses)
-        return [(launch, launch.arguments.raw) for launch in launches]
+        return [(launch, launch.arguments.raw) for launch in self._launches]

@@ -85,32 +85,34 @@ class Operator(ABC):
             return self._composite(*tensors, *options)
         if _transformed(tensors) or _is_tracing():
             return self.pytorch(*tensors, *options)
-        return self._run(tensors, options)
+        result = self._run(tensors, options)
+        return result(*tensors, *options) if callable(result) else result
 
-    def _run(self, tensors: Tensors, options: Options) -> torch.Tensor:
+    def _run(self, tensors: Tensors, options: Options) -> torch.Tensor | TorchCall:
+        """Our kernel's output, or else the PyTorch call to make."""
         key: tuple[Hashable, ...] = (self.name, options)
         try:
             for tensor in tensors:
                 key += (None,) if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
         except RuntimeError:  # sparse and nested tensors have no strides
-            return self.pytorch(*tensors, *options)
-        thread = STATE.thread
+            return self.pytorch
+        plans = STATE.thread.plans
         try:
-            plan = thread.plans[key]
+            plan = plans[key]
         except KeyError:
-            if len(thread.plans) >= MAX_PLANS:
-                thread.plans.clear()
-            plan = thread.plans[key] = self._plan(tensors, options)
+            if len(plans) >= MAX_PLANS:
+                plans.clear()
+            plan = plans[key] = self._plan(tensors, options)
         if plan is None:
-            return self.pytorch(*tensors, *options)
+            return self.pytorch
         if STATE.recordings:
             for calls in STATE.recordings:
                 calls[plan.problem] += 1
             if tensors[0].is_meta:  # where PyTorch's convolution forgets the layout
-                return self.output(*tensors, *options)
-        if (launcher := plan.launcher()) is not None and (output := launcher.launch(tensors, thread)) is not None:
+                return self.output
+        if (launcher := plan.launcher()) is not None and (output := launcher.launch(tensors)) is not None:
             return output
-        return plan.fallback(*tensors, *options)
+        return plan.fallback
 
     def _plan(self, tensors: Tensors, options: Options) -> Plan | None:
         if not _dense(tensors) or not self.suits(*tensors, *options):
@@ -135,10 +137,10 @@ class Operator(ABC):
         count = len(self.operands)
         options = tuple([tuple(option) if type(option) is list else option for option in arguments[count:]])
         result = self._run(arguments[:count], options)
-        if STATE.thread.last_output() is result:  # one of ours
+        if not callable(result):
             return result
         # Compiled code counts on the strides that `output` promised, and PyTorch may have chosen others.
-        output = self.output(*arguments)
+        result, output = result(*arguments[:count], *options), self.output(*arguments)
         return result if result.stride() == output.stride() and not result.storage_offset() else output.copy_(result)
 
 

@@ -1,8 +1,9 @@
 """Which of the dispatcher's answers are launched, and which calls stay with PyTorch."""
 
+import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
@@ -19,9 +20,16 @@ from ...kernels.runtimes import LocalDevice, platform_devices
 from ...kernels.runtimes.base import Runtime
 from ...kernels.targets import Platform
 from ..dispatcher import Dispatcher
-from .launching import Form, Launcher, Thread
+from .launching import Form, Launcher
 
 TorchCall = Callable[..., torch.Tensor]
+
+
+class Thread(threading.local):
+    """A launch's arguments are rewritten at each call, so every thread has its own plans."""
+
+    def __init__(self) -> None:
+        self.plans: dict[Hashable, Plan | None] = {}
 
 
 class State:
