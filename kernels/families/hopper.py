@@ -136,7 +136,7 @@ class Hopper(Contraction):
         if self.store == "block":
             halves = 2 if self.fused.gated else 1
             pieces = self._left_rows // (64 * self._team) * self._sides[1] // 8 // halves
-            return ceil_div(pieces, self.split_k) * halves * (self.split_k - 1) * 512
+            return max(ceil_div(pieces, self.split_k) * halves * (self.split_k - 1), 1) * 512
         if self.store == "warp":
             return 16 * self.strip * (8 if self.fused.gated else 4)
         strip_bytes = 16 * self.strip * DTYPES[self.out_dtype].bytes

@@ -63,6 +63,19 @@ template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16
   TP_DEVICE const T& operator[](int i) const { return at[i]; }
 };
 
+// To global memory.
+template <class T, int N> TP_DEVICE void store_if(T* to, const Vector<T, N>& values, bool wanted) {
+#ifdef TP_CUDA_PREDICATES
+  if constexpr (sizeof(values) == 2) {
+    u32 word = bit_cast<u16>(values);
+    store_words_if<2>(to, &word, wanted);
+  } else if constexpr (sizeof(values) <= 16) {
+    store_words_if<sizeof(values)>(to, bit_cast<Vector<u32, sizeof(values) / 4>>(values).at, wanted);
+  } else
+#endif
+  if (wanted) *reinterpret_cast<Vector<T, N>*>(to) = values;
+}
+
 TP_DEVICE f32 to_float(f32 x) { return x; }
 TP_DEVICE f32 to_float(i32 x) { return f32(x); }
 TP_DEVICE f32 to_float(i8 x) { return f32(x); }

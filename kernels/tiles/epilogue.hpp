@@ -148,8 +148,8 @@ template <class Traits, class Arguments, class Rows = StridedRows, class Factors
     }
   }
 
-  template <int W> TP_DEVICE void write(int row, int column, const Vector<C, W>& finished) const {
-    *reinterpret_cast<Vector<C, W>*>(values + rows.offset(row) + first_column + column) = finished;
+  template <int W> TP_DEVICE void write(int row, int column, const Vector<C, W>& finished, bool wanted = true) const {
+    store_if(values + rows.offset(row) + first_column + column, finished, wanted);
   }
 
   template <class Sums> TP_DEVICE void store(int row, int column, const Sums& sums, const Sums& partners) const {

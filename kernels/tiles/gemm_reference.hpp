@@ -23,13 +23,24 @@ template <class Traits> TP_DEVICE void gemm_reference(const auto& g, char*) {
   i64 patch = i64(block_id()) * Traits::threads + thread_id(), batch = patch / g.patches;
   if (batch >= g.batch) return;
 
-  auto a = [&](i64 row, i64 k) {
-    f64 value = to_double(static_cast<const T*>(g.a)[batch * g.stride_a + (Traits::a_k_major ? row * g.lda + k : k * g.lda + row)]);
+  // Along K, a GPU loads RUN elements at once where it can: its lanes read different rows, so each load is costly.
+  auto element = [&]<int RUN, bool K_MAJOR>(const void* matrix, i64 start, i64 ld, i64 row, i64 k) {
+    const T* at = static_cast<const T*>(matrix) + start;
+    if constexpr (K_MAJOR && RUN > 1) {
+      using Word = choose<sizeof(T) == 1, u32, u64>;
+      auto words = reinterpret_cast<const Vector<Word, RUN * sizeof(T) / sizeof(Word)>*>(at + row * ld)[u64(k) / RUN];
+      return to_double(bit_cast<Vector<T, RUN>>(words)[u64(k) % RUN]);
+    } else {
+      return to_double(at[K_MAJOR ? row * ld + k : k * ld + row]);
+    }
+  };
+  auto a = [&]<int RUN>(i64 row, i64 k) {
+    f64 value = element.template operator()<RUN, Traits::a_k_major>(g.a, batch * g.stride_a, g.lda, row, k);
     if constexpr (Traits::scale_a != 0) value *= reference_scale<Traits::scale_a, 1>(g.scale_a, batch, row, g.m, k, g.k);
     return value;
   };
-  auto b = [&](i64 column, i64 k) {
-    f64 value = to_double(static_cast<const T*>(g.b)[batch * g.stride_b + (Traits::b_k_major ? column * g.ldb + k : k * g.ldb + column)]);
+  auto b = [&]<int RUN>(i64 column, i64 k) {
+    f64 value = element.template operator()<RUN, Traits::b_k_major>(g.b, batch * g.stride_b, g.ldb, column, k);
     if constexpr (Traits::scale_b != 0) value *= reference_scale<Traits::scale_b, 128>(g.scale_b, batch, column, g.n, k, g.k);
     return value;
   };
@@ -47,8 +58,15 @@ template <class Traits> TP_DEVICE void gemm_reference(const auto& g, char*) {
     static_cast<Expected*>(g.c_expected)[(batch * g.m + row) * columns + column] =
         expect<typename Traits::Fused, typename Traits::C>(g, at, sum, error + conversion, partner);
   };
-  if (is_exact) reference_patch<GATED, f32>(patch % g.patches, g.m, columns, g.k, a, b, finish);
-  else reference_patch<GATED>(patch % g.patches, g.m, columns, g.k, a, b, finish);
+  auto sum_up = [&]<class Sum, int RUN>() {
+    reference_patch<GATED, Sum, RUN>(
+        patch % g.patches, g.m, columns, g.k, [&](i64 row, i64 k) { return a.template operator()<RUN>(row, k); },
+        [&](i64 column, i64 k) { return b.template operator()<RUN>(column, k); }, finish);
+  };
+  bool in_runs = Traits::threads > 1 && (g.k | g.lda | g.ldb | g.stride_a | g.stride_b) % 4 == 0 && (u64(g.a) | u64(g.b)) % 16 == 0;
+  if (!in_runs) sum_up.template operator()<f64, 1>();
+  else if (is_exact) sum_up.template operator()<f32, 4>();
+  else sum_up.template operator()<f64, 4>();
 }
 
 }  // namespace tile

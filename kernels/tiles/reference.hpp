@@ -102,8 +102,9 @@ constexpr int REFERENCE_SIDE = 8;
 // Sums a(row, k) b(column, k) over k in [0, depth) for rows x columns results, and calls finish(row, column, sum)
 // on those of patch number `patch`. There are ceil(rows / 8) ceil(columns / 8) patches.
 // Under a gate `columns` is the output's, and finish also gets the sum at column + columns.
-// Exact inputs sum exactly in an f32 too, which is much faster.
-template <bool Gated = false, class Sum = f64>
+// Exact inputs sum exactly in an f32 too, which is much faster. With a Run, which must divide the depth, that many
+// adjacent k are unrolled, so that a and b can share one load among them.
+template <bool Gated = false, class Sum = f64, int Run = 1>
 TP_DEVICE void reference_patch(i64 patch, i64 rows, i64 columns, i64 depth, auto a, auto b, auto finish) {
   constexpr int SIDE = REFERENCE_SIDE;
   // Neighbours go down a band of four patches, so that a wave's loads touch 12 cache lines in place of 33.
@@ -113,7 +114,8 @@ TP_DEVICE void reference_patch(i64 patch, i64 rows, i64 columns, i64 depth, auto
   f64 kept[Gated ? 2 : 1][SIDE][SIDE];
   _Pragma("unroll 1") for (int half = 0; half < (Gated ? 2 : 1); ++half) {
     Sum sums[SIDE][SIDE] = {};
-    _Pragma("unroll 2") for (i64 k = 0; k < depth; ++k) {
+    for (i64 run = 0; run < depth / Run; ++run) TP_UNROLL for (int step = 0; step < Run; ++step) {
+      i64 k = run * Run | step;
       Sum right[SIDE];
       TP_UNROLL for (int j = 0; j < SIDE; ++j) right[j] = b(lesser(column + j, columns - 1) + half * columns, k);
       TP_UNROLL for (int i = 0; i < SIDE; ++i) {

@@ -20,7 +20,8 @@ template <int Count, class Output> TP_DEVICE void store_batch(const Output& outp
   }
   TP_UNROLL for (int i = 0; i < Count; ++i) {
     Spot spot = locate(i);
-    if (output.has(spot.row, spot.column)) output.write(spot.row, spot.column, values[i]);
+    bool wanted = output.has(spot.row, spot.column);
+    if (Count > 1 || wanted) output.write(spot.row, spot.column, values[i], wanted);
   }
 }
 
@@ -93,8 +94,8 @@ template <class Value, int Rows, int Columns, class Final> struct Partials {
   TP_DEVICE bool has(int row, int column) const { return final.has(row, Final::GATED ? column % (Columns / 2) : column); }
 
   template <class Sums> TP_DEVICE Sums finish(int, int, const Sums& sums, const Sums&) const { return sums; }
-  template <int W> TP_DEVICE void write(int row, int column, const Vector<Value, W>& sums) const {
-    *reinterpret_cast<Vector<Value, W>*>(values + row * Columns + column) = sums;
+  template <int W> TP_DEVICE void write(int row, int column, const Vector<Value, W>& sums, bool wanted = true) const {
+    store_if(values + i64(row) * Columns + column, sums, wanted);
   }
 
   // Finishes this block's Share rows from `parts` adjacent slots. They add up in order, so the result is repeatable.

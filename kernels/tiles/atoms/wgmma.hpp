@@ -24,9 +24,13 @@ template <class Tile> TP_DEVICE Descriptor<Tile::K_MAJOR> describe(const Tile& t
 TP_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Four 8x8 blocks of 16-bit results. Each lane names one row of 16 bytes.
-TP_DEVICE void store_matrices(void* row, u32 a, u32 b, u32 c, u32 d) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-               :: "r"(shared_address(row)), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+template <bool Transpose = false> TP_DEVICE void store_matrices(void* row, u32 a, u32 b, u32 c, u32 d) {
+#define TP_STMATRIX(suffix)                                                                  \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" suffix ".shared.b16 [%0], {%1, %2, %3, %4};" \
+               :: "r"(shared_address(row)), "r"(a), "r"(b), "r"(c), "r"(d) : "memory")
+  if constexpr (Transpose) TP_STMATRIX(".trans");
+  else TP_STMATRIX("");
+#undef TP_STMATRIX
 }
 
 template <class T, int Columns> struct Wgmma : TensorCoreLayout {

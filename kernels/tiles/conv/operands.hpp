@@ -81,8 +81,8 @@ template <int Dims> struct PhaseRows {
 
 // For a tile with rows among its others that the output lacks, whose `pixel` is negative.
 template <class Traits, class Arguments, class Rows> struct GappedOutput : Output<Traits, Arguments, Rows> {
-  TP_DEVICE void write(int row, int column, const auto& values) const {
-    if (this->rows.pixel(row) >= 0) GappedOutput::Output::write(row, column, values);
+  TP_DEVICE void write(int row, int column, const auto& values, bool wanted = true) const {
+    GappedOutput::Output::write(row, column, values, wanted && this->rows.pixel(row) >= 0);
   }
 };
 

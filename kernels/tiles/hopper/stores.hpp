@@ -44,7 +44,7 @@ template <class Traits, u32 Threads, class Output> TP_DEVICE void prefetch_opera
   }
 }
 
-// For small tiles, where latency is all: stores go straight from the registers, of any output, transposed
+// For small tiles, where latency is all: each warp stores its own results, to any output, transposed
 // if the operands were swapped. Where a cluster shares out K, a warp sends each 16 x 8 piece of its sums to the same
 // warp of the block that owns the piece, which adds them in a fixed order. No barrier spans the blocks.
 template <class Traits> struct BlockStore {
@@ -66,10 +66,12 @@ template <class Traits> struct BlockStore {
     // Rows of the product that hold results, not partners or the tail of a short tile.
     constexpr int ROWS = SWAP ? Traits::block_n / HALVES : Traits::block_m;
     auto output = work.output();
-    auto place = [&](u32 piece, int i) {
-      int row = product.row(piece / BLOCKS, i), column = piece % BLOCKS * 8 + product.column(0, i);
-      if (row >= ROWS || piece >= PIECES) return Spot{1 << 30, 0};  // which no output has
-      return SWAP ? Spot{column, row} : Spot{row, column};
+    // Of element (row, column) of one of this warp's pieces.
+    int first_row = product.first_row + warp % 4 * 16;
+    auto place = [&](u32 piece, int row, int column) {
+      row += first_row + piece / BLOCKS * Product::SLAB_ROWS, column += piece % BLOCKS * 8;
+      bool exists = row < ROWS && piece < PIECES;
+      return Spot{!exists ? 1 << 30 : SWAP ? column : row, SWAP ? row : column};  // no output has that many rows
     };
     auto sums_of = [&](u32 piece, u32 half) {
       int down = piece / BLOCKS + (SWAP ? half * Product::DOWN / 2 : 0), block = piece % BLOCKS + (SWAP ? 0 : half * BLOCKS);
@@ -79,7 +81,6 @@ template <class Traits> struct BlockStore {
 
     // All blocks' barriers must be set up. The arrival was at the kernel's start; multicast has waited there too.
     if constexpr (PARTS > 1 && SHARERS == 1) cluster_wait();
-    int first_row = product.first_row + warp % 4 * 16;
     if (first_row >= ROWS || !output.has(SWAP ? 0 : first_row, SWAP ? first_row : 0)) return;
 
     // Piece j * PARTS + p belongs to block (p + warp) % PARTS, so that small tiles spread over the blocks too.
@@ -107,19 +108,40 @@ template <class Traits> struct BlockStore {
         }
     }
 
-    auto finish = [&]<int W>() {
-      constexpr u32 GROUP = OWN % 4 == 0 ? 4 : OWN % 3 == 0 ? 3 : OWN % 2 == 0 ? 2 : 1, RUNS = 4 / W;
-      TP_UNROLL for (u32 j = 0; j < OWN; j += GROUP) {
-        auto locate = [&](int run) { return place((j + run / RUNS) * PARTS + mine, run % RUNS * W); };
-        store_batch<GROUP * RUNS>(output, {0, 0}, locate, [&](int run, Spot at) {
-          Vector<typename Product::Value, W> sums[HALVES];
-          TP_UNROLL for (int i = 0; i < HALVES * W; ++i) sums[i / W][i % W] = own[j + run / RUNS][i / W][run % RUNS * W + i % W];
-          return output.finish(at.row, at.column, sums[0], sums[HALVES - 1]);
-        });
-      }
+    u32 lane = thread_id() % 32;
+    auto locate = [&](u32 j, int i) { return place(j * PARTS + mine, lane / 4 + i / 2 * 8, lane % 4 * 2 + i % 2); };
+    auto finish = [&]<int W>(u32 j, int i, Spot at) {
+      Vector<typename Product::Value, W> sums[HALVES];
+      TP_UNROLL for (int each = 0; each < HALVES * W; ++each) sums[each / W][each % W] = own[j][each / W][i + each % W];
+      return output.finish(at.row, at.column, sums[0], sums[HALVES - 1]);
     };
-    if (!SWAP && output.aligned) finish.template operator()<2>();
-    else finish.template operator()<1>();
+    auto store_runs = [&]<int W>() {
+      constexpr u32 GROUP = OWN % 4 == 0 ? 4 : OWN % 3 == 0 ? 3 : OWN % 2 == 0 ? 2 : 1, RUNS = 4 / W;
+      TP_UNROLL for (u32 j = 0; j < OWN; j += GROUP)
+        store_batch<GROUP * RUNS>(output, {0, 0}, [&](int run) { return locate(j + run / RUNS, run % RUNS * W); },
+                                  [&](int run, Spot at) { return finish.template operator()<W>(j + run / RUNS, run % RUNS * W, at); });
+    };
+    constexpr int RUN = SWAP ? 1 : 2;
+    if (!output.aligned) return store_runs.template operator()<1>();
+    using C = typename Traits::C;
+    if constexpr (sizeof(C) != 2 || OWN < 2) {
+      store_runs.template operator()<RUN>();
+    } else {
+      // Two pieces at a time pass through the warp's buffer, after which each lane has 16 adjacent bytes.
+      Vector<Vector<C, RUN>, 4 / RUN> finished[OWN];
+      TP_UNROLL for (u32 run = 0; run < OWN * 4; run += RUN) {
+        Spot at = locate(run / 4, run % 4);
+        finished[run / 4][run % 4 / RUN] = finish.template operator()<RUN>(run / 4, run % 4, output.has(at.row, at.column) ? at : Spot{0, 0});
+      }
+      TP_UNROLL for (u32 j = 0; j < OWN; j += 2) {
+        auto first = bit_cast<Vector<u32, 2>>(finished[j]), second = bit_cast<Vector<u32, 2>>(finished[lesser(j + 1, OWN - 1)]);
+        __syncwarp();
+        store_matrices<SWAP>(letters, first[0], first[1], second[0], second[1]);
+        __syncwarp();
+        Spot at = place((j + lane / 16) * PARTS + mine, SWAP ? lane & 8 : lane % 16, SWAP ? lane % 8 : 0);
+        output.write(at.row, at.column, *reinterpret_cast<const Vector<C, 8>*>(letters), output.has(at.row, at.column));
+      }
+    }
   }
   TP_DEVICE void drain() const {}
 };

@@ -71,6 +71,18 @@ TP_DEVICE unsigned short float_to_bfloat(float x) {
 #endif
 }
 
+// A branch around each store would put its address arithmetic inside, where one store's cannot overlap the next's.
+#define TP_CUDA_PREDICATES 1
+#define TP_STORE_IF(kind, values, ...) \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p st.global." kind " [%0], " values "; }" :: "l"(to), "r"(int(wanted)), __VA_ARGS__ : "memory")
+template <int Bytes> TP_DEVICE void store_words_if(void* to, const unsigned* w, bool wanted) {
+  if constexpr (Bytes == 2) TP_STORE_IF("b16", "%2", "h"((unsigned short)w[0]));
+  else if constexpr (Bytes == 4) TP_STORE_IF("b32", "%2", "r"(w[0]));
+  else if constexpr (Bytes == 8) TP_STORE_IF("v2.b32", "{%2, %3}", "r"(w[0]), "r"(w[1]));
+  else TP_STORE_IF("v4.b32", "{%2, %3, %4, %5}", "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+}
+#undef TP_STORE_IF
+
 #if __CUDA_ARCH__ >= 800
 #define TP_CUDA_PAIRS 1
 template <bool Bfloat> TP_DEVICE unsigned round_pair(float low, float high) {
