@@ -1,9 +1,10 @@
 """Which instances the generated code holds, and for which problems."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 from ...dispatcher.selection import Constraints, NoInstance, select
@@ -14,7 +15,7 @@ from ...kernels.device import Device
 from ...kernels.instance import OWN_LIBRARY
 from ...kernels.kernel import Kernel
 from ...kernels.problem import Problem, parse_key
-from .recipes import Variant, sizes_of
+from .recipes import Variant, neighbours, sizes_of
 
 RAGGED_SHAPES = 4
 
@@ -56,16 +57,17 @@ class Chooser:
         tuned = selection.source in ("measured", "imported", "stale")
         return Row(problem, selection.kernel, tuned, selection.verified)
 
-    def _fallbacks(self, tuned: Sequence[Row]) -> Iterator[Row]:
-        """For what no winner runs: picks for ragged sizes near the tuned ones, then one that needs no workspace."""
-        ragged = [_ragged(row.problem) for row in spread(tuned, RAGGED_SHAPES)]
-        for problem in ragged:
-            if row := self._row(problem, self._constraints):
-                yield row._replace(tuned=False)
-        smallest = _as_variant(tuned[0].problem.probes()[0], tuned[0].problem) or ragged[0]
+    def _fallbacks(self, tuned: Sequence[Row]) -> list[Row]:
+        """For what no winner runs: picks near the tuned problems, and last of all one that needs no workspace."""
+        samples = [row.problem for row in spread(tuned, RAGGED_SHAPES)]
+        smallest = _as_variant(samples[0].probes()[0], samples[0]) or _ragged(samples[0])
         frugal = replace(self._constraints, max_workspace=0)
-        if last := self._row(smallest, frugal) or self._row(smallest, self._constraints):
-            yield last._replace(tuned=False)
+        last = self._row(smallest, frugal) or self._row(smallest, self._constraints)
+        picks = [self._row(_ragged(problem), self._constraints) for problem in samples]
+        for near in chain.from_iterable(map(neighbours, samples)):
+            if not any(row and row.kernel.supports(near) for row in (last, *picks, *tuned)):
+                picks.append(self._row(near, self._constraints))
+        return [row._replace(tuned=False) for row in (*picks, last) if row]
 
 
 def _ragged(problem: Problem) -> Problem:

@@ -67,7 +67,7 @@ _CDNA_LARGE = (
     Tiling(128, 256, 128, 2, 4, "prefetch", 1, (1, 2)),
     Tiling(256, 128, 128, 4, 2, "prefetch", 1, (1, 2)),
     Tiling(256, 192, 128, 4, 2, "prefetch", 1),
-    Tiling(256, 256, 128, 4, 2, "prefetch", 1),
+    Tiling(256, 256, 128, 2, 4, "prefetch", 1),
 )
 
 # Two stages of these fit 64 KiB only with half the depth.
@@ -118,7 +118,7 @@ _RDNA_LARGE = (
     Tiling(128, 96, 64, 4, 2, "interleaved", 2, (1, 2)),
     Tiling(128, 128, 64, 2, 4, "interleaved", 2, _FEW),
     Tiling(128, 128, 128, 4, 4, "interleaved", 2, _FEW),
-    Tiling(128, 128, 128, 2, 4, "prefetch", 1, _FEW),
+    Tiling(128, 128, 128, 4, 4, "prefetch", 1, _FEW),
     Tiling(128, 128, 64, 2, 2, "prefetch", 2, (1, 2)),
     Tiling(128, 256, 64, 4, 4, "interleaved", 2, (1, 2)),
     Tiling(128, 256, 64, 2, 4, "prefetch", 2, (1, 2)),
@@ -132,8 +132,8 @@ def _tilings(generation: str, side: int, dtype: str) -> tuple[Tiling, ...]:
     if generation == "cdna4":
         # fp8's fragments are twice as large, and do not fit beside the largest tile's results.
         largest = 256 * 192 if dtype == "fp8" else 256 * 256
-        tilings = _CDNA_SKINNY + _UNALIGNED + _CDNA_LARGE + _CDNA4_DEEP
-        return tuple(each for each in tilings if each.block_m * each.block_n <= largest)
+        every = _CDNA_SKINNY + _UNALIGNED + _CDNA_LARGE + _CDNA4_DEEP
+        return tuple(each for each in every if each.block_m * each.block_n <= largest)
     if generation.startswith("cdna"):
         return _CDNA_SKINNY + _UNALIGNED + _CDNA_LARGE + _CDNA_SHALLOW
     tilings = _RDNA_SKINNY + _RDNA_LARGE + _UNALIGNED

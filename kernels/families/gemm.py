@@ -74,7 +74,9 @@ class TiledGemm(GemmContraction, Tiled):
         if self.spec.layout != "rcr" and not self.turns_operands:
             return False
         # Block scales need a second set of sums, and a K step inside one block.
-        if self.by_block and (SCALE_BLOCK % self.block_k or (self.threads > 1 and results > 64)):
+        # Under a gate each result has a scale of its own, which takes as many registers as turning does.
+        most = min(64, atom.turned_results or 64) if self.fused.gated else 64
+        if self.by_block and (SCALE_BLOCK % self.block_k or (self.threads > 1 and results > most)):
             return False
         return super().legal()
 
