@@ -75,7 +75,7 @@ class TiledGemm(GemmContraction, Tiled):
             return False
         # Block scales need a second set of sums, and a K step inside one block.
         # Under a gate each result has a scale of its own, which takes as many registers as turning does.
-        most = min(64, atom.turned_results or 64) if self.fused.gated else 64
+        most = (self.fused.gated and self.atom_type.turned_results) or 64
         if self.by_block and (SCALE_BLOCK % self.block_k or (self.threads > 1 and results > most)):
             return False
         return super().legal()
