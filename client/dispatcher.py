@@ -100,8 +100,8 @@ class Dispatcher:
         key = (m, n, k, dtype, layout, *fields.items()) if fields else (m, n, k, dtype, layout)
         slot = self._slots.get(key)
         if slot is None:
-            fields.update(m=m, n=n, k=k, dtype=dtype, layout=layout)
-            slot = self._answer(key, make_problem("gemm", fields))
+            plain = {"m": m, "n": n, "k": k, "dtype": dtype, "layout": layout}
+            slot = self._answer(key, make_problem("gemm", plain | fields if fields else plain))
         slot.calls += 1
         return slot.selection
 

@@ -28,7 +28,7 @@ MAX_STEPS = 7000
 HELD_OUT = 0.15
 LEAST_KIN = 6  # with fewer (N, K) pairs, holding one out says nothing
 LEAST_FOR_CONTENDERS = 100
-CLOSE = 0.01
+CLOSE = 0.003  # of the predicted best, in log time
 UNTESTED_ERROR, UNTESTED_LOSS = 0.5, 0.08
 
 
@@ -46,6 +46,14 @@ def due(snapshot: Snapshot) -> list[tuple[str, str]]:
             or model.instances != _foreign_instances(snapshot, device, op)
         )
     ]
+
+
+def with_limits(snapshot: Snapshot, device: str, op: str) -> Model:
+    """The present model, with where other libraries' instances have run by now. Its fit stays due."""
+    coverage = Coverage()
+    for example in examples(snapshot, parse_device(device), op):
+        coverage.add(example)
+    return replace(snapshot.models.get((device, op), Model()), ranges=coverage.ranges)
 
 
 def refit(snapshot: Snapshot, device: Device | str, op: str) -> Model:

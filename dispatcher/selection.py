@@ -13,7 +13,7 @@ from ..kernels.instance import OWN_LIBRARY, Instance
 from ..kernels.kernel import Kernel
 from ..kernels.problem import Problem
 from . import physics
-from .candidates import Candidate, Constraints, Pool, pools
+from .candidates import Candidate, Constraints, Pool, models_for, pools
 from .catalogue import catalogue
 from .model import Range
 from .ranking import Entry, Ranking, Source, findings
@@ -94,7 +94,7 @@ class Selection:
             gain = min(self.evidence["expected_loss"] + 0.1 * self.evidence["uncertainty"], EXPECTED_GAIN["default"])
         return self.time_us * gain
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self, *, launch: bool = True) -> dict[str, Any]:
         return {
             "device": self.device.name,
             "problem": {"op": self.problem.op, **self.problem.fields},
@@ -103,7 +103,7 @@ class Selection:
             "verified": self.verified,
             "time_us": _short(self.time_us),
             "evidence": self.evidence,
-            "launch": self.launch,
+            "launch": self.launch if launch else None,
             "alternatives": [
                 {"instance": _instance_json(each.instance), "time_us": _short(each.time_us)}
                 for each in self.alternatives
@@ -128,7 +128,25 @@ def select(
                 guesses = [each._replace(time_us=max(each.time_us, time_us)) for each in guesses]
             return Selection(device, problem, instance, source, time_us, pool.verified, kernel, guesses[1:], True, pool)
     limits = " within the given constraints" if constraints != UNCONSTRAINED else ""
-    raise NoInstance(f"no known instance can run {problem} on {device.name}{limits}")
+    hint = _hint(snapshot, device, problem, constraints)
+    raise NoInstance(f"no known instance can run {problem} on {device.name}{limits}{hint}")
+
+
+def _hint(snapshot: Snapshot, device: Device, problem: Problem, constraints: Constraints) -> str:
+    """What other libraries' results are for, since a table's scales and layout are easy to leave out of a question."""
+    known = [
+        spec
+        for _, model in models_for(snapshot, device, problem.op)
+        for spec, protocols in model.ranges.items()
+        if any(constraints.admits(each.instance) for ranges in protocols.values() for each in ranges)
+    ]
+    if problem.specialisation.key in known:
+        return "; another library's instance is predicted only for sizes as aligned as those that it has run"
+    asked = set(problem.specialisation.key.split(","))
+    nearest = sorted(dict.fromkeys(known), key=lambda spec: -len(asked.intersection(spec.split(","))))[:3]
+    pairs = (spec.partition(":")[2].split(",") for spec in nearest)
+    kinds = [",".join(pair for pair in each if pair.partition("=")[0] in problem.compiled) for each in pairs]
+    return f"; there are results for {' and for '.join(kinds)}" if kinds else ""
 
 
 def _usable(
