@@ -176,7 +176,15 @@ def _kernels(specialisation: Problem, target: Target) -> tuple["Kernel", ...]:
 
 @cache
 def operations() -> dict[str, type[Problem]]:
-    """Every operation by name."""
+    """Every operation by name, with those that packages offer in the entry point group `tilepick.operations`."""
+    from importlib.metadata import entry_points
+
+    added = [point.load() for point in entry_points(group="tilepick.operations")]
+    return _built_in() | {kind.op: kind for kind in added if kind.op not in _built_in()}
+
+
+@cache
+def _built_in() -> dict[str, type[Problem]]:
     modules = [import_module(f"{ops.__name__}.{module.name}") for module in iter_modules(ops.__path__)]
     return {
         value.op: value
@@ -187,6 +195,9 @@ def operations() -> dict[str, type[Problem]]:
 
 
 def find_operation(op: object) -> type[Problem]:
+    # Searching the installed packages would slow the start of every command.
+    if isinstance(op, str) and op in _built_in():
+        return _built_in()[op]
     if not isinstance(op, str) or op not in operations():
         raise FieldError("op", f"unknown operation {str(op)[:40]!r}; known: {', '.join(operations())}")
     return operations()[op]
