@@ -5,7 +5,7 @@ from math import exp, log
 from statistics import fmean
 
 from ..dispatcher.ranking import rankings
-from ..dispatcher.records import Change, Comparison, Winner
+from ..dispatcher.records import Change, Comparison, Winner, is_readable
 from ..dispatcher.refusals import NotFound
 from ..dispatcher.snapshot import Snapshot
 from ..kernels.device import Device, parse_device
@@ -64,6 +64,8 @@ def _compare(keys: Iterable[tuple[str, str]], first: Side, second: Side, limit: 
     problems = 0
     speedups, changes = [], []
     for name, key in keys:
+        if not is_readable(key):
+            continue
         device, problem = parse_device(name), parse_key(key)
         before, after = first(device, problem), second(device, problem)
         problems += bool(before or after)

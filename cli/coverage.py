@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from itertools import count
 from typing import Annotated
 
 import typer
@@ -72,11 +71,11 @@ def demand(service: Backend, device: str, workload: Workload) -> Mapping[Problem
     if workload:
         return workload
     calls = Workload()
-    for offset in count(0, _PAGE):
+    name = parse_device(device).name
+    total = sum(each.queued + each.running + each.done + each.parked for each in service.queue() if each.device == name)
+    for offset in range(0, total, _PAGE):
         jobs = service.list_jobs(device, offset=offset, limit=_PAGE)
         calls.update({job.problem: max(job.calls, 1) for job in jobs if job.state != "done"})
-        if len(jobs) < _PAGE:
-            break
     if calls:
         return calls
     raise TilepickError(f"no problem given, and no miss on {device} is queued: name a workload file, or --gemm MxNxK")

@@ -47,6 +47,15 @@ def read_problem(value: Any) -> Problem:
     return make_problem(value.get("op"), {name: field for name, field in value.items() if name != "op"})
 
 
+def is_readable(key: str) -> bool:
+    """False for a stored key whose operation, epilogue or field is from a package or release that is not installed."""
+    try:
+        _parse_key(key)
+    except FieldError:
+        return False
+    return True
+
+
 def write_problem(problem: Problem) -> dict[str, Any]:
     return {"op": problem.op, **problem.fields}
 
@@ -135,6 +144,7 @@ class Filters(Record):
     top: Annotated[int, Field(ge=1, le=1000, description="The winner and its alternatives, in all")] = 3
     snapshot: Annotated[SnapshotName | None, Field(description="Default: the promoted one, else `live`")] = None
     count_miss: Annotated[bool, Field(description="Whether a miss is counted and queued")] = True
+    launch: Annotated[bool, Field(description="Whether to work out the `launch` block")] = True
 
 
 class Demand(Record):

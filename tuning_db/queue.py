@@ -1,7 +1,7 @@
 """The job queue: one job a device, problem and toolchain, leased to one worker at a time."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import (
@@ -22,7 +22,7 @@ from sqlalchemy import (
     update,
 )
 
-from ..dispatcher.records import Ending, Job, JobState, Lease, QueueStatus, Worker, WorkerStatus
+from ..dispatcher.records import Ending, Job, JobState, Lease, QueueStatus, Worker, WorkerStatus, is_readable
 from ..dispatcher.refusals import Forbidden, LeaseLost
 from . import fleet
 from .database import Now, parts, upsert
@@ -38,6 +38,10 @@ class Need(NamedTuple):
 def read_job(row: Any) -> Job:
     copied = {name: getattr(row, name) for name in Job.model_fields if name not in ("problem", "calls", "queued")}
     return Job(**copied, problem=row.key, calls=int(row.calls), queued=read_date(row.queued_at))
+
+
+def _read_jobs(rows: Iterable[Any]) -> list[Job]:
+    return [read_job(row) for row in rows if is_readable(row.key)]
 
 
 def enqueue(
@@ -160,9 +164,13 @@ def claim(connection: Connection, worker: Worker, lease_s: float, only: Sequence
     toolchains = [""] if standing.current or only is not None else []
     for toolchain in toolchains + [worker.toolchain] * bool(worker.toolchain):
         for among in [{}] if only is None else [{"only": part} for part in parts(only)]:
-            row = connection.execute(_CLAIM_AMONG if among else _CLAIM, {**values, **among, "under": toolchain}).first()
-            if row is not None:
-                return Lease(job=read_job(row), fence=fence, lease_s=lease_s)
+            statement, given = _CLAIM_AMONG if among else _CLAIM, {**values, **among, "under": toolchain}
+            while (row := connection.execute(statement, given).first()) is not None:
+                if is_readable(row.key):
+                    return Lease(job=read_job(row), fence=fence, lease_s=lease_s)
+                # Left at the head of the queue, it would stop every job behind it.
+                parked = {"state": "parked", "expires_at": None, "reason": "the service could not read its problem"}
+                connection.execute(update(jobs).where(jobs.c.id == row.id).values(parked))
     return None
 
 
@@ -231,7 +239,7 @@ def redo_node(connection: Connection, node: str) -> None:
 
 def find(connection: Connection, ids: Sequence[int]) -> list[Job]:
     """In the order given, without those that are gone."""
-    found = {row.id: read_job(row) for row in by_id(connection, jobs, set(ids))}
+    found = {job.id: job for job in _read_jobs(by_id(connection, jobs, set(ids)))}
     return [found[job] for job in ids if job in found]
 
 
@@ -239,7 +247,7 @@ def listing(connection: Connection, device: str | None, state: JobState | None, 
     """The most urgent first."""
     wanted = {name: value for name, value in {"device": device, "state": state}.items() if value}
     query = select(jobs).filter_by(**wanted).order_by(jobs.c.requested.desc(), jobs.c.stake_us.desc(), jobs.c.id)
-    return [read_job(row) for row in connection.execute(query.offset(offset).limit(limit))]
+    return _read_jobs(connection.execute(query.offset(offset).limit(limit)))
 
 
 def heaviest(connection: Connection, device: str | None, limit: int, *, waiting: bool = False) -> list[Job]:
@@ -247,7 +255,7 @@ def heaviest(connection: Connection, device: str | None, limit: int, *, waiting:
     query = select(jobs).filter_by(**({"device": device} if device else {}))
     if waiting:
         query = query.where(jobs.c.state != "done")
-    return [read_job(row) for row in connection.execute(query.order_by(jobs.c.stake_us.desc(), jobs.c.id).limit(limit))]
+    return _read_jobs(connection.execute(query.order_by(jobs.c.stake_us.desc(), jobs.c.id).limit(limit)))
 
 
 def status(connection: Connection) -> list[QueueStatus]:

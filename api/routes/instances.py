@@ -44,7 +44,8 @@ class StoredInstance(InstanceRecord):
 def list_instances(service: TheService, query: Annotated[StoredQuery, Query()]) -> list[StoredInstance]:
     """The instances that have results, by library and name."""
     live = service.replica.live
-    known = [i for i in live.instances if query.op in (None, i.op) and query.library in (None, i.library)]
+    ops = [op for op in operations() if query.op in (None, op)]
+    known = [i for i in live.instances if i.op in ops and query.library in (None, i.library)]
     chosen = sorted(filter_kernels(known, query.where, query.name), key=lambda i: (i.library, i.name, i.id))
     barred = live.barred
     return [StoredInstance(**asdict(i), barred=i.id in barred) for i in chosen[query.offset :][: query.limit]]

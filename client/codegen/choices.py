@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
+from ...dispatcher.records import is_readable
 from ...dispatcher.selection import Constraints, NoInstance, select
 from ...dispatcher.snapshot import Snapshot
 from ...kernels.bundle import spread
@@ -41,7 +42,7 @@ class Chooser:
 
     def tables(self, only: Collection[Problem] = ()) -> dict[Variant, list[Row]]:
         """Rows for the tuned problems, by default all, then fallbacks. A variant with none tuned has no table."""
-        problems = only or map(parse_key, sorted(self.snapshot.keys(self.device.name)))
+        problems = only or map(parse_key, filter(is_readable, sorted(self.snapshot.keys(self.device.name))))
         tables: dict[Variant, list[Row]] = defaultdict(list)
         for problem in problems:
             if (row := self._row(problem, self._constraints)) and (row.tuned or only):
