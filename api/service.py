@@ -61,6 +61,7 @@ from .copies import Copies
 from .misses import Misses, stake_us
 from .replica import Replica
 from .settings import Settings
+from .tuned import tuned_keys
 
 ANNOUNCE_S = 5  # a worker that polls faster than this is not written down each time
 SETTLE_S = 60  # how long a write waits for this replica's own answers to show it
@@ -85,10 +86,14 @@ class Service:
         self._chores: Chores | None = None
         self._announced: dict[str, tuple[Worker, float]] = {}
         self._stored_results = False
+        self._row_ids = results.RowIds()  # from one report to the next, which mostly names the same instances
 
     @classmethod
     def open(cls, db: str | None = None, *, background: bool = False, settings: Settings | None = None) -> Self:
-        """With `background`, threads keep it current. Without, each read catches up, and `close` does the rest."""
+        """`db` defaults to TILEPICK_DB, and that to SQLite in the user's data folder.
+
+        With `background`, threads keep it current. Without, each read catches up, and `close` does the rest.
+        """
         service = cls(Database(db), settings)
         if background:
             service.start()
@@ -237,14 +242,14 @@ class Service:
         with self.database.write(long=count > 1000) as connection:
             # The job is locked first, so that a repeat sent while the original is in flight waits and then sees it.
             held = queue.extend(connection, job, report.fence, self.settings.lease_s, count)
-            if results.has_batch(connection, key):
+            if (ids := results.begin_report(connection, key, self._row_ids)) is None:
                 return Stored(added=0, duplicates=count)
             if held is None:
                 raise queue.lost(job)
             _check_belongs(report.results, held.device, read_problem(held.key))
             taken = [result.plain(node=held.node, date=result.date or now) for result in report.results]
-            results.append(connection, results.RowIds().rows(connection, taken)[0], f"job {job}", key)
-        self._stored_results = True
+            ids.witness = results.append(connection, ids.rows(connection, taken)[0], f"job {job}", key)
+        self._stored_results, self._row_ids = True, ids
         return Stored(added=count, duplicates=0)
 
     def finish(self, lease: Lease, ending: Ending = "done", reason: str = "") -> None:
@@ -268,7 +273,7 @@ class Service:
                 name=name,
                 toolchain=live.toolchain(name),
                 toolchains=comparison.toolchains(live, name),
-                problems=len(live.keys(name)),
+                problems=len(tuned_keys(live, name)),
             )
             for name in sorted({*live.devices, *live.policy.toolchains})
         ]
@@ -318,6 +323,10 @@ class Service:
         reading = read_results(file, Options(**told, progress=progress), name=name)
         stored = self.add_checked(reading, Path(name).name)
         report = reading.report
+        if self.settings.refit and 0 < stored.added <= upkeep.QUICK_ROWS:
+            self.replica.catch_up(SETTLE_S)
+            upkeep.store_limits(self.database, self.replica.live, report.devices)
+            self._settle()
         copied = {field: getattr(report, field) for field in Imported.model_fields if hasattr(report, field)}
         return Imported(**dict(stored), **copied, summary=report.lines())
 

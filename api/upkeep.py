@@ -10,8 +10,9 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Collection
 
-from ..dispatcher.fitting import due, refit
+from ..dispatcher.fitting import due, refit, with_limits
 from ..dispatcher.refusals import Unavailable
 from ..dispatcher.snapshot import Snapshot
 from ..tuning_db import duties, feed
@@ -21,6 +22,7 @@ DUTY = "upkeep"
 DUTY_S = 120
 CHECKPOINT_ROWS = 50_000  # fewer than this are read from the tables in a moment
 PAUSE_S = 2
+QUICK_ROWS = 150_000  # the limits of a device with no more measurements than this take a second or two
 
 log = logging.getLogger("tilepick.service")
 
@@ -52,6 +54,15 @@ def store_refit(database: Database, snapshot: Snapshot, device: str, op: str) ->
     model = refit(snapshot, device, op)
     with database.write() as connection:
         feed.store_model(connection, device, op, model)
+
+
+def store_limits(database: Database, snapshot: Snapshot, devices: Collection[str]) -> None:
+    """A fit takes up to minutes, and without this an imported library could not be predicted until it ends."""
+    for device, op in due(snapshot):
+        if device in devices and snapshot.tables[device].counts[op] <= QUICK_ROWS:
+            model = with_limits(snapshot, device, op)
+            with database.write() as connection:
+                feed.store_model(connection, device, op, model)
 
 
 def checkpoint_if_due(database: Database, follower: feed.Follower) -> None:

@@ -1,11 +1,15 @@
 """Results and how they change over time, on both databases, in process and over HTTP."""
 
 import gzip
+from contextlib import closing
 from datetime import UTC, datetime
 
 import pytest
 
-from rigs.service import DEVICE, gemm, instance, result, tune, worker
+from rigs.service import DEVICE, SETTINGS, gemm, instance, result, tune, worker
+from tilepick.api.service import Service
+from tilepick.api.settings import Settings
+from tilepick.dispatcher.fitting import due
 from tilepick.dispatcher.records import Filters, ImportOptions, MeasurementQuery, Revocation
 from tilepick.dispatcher.refusals import Conflict, Forbidden, NotFound
 from tilepick.dispatcher.storage import load_snapshot
@@ -167,3 +171,17 @@ def test_a_snapshot_is_sent_only_when_it_has_changed(backend):
     tune(backend, gemm(2), {"a": 1.0})
     assert len(load_snapshot(backend.snapshot(DEVICE, etag=served.etag).content).keys(DEVICE)) == 2
     assert list(load_snapshot(backend.snapshot(DEVICE, problem=gemm(2)).content).keys(DEVICE)) == [gemm(2).key]
+
+
+def test_an_imported_library_is_predicted_as_the_import_returns_and_its_fit_stays_due(new_database, tmp_path):
+    url = new_database("sqlite")
+    path = tmp_path / "timings.csv"
+    path.write_text("m,n,k,dtype,instance,time_us\n16,512,256,fp64,a,2\n32,512,256,fp64,a,3\n")
+    with closing(Service.open(url, settings=SETTINGS)) as unfitting:
+        with closing(Service.open(url, settings=Settings(refit=True))) as command:
+            command.import_file(path, ImportOptions(device="gfx942-304"))
+        assert answer(unfitting, gemm(48)) == ("predicted", "a")
+        assert due(unfitting.replica.live) == [("gfx942-304", "gemm")]
+        ragged, scaled = unfitting.select(DEVICE, [gemm(7), gemm(dtype="fp32")], Filters(library=("custom",)))
+        assert "as aligned as" in ragged["detail"]
+        assert scaled["detail"].endswith("there are results for dtype=fp64")
