@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ..kernels.instance import Instance, Trait, foreign_instance
 from ..kernels.measurement import Measurement
 from . import values
-from .aiter_tables import TABLES, Table, row_dtype, table_in, table_of_file
+from .aiter_tables import TABLES, Table, row_dtype, table_called, table_in, table_of_file
 from .format import Call, Format, LogLine, cells_of, imported
 from .report import RowError
 from .source import Source
@@ -41,7 +41,7 @@ def _recognise(source: Source) -> bool:
 
 
 def _table(source: Source) -> Table:
-    columns = _columns(source)
+    columns, named = _columns(source), table_of_file(source)
     if source.options.aiter_table is None:
         if "outdtype" in columns:
             return TABLES["bf16" if "dtype" in columns else "asm_a8w8"]
@@ -49,8 +49,8 @@ def _table(source: Source) -> Table:
         assert header is not None
         if table := table_in("\n".join(source.head[header.line :])):
             return table
-    if table := table_of_file(source):
-        return table
+    if named:
+        return named
     raise source.error(f"neither its name nor its kernels tell its table: give --aiter-table ({', '.join(TABLES)})")
 
 
@@ -153,7 +153,7 @@ def _miss(source: Source, match: re.Match[str]) -> Iterator[Call]:
     elif "CKGEMM or asmGEMM" in place:
         table = TABLES["a4w4_blockscale"]
     else:
-        table = table_in(file[0] if file else "") or (table_of_file(source) if source.options.aiter_table else None)
+        table = table_called(file[0] if file else "") or (table_of_file(source) if source.options.aiter_table else None)
     if table is None:
         raise RowError("does not say which of aiter's tables it is for: give --aiter-table")
     numbers = {name: values.integer(name, text) for name, text in sizes.items()}

@@ -10,10 +10,13 @@ from ..kernels.dtypes import DTYPES
 from ..kernels.errors import FieldError
 from ..kernels.problem import Problem, make_problem
 from . import values
+from .report import RowError
 from .source import Source
 
 _ROWS = {"scale_a": "row", "scale_b": "row"}
 _BLOCKS = {"scale_a": "block128", "scale_b": "block128"}
+_MX = {"scale_a": "block32", "scale_b": "block32"}
+_SCALE_BLOCKS = {"1x32": "block32", "128x128": "block128"}
 _SHUFFLED = {"b_format": "preshuffled"}
 _RESULT = "kernelId,splitK,us,kernelName,tflops,bw,errRatio"
 
@@ -43,6 +46,10 @@ class Table:
             fields["scale_a"] = fields["scale_b"] = "tensor"
         if values.flag("bpreshuffle", cells.get("bpreshuffle", "")):
             fields |= _SHUFFLED
+        if block := cells.get("w_scale_block", "").lower():
+            if block not in _SCALE_BLOCKS:
+                raise RowError(f"w_scale_block: scales in blocks of {block[:20]!r} have no problem key")
+            fields["scale_a"] = fields["scale_b"] = _SCALE_BLOCKS[block]
         return make_problem("gemm", fields)
 
     def cells(self, problem: Problem, native: Callable[[str], str]) -> dict[str, str] | None:
@@ -56,6 +63,7 @@ class Table:
             "dtype": f"torch.{DTYPES[dtype].numpy}", "q_dtype_w": f"torch.{DTYPES[dtype].numpy}",
             "outdtype": f"torch.{DTYPES[output].numpy}", "bias": gemm["epilogue"] == "bias",
             "scaleab": gemm["scale_a"] == "tensor", "bpreshuffle": gemm["b_format"] == "preshuffled",
+            "w_scale_block": "1x32",
         }  # fmt: skip
         cells = {column: str(known[column.lower()]) for column in self.key.split(",")}
         lowered = {column.lower(): cell for column, cell in cells.items()}
@@ -71,7 +79,11 @@ class Table:
 _TABLES = {
     "a4w4|f4gemm": Table(
         "a4w4_blockscale", "a4w4_blockscale_tuned_gemm.csv", "M,N,K", "fp4",
-        {"scale_a": "block32", "scale_b": "block32", **_SHUFFLED},
+        _MX | _SHUFFLED,
+    ),
+    "a8w8_mxfp8_bpreshuffle|mxfp8_32_bpreshuffle": Table(
+        "a8w8_mxfp8_bpreshuffle", "a8w8_mxfp8_bpreshuffle_tuned_gemm.csv", "M,N,K,w_scale_block", "fp8",
+        _MX | _SHUFFLED, "libtype," + _RESULT,
     ),
     "mxscale": Table(
         "a8w8_blockscale_batched", "batched_gemm_a8w8_blockscale_mxscale_tuned.csv", "b,m,n,k", "fp8", _BLOCKS,
@@ -101,6 +113,8 @@ _TABLES = {
     ),
 }  # fmt: skip
 TABLES = {table.name: table for table in _TABLES.values()}
+# Other widths and scale formats, whose names and kernels can look like those of a table above.
+_UNKNOWN = re.compile(r"(a(?!8w8|4w4|16w16)\d+w\d+|a\d+w\d+\w{0,40}_(mx|group\d))\w{0,60}tuned")
 
 
 def named_table(name: str) -> Table:
@@ -114,9 +128,24 @@ def table_in(text: str) -> Table | None:
     return next((table for pattern, table in _TABLES.items() if re.search(pattern, text.lower())), None)
 
 
+def table_called(file: str) -> Table | None:
+    table = table_in(file)
+    if (found := _UNKNOWN.search(file.lower())) and not (table and found[0] in _both_names(table)):
+        raise RowError(f"{found[0]} is a kind of aiter table whose types or scales have no problem key")
+    return table
+
+
+def _both_names(table: Table) -> str:
+    return f"{table.file} {table.file.replace('tuned', 'untuned')}"
+
+
 def table_of_file(source: Source) -> Table | None:
-    option = source.options.aiter_table
-    return named_table(option) if option else table_in(PurePath(source.name).name)
+    if option := source.options.aiter_table:
+        return named_table(option)
+    try:
+        return table_called(PurePath(source.name).name)
+    except RowError as error:
+        raise source.error(f"{error}; if its name misleads, give --aiter-table") from None
 
 
 def row_dtype(source: Source, table: Table, cells: Mapping[str, str], arch: str = "", units: int = 0) -> str:

@@ -69,7 +69,10 @@ class Results:
             if kind.results is None:
                 if kind is logs.FORMAT and not any(line.pattern.search(source.head_text) for line in logs.KINDS):
                     raise _unknown(source)
-                raise source.error(f"is read as a workload only ({kind.title}): give it to tune or coverage")
+                advice = "give it to tune or coverage"
+                if kind is shapes.FORMAT:
+                    advice += ". To import timings, name their columns instance and time_us (in microseconds)"
+                raise source.error(f"is read as a workload only ({kind.title}): {advice}")
             for measurement in kind.results(source):
                 report.taken += 1
                 report.failures += measurement.outcome != "ok"

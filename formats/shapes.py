@@ -19,7 +19,7 @@ _CALLS = ("calls", "call_count", "count")
 _BATCH = ("batch", "b", "batch_count", "batch_size")
 _TRANSPOSES = (("transa", "trans_a", "a_t"), ("transb", "trans_b", "b_t"))
 _DTYPE = ("dtype", "data_type", "datatype", "precision")
-_AITER = ("bias", "outdtype", "scaleab", "bpreshuffle", "q_dtype_w")
+_AITER = ("bias", "outdtype", "scaleab", "bpreshuffle", "q_dtype_w", "w_scale_block")
 _STRIDES = ("lda", "ldb", "ldc", "stride_a", "stride_b", "stride_c")
 _KNOWN = {"", *Gemm.model_fields, *_CALLS, *_BATCH, *_TRANSPOSES[0], *_TRANSPOSES[1], *_DTYPE, *_AITER}
 

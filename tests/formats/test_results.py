@@ -182,3 +182,27 @@ def test_every_other_column_of_a_timings_csv_is_a_trait():
 def test_a_workload_is_not_imported():
     with pytest.raises(FormatError, match="tune or coverage"):
         results(samples.SHAPES)
+
+
+MX = "gfx,cu_num,M,N,K,w_scale_block,libtype,kernelId,splitK,us,kernelName\ngfx950,256,8,64,128,{},triton,0,0,5,k\n"
+
+
+def test_aiters_mx_table_keeps_its_scale_blocks():
+    name = "a8w8_mxfp8_bpreshuffle_tuned_gemm.csv"
+    key = "gemm:m=8,n=64,k=128,dtype=fp8,scale_a=block32,scale_b=block32,b_format=preshuffled"
+    assert brief(MX.format("1x32"), name=name) == [(key, "ok", 5)]
+    with pytest.raises(FormatError, match="blocks of '1x16'"):
+        results(MX.format("1x16"), name=name)
+
+
+@pytest.mark.parametrize("kind", ["a8w8_blockscale_group32", "a8w8_mxscale", "a4w4_mxscale", "a6w6_blockscale"])
+def test_an_aiter_table_of_another_kind_is_not_taken_for_the_one_it_resembles(kind):
+    with pytest.raises(FormatError, match="no problem key"):
+        results(UNITS_ONLY, name=f"{kind}_tuned_gemm.csv")
+    with pytest.raises(FormatError, match="no problem key"):
+        samples.workload("M,N,K\n1,64,128\n", name=f"{kind}_untuned_gemm.csv")
+
+
+def test_timings_under_other_column_names_are_told_which_to_use():
+    with pytest.raises(FormatError, match="instance and time_us"):
+        results("m,n,k,dtype,kernel,time_ms\n1,64,128,bf16,a,0.1\n")
