@@ -3,15 +3,16 @@
 import json
 import struct
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import lru_cache
 from itertools import islice
 from typing import Any
 
 from pydantic import ValidationError
-from sqlalchemy import ColumnElement, Connection, Table, bindparam, insert, select
+from sqlalchemy import ColumnElement, Connection, Table, bindparam, insert, or_, select
 
-from ..dispatcher.records import MAX_TOOLCHAIN, InstanceRecord, MeasurementQuery, Stored, storable
+from ..dispatcher.records import MAX_TOOLCHAIN, InstanceRecord, MeasurementQuery, Stored, is_readable, storable
 from ..dispatcher.refusals import Refused
 from ..dispatcher.results import Origin, noise_of
 from ..kernels.instance import Instance, content_id
@@ -21,30 +22,40 @@ from .database import Now, copy_in, exclude_others, parts, plain_rows, upsert
 from .schema import batches, instances, measurements, origins, problems, revocations
 
 BATCH_ROWS = 10_000
+REMEMBERED_IDS = 50_000
 
 _COLUMNS = [column.name for column in measurements.columns if column.name != "id"]
 # A stored measurement with the same values in these columns is the same measurement.
 _IDENTITY = slice(_COLUMNS.index("problem_id"), _COLUMNS.index("workspace_bytes") + 1)
-_NEW_BATCH = insert(batches).values(stored_at=Now()).returning(batches.c.id)
-_FIND_BATCH = select(batches.c.id).where(batches.c.key == bindparam("key"))
+_NEW_BATCH = insert(batches).values(stored_at=Now()).returning(batches.c.id, batches.c.stored_at)
+_FIND_BATCHES = select(batches.c.key, batches.c.id, batches.c.stored_at).where(
+    or_(batches.c.key == bindparam("key"), batches.c.id == bindparam("witness"))
+)
+_FIND_IDS = {
+    table: select(table.c.key, table.c.id).where(table.c.key.in_(bindparam("keys")), *scope)
+    for table, *scope in [(instances,), (origins,), (problems, problems.c.device == bindparam("device"))]
+}
 
 
+@dataclass
 class RowIds:
     """The row ids of instances and origins met so far. Keep one past its transaction only if that commits."""
 
-    def __init__(self) -> None:
-        self.instances: dict[str, int] = {}
-        self.origins: dict[tuple[Any, ...], int] = {}
+    # These are replaced and never changed, so that copies can share them.
+    instances: dict[str, int] = field(default_factory=dict)
+    origins: dict[tuple[Any, ...], int] = field(default_factory=dict)
+    # The id and time of a batch stored with them. If it is gone, a backup was restored, and the ids may be others' now.
+    witness: tuple[int, float] = (0, 0.0)
 
     def rows(self, connection: Connection, taken: Sequence[Measurement]) -> tuple[list[list[Any]], set[int]]:
         """Rows for `measurements` with the batch left open, and the ids of those problems that were stored before."""
         problem_ids, known = _problem_ids(connection, {(m.device, m.problem.key): None for m in taken})
         if new := {m.instance.id: m.instance for m in taken if m.instance.id not in self.instances}:
-            self.instances |= _intern(connection, instances, new, _instance_row)[0]
+            self.instances = self.instances | _intern(connection, instances, new, _instance_row)[0]
         kinds = [(m.outcome, m.stage, m.protocol, m.toolchain, m.node, m.reproduced) for m in taken]
         if fresh := {content_id(*kind): Origin(*kind) for kind in dict.fromkeys(kinds) if kind not in self.origins}:
             found, _ = _intern(connection, origins, fresh, _origin_row)
-            self.origins |= {fresh[key]: row_id for key, row_id in found.items()}
+            self.origins = self.origins | {fresh[key]: row_id for key, row_id in found.items()}
         rows = [
             [
                 None,
@@ -84,10 +95,10 @@ def _intern(
     **scope: str,
 ) -> tuple[dict[str, int], list[int]]:
     """Each key's row id, with rows added as needed; and the ids that were there already."""
-    query = select(table.c.key, table.c.id).filter_by(**scope).where(table.c.key.in_(bindparam("keys")))
 
     def find(keys: list[str]) -> dict[str, int]:
-        return {key: row_id for part in parts(keys) for key, row_id in plain_rows(connection, query, {"keys": part})}
+        found = (plain_rows(connection, _FIND_IDS[table], {"keys": part, **scope}) for part in parts(keys))
+        return {key: row_id for rows in found for key, row_id in rows}
 
     ids = find(list(values))
     known = list(ids.values())
@@ -148,16 +159,22 @@ def read_measurement(row: Any, device: str, key: str, instance: Instance, origin
 _parse_key = lru_cache(maxsize=1024)(parse_key)
 
 
-def has_batch(connection: Connection, key: str) -> bool:
-    return connection.scalar(_FIND_BATCH, {"key": key}) is not None
+def begin_report(connection: Connection, key: str, earlier: RowIds) -> RowIds | None:
+    """The ids to store a worker's report with: a copy of the earlier ones if they hold. None if it is stored already."""
+    found = plain_rows(connection, _FIND_BATCHES, {"key": key, "witness": earlier.witness[0]})
+    if any(row[0] == key for row in found):
+        return None
+    holds = any(row[1:] == earlier.witness for row in found)
+    return replace(earlier) if holds and len(earlier.instances) + len(earlier.origins) < REMEMBERED_IDS else RowIds()
 
 
-def append(connection: Connection, rows: list[list[Any]], source: str, key: str | None = None) -> int:
-    batch: int = connection.execute(_NEW_BATCH, {"key": key, "source": source, "size": len(rows)}).scalar_one()
+def append(connection: Connection, rows: list[list[Any]], source: str, key: str | None = None) -> tuple[int, float]:
+    """Returns the new batch's id and time."""
+    batch, stored_at = connection.execute(_NEW_BATCH, {"key": key, "source": source, "size": len(rows)}).one()
     for row in rows:
         row[0] = batch
     copy_in(connection, measurements, _COLUMNS, rows)
-    return batch
+    return batch, stored_at
 
 
 def add(connection: Connection, stream: Iterable[Measurement], source: str) -> Stored:
@@ -173,7 +190,7 @@ def add(connection: Connection, stream: Iterable[Measurement], source: str) -> S
             stored = set(plain_rows(connection, before, {"ids": list(known)}))
             rows = [row for row in rows if tuple(row[_IDENTITY]) not in stored]
         if rows:
-            batch = append(connection, rows, source)
+            batch, _ = append(connection, rows, source)
             if not added:
                 # The sum keeps the planner to the index of problems.
                 before = before.where(measurements.c.batch_id + 0 < batch)
@@ -204,15 +221,21 @@ def page(connection: Connection, query: MeasurementQuery, after: int, limit: int
     ]
     for kind in ("instance", "node"):
         conditions.append(columns[kind].not_in(select(revocations.c.name).where(revocations.c.kind == kind)))
-    rows = connection.execute(
+    ordered = (
         select(measurements, problems.c.device, problems.c.key)
         .join(problems, problems.c.id == measurements.c.problem_id)
         .join(instances, instances.c.id == measurements.c.instance_id)
         .join(origins, origins.c.id == measurements.c.origin_id)
-        .where(measurements.c.id > after, *conditions)
+        .where(*conditions)
         .order_by(measurements.c.id)
         .limit(limit)
-    ).all()
+    )
+    rows: list[Any] = []
+    while len(rows) < limit and (part := connection.execute(ordered.where(measurements.c.id > after)).all()):
+        rows += [row for row in part if is_readable(row.key)][: limit - len(rows)]
+        after = part[-1].id
+        if len(part) < limit:
+            break
     used = {row.id: read_instance(row) for row in by_id(connection, instances, {row.instance_id for row in rows})}
     kinds = {row.id: read_origin(row) for row in by_id(connection, origins, {row.origin_id for row in rows})}
     return [

@@ -26,10 +26,11 @@ ROUTERS = [work, reads, admin]
 JobId = Annotated[int, Path(ge=0, le=MAX_ID)]
 
 
-@work.post("/v1/jobs/{job}/results")
-def report(service: TheService, job: JobId, report: wire.Report) -> Stored:
+@work.post("/v1/jobs/{job}/results", response_model=Stored)
+def report(service: TheService, job: JobId, report: wire.Report) -> Response:
     """Store results of a job that this worker holds, and extend its lease. A repeated `sequence` is skipped."""
-    return service.take_report(job, report)
+    # FastAPI would take a second trip to a thread to check a returned record.
+    return Response(service.take_report(job, report).model_dump_json(), media_type="application/json")
 
 
 @work.post("/v1/jobs/claim", response_model=Lease, responses={204: {"description": "No job for this worker"}})

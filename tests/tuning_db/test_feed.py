@@ -4,8 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sqlalchemy import delete, update
 
-from rigs.service import DEVICE, SETTINGS, gemm, result
+from rigs.service import DEVICE, SETTINGS, gemm, result, tune
 from tilepick.api.service import Service
+from tilepick.dispatcher.records import MeasurementQuery
 from tilepick.dispatcher.storage import dump_snapshot
 from tilepick.tuning_db import feed, results, schema
 from tilepick.tuning_db.database import Database
@@ -106,3 +107,15 @@ def test_a_follower_starts_over_when_a_backup_is_restored(service):
     feed.number_batches(service.database)
     assert follower.refresh().count == 2
     assert dump_snapshot(follower.snapshot) == dump_snapshot(feed.Follower(service.database).refresh())
+
+
+def test_reports_name_the_right_instances_after_a_backup_is_restored(service):
+    tune(service, gemm(), {"a": 1.0})
+    with service.database.write() as connection:
+        for table in (schema.batches, schema.measurements, schema.instances, schema.origins):
+            connection.execute(delete(table))
+    # On SQLite, this takes the row ids that the service has in memory for the first report's.
+    service.add([result("b", 5.0, stage="import")])
+    tune(service, gemm(), {"a": 2.0})
+    stored = [(each.instance.name, each.stage, each.time_us) for each in service.measurements(MeasurementQuery())]
+    assert stored == [("b", "import", 5.0), ("a", "final", 2.0)]
