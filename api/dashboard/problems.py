@@ -1,23 +1,19 @@
 """A device's problems with their answers. A page selects only for those that it shows, however many there are."""
 
 import re
-import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from random import Random
 from statistics import geometric_mean
 from weakref import WeakKeyDictionary
 
-from ...dispatcher.results import RECORD
 from ...dispatcher.selection import NoInstance, Selection, select
 from ...dispatcher.snapshot import Snapshot, Table
 from ...kernels.device import Device
 from ...kernels.problem import Problem
+from ..tuned import tuned_keys
 from .charts import Dot
 from .rendering import Links, figure
-
-_ORIGIN_AT = RECORD["sequence"].itemsize + RECORD["instance"].itemsize
-_ORIGIN = struct.Struct(f"<{_ORIGIN_AT}xI{RECORD.itemsize - _ORIGIN_AT - 4}x")
 
 _sorted_keys: WeakKeyDictionary[Table, list[str]] = WeakKeyDictionary()
 
@@ -86,9 +82,7 @@ def keys_of(snapshot: Snapshot, device: str) -> Sequence[str]:
     if (table := snapshot.tables.get(device)) is None:
         return []
     if (keys := _sorted_keys.get(table)) is None:
-        probes = {(index,) for index, origin in enumerate(snapshot.origins) if origin.stage == "probe"}
-        tuned = (key for key, records in table.records.items() if not probes.issuperset(_ORIGIN.iter_unpack(records)))
-        keys = _sorted_keys[table] = sorted(tuned, key=_order)
+        keys = _sorted_keys[table] = sorted(tuned_keys(snapshot, device), key=_order)
     return keys
 
 

@@ -191,3 +191,8 @@ def test_a_flood_of_devices_does_not_crowd_out_a_real_one(service, monkeypatch):
         service.report_misses(device, {gemm(): 1})
     service.flush_misses()
     assert (len(service.list_jobs()), len(service.list_jobs(DEVICE)), service.misses.dropped) == (3, 1, 7)
+
+
+def test_a_size_that_was_only_probed_is_not_counted_as_a_problem(backend):
+    backend.add([result("a", 1.0), result("a", None, gemm(17), stage="probe"), result("a", None, stage="probe")])
+    assert [status.problems for status in backend.devices()] == [1]
