@@ -1,5 +1,6 @@
 """Connections and transactions, and all that differs between SQLite and PostgreSQL."""
 
+import os
 import sqlite3
 import threading
 import time
@@ -62,23 +63,26 @@ class Database:
     """Opening one creates or upgrades its tables."""
 
     def __init__(self, url: str | None = None) -> None:
-        self.url = _read_url(url)
+        self.url = _read_url(url or os.environ.get("TILEPICK_DB"))
         self.name = self.url.set(query={}).render_as_string(hide_password=True)
         self._sqlite = self.url.get_backend_name() == "sqlite"
         # SQLite's own waiting is a sleep and retry, under which a busy process starves some of its threads.
         self._writer = threading.Lock()
         arguments = {"timeout": WAIT_S} if self._sqlite else {"connect_timeout": 5, "tcp_user_timeout": 15_000}
         # Transactions are begun by hand: a lone read needs none, and SQLite's writers must lock at the start.
-        self._engine = create_engine(
-            self.url,
-            connect_args={name: value for name, value in arguments.items() if name not in self.url.query},
-            isolation_level="AUTOCOMMIT",
-            pool_size=8,
-            max_overflow=8,
-            pool_timeout=WAIT_S,
-            pool_pre_ping=not self._sqlite,
-            hide_parameters=True,
-        )
+        try:
+            self._engine = create_engine(
+                self.url,
+                connect_args={name: value for name, value in arguments.items() if name not in self.url.query},
+                isolation_level="AUTOCOMMIT",
+                pool_size=8,
+                max_overflow=8,
+                pool_timeout=WAIT_S,
+                pool_pre_ping=not self._sqlite,
+                hide_parameters=True,
+            )
+        except (exc.ArgumentError, ValueError) as error:
+            raise FieldError("db", f"has an option that cannot be read: {error}") from None
         event.listen(self._engine, "connect", self._configure)
         try:
             self._upgrade()

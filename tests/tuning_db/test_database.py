@@ -115,3 +115,15 @@ def test_a_full_disk_loses_only_the_write_that_met_it(new_database):
         with pytest.raises(Unavailable, match="full"):
             service.add(result("b", 1.0, gemm(m), detail="x" * 3000) for m in range(1, 100))
         assert len(list(service.measurements(MeasurementQuery()))) == 1
+
+
+def test_with_no_url_the_one_in_the_environment_is_opened(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    monkeypatch.setenv("TILEPICK_DB", f"sqlite:///{tmp_path}/named.db")
+    with closing(Service.open()) as service:
+        assert service.address == f"sqlite:///{tmp_path}/named.db"
+
+
+def test_an_unreadable_option_in_the_url_names_the_field(tmp_path):
+    with pytest.raises(FieldError, match="db: has an option"):
+        Database(f"sqlite:///{tmp_path}/tuning.db?timeout=soon")
