@@ -156,7 +156,7 @@ def _answer(snapshot: Snapshot, device: Device, problem: Problem, filters: Filte
     )
     try:
         selection = select(snapshot, device, problem, constraints, filters.top)
-        fields, is_miss = selection.to_json(), selection.is_miss
+        fields, is_miss = selection.to_json(launch=filters.launch), selection.is_miss
         stake_us = selection.stake_us if is_miss else 0
     except NoInstance as error:
         unfitted = any(

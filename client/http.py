@@ -65,6 +65,9 @@ class Client:
             self._http = httpx.Client(base_url=url, headers=headers, timeout=timeout_s, verify=url.startswith("https"))
         except httpx.InvalidURL as error:
             raise FieldError("url", str(error)) from None
+        # The resolver would wrap a larger one round, and the token would go to whatever listens there.
+        if not 0 <= (self._http.base_url.port or 0) <= 65535:
+            raise FieldError("url", "its port must be from 1 to 65535")
         self.address = self.url = str(self._http.base_url.copy_with(userinfo=b"")).rstrip("/")
         self._changed_at = -float("inf")
 

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -112,7 +112,10 @@ class Step:
         def plain(value: Argument) -> Any:
             if isinstance(value, Pointer):
                 return {"tensor": value.tensor, "offset_bytes": value.offset_bytes}
-            return asdict(value) if isinstance(value, TensorMap) else value
+            if isinstance(value, TensorMap):
+                # Not `asdict`, whose deep copies would be a fifth of an answer's time.
+                return {name: getattr(value, name) for name in value.__slots__} | {"pointer": plain(value.pointer)}
+            return value
 
         return {
             "symbol": self.symbol,

@@ -15,6 +15,7 @@ from tilepick.api.service import Service
 from tilepick.client.http import Client
 from tilepick.dispatcher.records import MAX_BATCH, Filters
 from tilepick.dispatcher.refusals import Conflict, Unauthorized
+from tilepick.kernels.errors import FieldError
 from tilepick.kernels.problem import operations
 from tilepick.tuning_db import schema
 
@@ -228,3 +229,20 @@ def test_known_problems_are_answered_ahead_of_the_first_request(web, running, mo
     reordered = {**gemm(77).fields, "op": "gemm"}
     (answer,) = web.post("/v1/select", json={"device": DEVICE, "problems": [reordered]}).json()["selections"]
     assert answer["source"] == "measured"
+
+
+def test_a_port_out_of_range_is_refused_before_anything_is_sent():
+    with pytest.raises(FieldError, match="url: its port"):
+        Client("http://127.0.0.1:99999")
+
+
+def test_the_launch_block_can_be_left_out(web):
+    problem = {"m": 16, "n": 512, "k": 256, "dtype": "bf16"}
+    question = {"device": DEVICE, "count_miss": False}
+    whole = web.get("/v1/select/gemm", params=question | problem).json()
+    assert whole["launch"]["steps"]
+    brief = web.get("/v1/select/gemm", params=question | problem | {"launch": False}).json()
+    assert brief == whole | {"launch": None}
+    for launch, expected in ((False, brief), (True, whole)):
+        body = question | {"launch": launch, "problems": [{"op": "gemm", **problem}]}
+        assert web.post("/v1/select", json=body).json()["selections"] == [expected]
