@@ -49,6 +49,7 @@ from ..dispatcher.records import (
     write_problem,
 )
 from ..dispatcher.refusals import Forbidden, Unavailable
+from ..dispatcher.snapshot import Snapshot
 from ..kernels.device import parse_device
 from ..kernels.measurement import Measurement
 from ..kernels.problem import Problem, operations
@@ -58,7 +59,7 @@ from . import comparison, upkeep
 from .answers import Answers
 from .chores import Chores
 from .copies import Copies
-from .misses import Misses, stake_us
+from .misses import Misses, outdated, stake_us
 from .replica import Replica
 from .settings import Settings
 from .tuned import tuned_keys
@@ -158,7 +159,7 @@ class Service:
         """With no service to do it meanwhile, a model is fitted by the first command that needs it."""
         if self.settings.refit and not self.replica.following:
             for device, op in due(self.replica.live):
-                if device in devices and op in ops:
+                if op in ops and device in _teachers(self.replica.live, devices, op):
                     log.warning("Fitting the predictor of %s on %s to the new results...", op, device)
                     upkeep.store_refit(self.database, self.replica.live, device, op)
                     self.replica.refresh()
@@ -185,7 +186,9 @@ class Service:
         self.replica.catch_up()
         known, live = parse_device(device), self.replica.live
         needs = {
-            problem.key: queue.Need(count, count * stake_us(live, known, problem, toolchain))
+            problem.key: queue.Need(
+                count, count * stake_us(live, known, problem, toolchain), outdated(live, known.name, problem.key)
+            )
             for problem, count in calls.items()
         }
         with self.database.write(long=len(needs) > 1000) as connection:
@@ -388,6 +391,13 @@ class Service:
     def compare_toolchains(self, before: str, after: str, device: str | None = None, limit: int = 100) -> Comparison:
         self.replica.catch_up()
         return comparison.of_toolchains(self.replica.live, before, after, device and parse_device(device).name, limit)
+
+
+def _teachers(live: Snapshot, devices: Collection[str], op: str) -> list[str]:
+    """Whose models answer for these devices: their own, or where they have no results, their architecture's."""
+    holders = [name for name, table in live.tables.items() if op in table.counts]
+    archs = {parse_device(name).arch for name in devices}
+    return [name for name in holders if name in devices] or [n for n in holders if parse_device(n).arch in archs]
 
 
 def _check_belongs(reported: Sequence[Result], device: str, problem: Problem) -> None:

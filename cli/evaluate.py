@@ -19,12 +19,12 @@ from ..dispatcher.examples import Example, examples
 from ..dispatcher.fitting import sample
 from ..dispatcher.results import Results
 from ..dispatcher.snapshot import Snapshot
-from ..dispatcher.storage import load_snapshot
 from ..formats.options import Options
 from ..formats.reading import read_results
 from ..kernels.device import Device, parse_device
 from ..kernels.errors import TilepickError
 from .connection import connect
+from .coverage import live_snapshot
 from .options import Db, DeviceName, Json, Token, Url
 from .terminal import plain_console
 
@@ -85,7 +85,7 @@ def _from_files(files: Sequence[Path], device: Device | None) -> Snapshot:
 def _from_database(url: str | None, token: str | None, db: str | None, device: Device | None) -> list[Snapshot]:
     with closing(connect(url, token, db)) as service:
         names = [device.name] if device else [status.name for status in service.devices()]
-        return [load_snapshot(served.content) for name in names if (served := service.snapshot(name, "live"))]
+        return [live_snapshot(service, name, predicting=False) for name in names]
 
 
 def _sets(

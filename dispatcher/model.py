@@ -85,6 +85,11 @@ class Model:
     sequence: int = 0  # of the newest measurement that the network has seen
     revocations: str = ""  # a digest of those in force at the time
 
+    @property
+    def fitted(self) -> bool:
+        """False while it holds only the limits that an import stored."""
+        return self.network is not None or self.measurements > 0
+
     @cached_property
     def id(self) -> str:
         return hashlib.sha256(self.to_bytes()).hexdigest()[:20]

@@ -123,7 +123,7 @@ def select(
         if guesses := _guesses(pool, problem, constraints, failed, top):
             instance, time_us, kernel = guesses[0]
             source: Source = "predicted"
-            if pool.model is None:
+            if pool.model is None or not pool.model.fitted:
                 source, time_us = "default", max(time_us, physics.floor_us(problem, device))
                 guesses = [each._replace(time_us=max(each.time_us, time_us)) for each in guesses]
             return Selection(device, problem, instance, source, time_us, pool.verified, kernel, guesses[1:], True, pool)

@@ -107,6 +107,38 @@ def test_a_new_release_retunes_only_what_is_missed(backend):
     assert backend.claim(upgraded).job.problem == gemm(2)
 
 
+def test_a_new_release_on_the_old_toolchain_does_not_undo_an_upgrade(backend):
+    backend.announce(worker())
+    tune(backend, gemm(), {"a": 1.0}, NEW)
+    backend.announce(worker(release="next"))
+    assert answer(backend) == ("measured", "a")
+
+
+@pytest.mark.parametrize("asked", ["missed", "submitted"])
+def test_a_new_version_of_a_library_retunes_its_stale_winners_once(backend, asked):
+    def work(version):
+        lease = backend.claim(worker())
+        backend.report(lease, 0, [result("a", 1.0, lease.job.problem, toolchain=f"old with ck-{version}")])
+        backend.finish(lease)
+
+    def ask():
+        backend.behind.replica.catch_up()
+        if asked == "submitted":
+            backend.submit(DEVICE, {gemm(): 1, gemm(2): 1})
+        else:
+            backend.report_misses(DEVICE, {gemm(): 1, gemm(2): 1})
+            backend.behind.flush_misses()
+        return [job.problem for job in backend.list_jobs(state="queued")]
+
+    for version, problem in enumerate([gemm(), gemm(2)]):
+        backend.submit(DEVICE, {problem: 1})
+        work(version)
+    assert ask() == [gemm()]
+    assert answer(backend) == ("stale", "a")
+    work(0)  # on a node that has not been upgraded, which must not start a loop
+    assert ask() == []
+
+
 def test_snapshots_are_kept_compared_promoted_and_rolled_back(backend):
     tune(backend, gemm(), {"a": 10.0})
     assert backend.create_snapshot("monday") == backend.create_snapshot("monday")
@@ -173,15 +205,17 @@ def test_a_snapshot_is_sent_only_when_it_has_changed(backend):
     assert list(load_snapshot(backend.snapshot(DEVICE, problem=gemm(2)).content).keys(DEVICE)) == [gemm(2).key]
 
 
-def test_an_imported_library_is_predicted_as_the_import_returns_and_its_fit_stays_due(new_database, tmp_path):
+def test_an_imported_library_answers_new_shapes_as_the_import_returns_and_is_fitted_when_needed(new_database, tmp_path):
     url = new_database("sqlite")
     path = tmp_path / "timings.csv"
     path.write_text("m,n,k,dtype,instance,time_us\n16,512,256,fp64,a,2\n32,512,256,fp64,a,3\n")
     with closing(Service.open(url, settings=SETTINGS)) as unfitting:
         with closing(Service.open(url, settings=Settings(refit=True))) as command:
             command.import_file(path, ImportOptions(device="gfx942-304"))
-        assert answer(unfitting, gemm(48)) == ("predicted", "a")
+        assert answer(unfitting, gemm(48)) == ("default", "a")
         assert due(unfitting.replica.live) == [("gfx942-304", "gemm")]
         ragged, scaled = unfitting.select(DEVICE, [gemm(7), gemm(dtype="fp32")], Filters(library=("custom",)))
         assert "as aligned as" in ragged["detail"]
         assert scaled["detail"].endswith("there are results for dtype=fp64")
+        with closing(Service.open(url, settings=Settings(refit=True))) as command:
+            assert answer(command, gemm(48), device="gfx942-80") == ("predicted", "a")
