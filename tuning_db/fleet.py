@@ -23,10 +23,15 @@ _ALIVE = and_(
 _REVOKED_NODES = select(revocations.c.name).where(revocations.c.kind == "node")
 _TOOLCHAINS = select(devices.c.name, generations.c.toolchain, generations.c.release).join(generations)
 _CURRENT = select(devices.c.generation_id).where(devices.c.name == bindparam("device"))
+# Toolchains go by their own first appearance, so that a new release on the old one does not undo an upgrade.
+_KIN = generations.alias()
+_ARRIVAL = select(func.min(_KIN.c.id)).filter_by(device=generations.c.device, toolchain=generations.c.toolchain)
 _NEWEST_ALIVE = (
-    select(func.max(workers.c.generation_id))
+    select(workers.c.generation_id)
     .join(generations)
     .where(generations.c.device == bindparam("device"), workers.c.node.not_in(_REVOKED_NODES), _ALIVE)
+    .order_by(_ARRIVAL.scalar_subquery().desc(), generations.c.id.desc())
+    .limit(1)
 )
 
 

@@ -32,9 +32,10 @@ _FIND_BATCHES = select(batches.c.key, batches.c.id, batches.c.stored_at).where(
     or_(batches.c.key == bindparam("key"), batches.c.id == bindparam("witness"))
 )
 _FIND_IDS = {
-    table: select(table.c.key, table.c.id).where(table.c.key.in_(bindparam("keys")), *scope)
-    for table, *scope in [(instances,), (origins,), (problems, problems.c.device == bindparam("device"))]
+    table: select(table.c.key, table.c.id).where(table.c.key.in_(bindparam("keys")))
+    for table in (instances, origins, problems)
 }
+_FIND_IDS[problems] = _FIND_IDS[problems].filter_by(device=bindparam("device"))
 
 
 @dataclass
@@ -160,7 +161,7 @@ _parse_key = lru_cache(maxsize=1024)(parse_key)
 
 
 def begin_report(connection: Connection, key: str, earlier: RowIds) -> RowIds | None:
-    """The ids to store a worker's report with: a copy of the earlier ones if they hold. None if it is stored already."""
+    """The ids to store a report with: a copy of the earlier ones if they hold. None if it is stored already."""
     found = plain_rows(connection, _FIND_BATCHES, {"key": key, "witness": earlier.witness[0]})
     if any(row[0] == key for row in found):
         return None
