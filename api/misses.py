@@ -3,9 +3,12 @@
 import threading
 from collections import defaultdict
 
+import numpy as np
+
 from ..dispatcher import physics
 from ..dispatcher.records import MAX_BATCH
 from ..dispatcher.refusals import Unavailable
+from ..dispatcher.results import RECORD
 from ..dispatcher.selection import EXPECTED_GAIN, Constraints, NoInstance, select
 from ..dispatcher.snapshot import Snapshot
 from ..kernels.device import Device, parse_device
@@ -30,6 +33,32 @@ def stake_us(snapshot: Snapshot, device: Device, problem: Problem, toolchain: st
         return select(snapshot, device, problem, Constraints(toolchain=toolchain), top=1).stake_us
     except NoInstance:
         return unserved_stake_us(problem, device)
+
+
+def outdated(snapshot: Snapshot, device: str, key: str) -> bool:
+    """Whether the problem has results of a library's earlier version, and has not been tuned since the next one came.
+
+    Any later result ends that, since a node that still has the earlier version would otherwise tune it for ever.
+    """
+    superseded = snapshot.superseded(device)
+    if not superseded:
+        return False
+    records = np.frombuffer(snapshot.records(device, key), RECORD)
+    pairs = set(records[["instance", "origin"]].tolist())
+    used = {(snapshot.instances[instance].library, snapshot.origins[origin].toolchain) for instance, origin in pairs}
+    return any(records["sequence"][-1] < _upgrades(snapshot, device)[library] for library, _ in used & superseded)
+
+
+def _upgrades(snapshot: Snapshot, device: str) -> dict[str, int]:
+    """For each library, the sequence of the first result of the version that came last."""
+    upgrades: dict[str, int] | None = snapshot.derived.get(("upgrades", device))
+    if upgrades is None:
+        arrivals: dict[tuple[str, str], int] = {}
+        for (instance, index), sequence in sorted(snapshot.tables[device].firsts.items(), key=lambda first: first[1]):
+            if (origin := snapshot.origins[index]).stage != "import":
+                arrivals.setdefault((snapshot.instances[instance].library, origin.toolchain), sequence)
+        upgrades = snapshot.derived["upgrades", device] = {library: at for (library, _), at in arrivals.items()}
+    return upgrades
 
 
 class Misses:
@@ -58,7 +87,7 @@ class Misses:
             if stake is None:
                 stake = stake_us(snapshot, parse_device(device), parse_key(key), toolchain)
                 pending[device, toolchain, key] = calls, stake
-            needs[device, toolchain or ""][key] = queue.Need(calls, calls * stake)
+            needs[device, toolchain or ""][key] = queue.Need(calls, calls * stake, outdated(snapshot, device, key))
         tunable = snapshot.policy.toolchains
         scopes = sorted(needs, key=lambda scope: (scope[0] not in tunable, scope[1] not in ("", tunable.get(scope[0]))))
         try:

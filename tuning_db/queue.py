@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import (
+    Boolean,
     ColumnElement,
     Connection,
     Row,
@@ -33,6 +34,7 @@ from .schema import DISPOSABLE, QUEUED, RUNNING, generations, jobs, measurements
 class Need(NamedTuple):
     calls: int
     stake_us: float  # of all those calls
+    outdated: bool = False  # a library that it was tuned with has been upgraded since
 
 
 def read_job(row: Any) -> Job:
@@ -62,7 +64,8 @@ def enqueue(
 
     # A finished job runs again only if that could turn out differently. Otherwise a miss would loop for ever.
     reasons: list[ColumnElement[bool]] = [
-        old.generation_id.is_distinct_from(fleet.wanted_generation(connection, device, toolchain))
+        old.generation_id.is_distinct_from(fleet.wanted_generation(connection, device, toolchain)),
+        and_(old.state == "done", bindparam("outdated", type_=Boolean)),
     ]
     if requested:
         reasons += [old.state == "parked", old.results == 0, and_(new.exhaustive, ~old.exhaustive)]
@@ -93,10 +96,7 @@ def enqueue(
         "reason": "",
     }
     # Sorted, so that two replicas with the same misses lock them in one order.
-    rows = [
-        {**fresh, "key": key, "calls": float(needs[key].calls), "stake_us": needs[key].stake_us}
-        for key in sorted(needs)
-    ]
+    rows = [{**fresh, "key": key, **need._asdict(), "calls": float(need.calls)} for key, need in sorted(needs.items())]
     if not rows:
         return {}
     connection.execute(
