@@ -4,13 +4,13 @@ import os
 import subprocess
 import sys
 import threading
-import tomllib
 from pathlib import Path
 
 import pytest
 
 from rigs import amd_tools, samples
 from rigs.cli import tilepick
+from rigs.manual import installed
 from tilepick.api.service import Service
 from tilepick.formats.ck_commands import commands
 from tilepick.kernels.cache import CodeCache
@@ -156,15 +156,8 @@ def test_the_manual_shows_the_example_as_it_is():
 def test_the_manuals_provider_is_found_verified_and_served(tmp_path):
     pytest.importorskip("torch")
     example = ROOT / "examples/provider"
-    ((group, points),) = tomllib.loads((example / "pyproject.toml").read_text())["project"]["entry-points"].items()
-    (installed := tmp_path / "split_k_provider-0.1.0.dist-info").mkdir()
-    (installed / "METADATA").write_text("Name: split-k-provider\nVersion: 0.1.0\n")
-    (installed / "entry_points.txt").write_text(f"[{group}]\n" + "".join(f"{k} = {v}\n" for k, v in points.items()))
-    environment = {
-        **os.environ,
-        "PYTHONPATH": f"{tmp_path}{os.pathsep}{example}",
-        "TILEPICK_DB": f"sqlite:///{tmp_path}/db",
-    }
+    environment = os.environ | installed(tmp_path, (example / "pyproject.toml").read_text(), example)
+    environment["TILEPICK_DB"] = f"sqlite:///{tmp_path}/db"
     command = ["tune", "--gemm", "8x64x512", "--dtype", "fp32", "--device", "cpu", "--library", "split_k"]
     done = subprocess.run(
         [sys.executable, "-m", "tilepick.cli.main", *command], env=environment, capture_output=True, text=True
