@@ -134,6 +134,8 @@ def _load(source: Source) -> dict[str, Any]:
     nested: dict[str, Any] = next((top[name] for name in _NESTS if isinstance(top.get(name), dict)), {})
     if nested:
         source.report.note("only the language model is read")
+    for part in ("attn_config", "ffn_config"):  # DBRX's
+        top = {**Config(top).part(part).values, **top}
     return top | {name: value for name, value in nested.items() if value is not None}
 
 

@@ -11,6 +11,9 @@ from .report import RowError
 from .source import Source
 
 MAX_LAYERS = 10_000
+# A nested config leaves out what equals its family's default, the activation included.
+_GATED = ("gemma", "chatglm", "dbrx", "llama", "mistral", "mixtral", "qwen")
+_QUARK_SCALINGS = {"per_tensor": "tensor", "per_channel": "row", "per_block": "block128"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,12 +59,13 @@ class Config:
     def kv_heads(self) -> int:
         if self.flag("multi_query") and not self.flag("new_decoder_architecture"):
             return 1
-        return self.size("num_key_value_heads", "num_kv_heads", "multi_query_group_num", default=self.heads)
+        names = "num_key_value_heads", "num_kv_heads", "kv_n_heads", "multi_query_group_num"
+        return self.size(*names, default=self.heads)
 
     @property
     def gated(self) -> bool:
         activation = str(self.first("hidden_act", "hidden_activation", "activation_function", "activation"))
-        return activation in ("silu", "swish", "swiglu", "geglu") or self.kind.startswith(("gemma", "chatglm"))
+        return activation in ("silu", "swish", "swiglu", "geglu") or self.kind.startswith(_GATED)
 
     @property
     def experts(self) -> int:
@@ -144,6 +148,30 @@ def quantisation(source: Source, config: Config, dtype: str) -> tuple[str, Quant
             scalings = {"tensor": "tensor", "token": "row", "channel": "row"}
             blocks = "block32" if weight.first("group_size") == 32 else "block128"
             fields = both(narrow, *(scalings.get(str(part.first("strategy")), blocks) for part in (activation, weight)))
+    elif method == "quark":
+        scheme = stated.part("global_quant_config")
+        weight, activation = scheme.part("weight"), scheme.part("input_tensors")
+        narrow = _quark_dtype(weight)
+        if not activation.values:
+            fields = {"b_dtype": source.native(narrow), "scale_b": _quark_scaling(weight)}
+        else:
+            fields = both(_quark_dtype(activation), _quark_scaling(activation), _quark_scaling(weight))
+            fields["b_dtype"] = source.native(narrow)
+        if stated.first("layer_quant_config"):
+            source.report.note("every layer is read with the global quantisation, though some have their own")
     else:
         raise RowError(f"the quantisation {str(method)[:40]!r} is not read: give the type to use with --dtype")
     return dtype, Quantisation(fields, fields)
+
+
+def _quark_dtype(tensor: Config) -> str:
+    return values.dtype("global_quant_config", str(tensor.first("dtype") or "").removesuffix("_e2m1").removeprefix("u"))
+
+
+def _quark_scaling(tensor: Config) -> str:
+    scheme, group = str(tensor.first("qscheme")), tensor.first("group_size")
+    if scheme == "per_group" and group in (32, 128):
+        return f"block{int(group)}"
+    if scheme not in _QUARK_SCALINGS:
+        raise RowError(f"Quark's scales {scheme[:20]} (groups of {str(group)[:20]}) have no problem key: give --dtype")
+    return _QUARK_SCALINGS[scheme]

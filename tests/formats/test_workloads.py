@@ -169,3 +169,36 @@ def test_a_nested_config_under_other_names():
 def test_a_config_that_cannot_be_read_says_why(changes, message):
     with pytest.raises(FormatError, match=message):
         model(**changes)
+
+
+def test_experts_and_heads_that_a_config_nests_are_found():
+    config = {
+        "model_type": "dbrx", "d_model": 512, "n_heads": 8, "n_layers": 3, "vocab_size": 640,
+        "attn_config": {"kv_n_heads": 2}, "ffn_config": {"ffn_hidden_size": 896, "moe_num_experts": 16, "moe_top_k": 4},
+    }  # fmt: skip
+    calls = workload(json.dumps(config), tokens=(2,))[0]
+    assert calls["gemm:m=2,n=768,k=512,dtype=bf16"] == 3
+    assert calls["grouped_gemm:groups=16,m=8,n=1792,k=512,dtype=bf16"] == 3
+
+
+@pytest.mark.parametrize(
+    ("weight", "inputs", "fields"),
+    [
+        ("fp8_e4m3 per_tensor", "fp8_e4m3 per_tensor", "dtype=fp8_fnuz,scale_a=tensor,scale_b=tensor"),
+        ("fp8_e4m3 per_channel", "fp8_e4m3 per_channel", "dtype=fp8_fnuz,scale_a=row,scale_b=row"),
+        ("fp4 per_group", "fp4 per_group", "dtype=fp4,scale_a=block32,scale_b=block32"),
+        ("uint4 per_group", None, "dtype=bf16,b_dtype=int4,scale_b=block32"),
+    ],
+)
+def test_quark_checkpoints_keep_their_quantisation(weight, inputs, fields):
+    def tensor(words):
+        return words and {"dtype": words.split()[0], "qscheme": words.split()[1], "group_size": 32}
+
+    scheme = {"weight": tensor(weight), "input_tensors": tensor(inputs)}
+    config = {
+        "model_type": "llama", "hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8,
+        "num_hidden_layers": 3, "vocab_size": 640,
+        "quantization_config": {"quant_method": "quark", "global_quant_config": scheme},
+    }  # fmt: skip
+    calls = workload(json.dumps(config), tokens=(2,), device="gfx942-304")[0]
+    assert calls[f"gemm:m=2,n=2048,k=512,{fields}"] == 3
