@@ -328,7 +328,7 @@ class Service:
         report = reading.report
         if self.settings.refit and 0 < stored.added <= upkeep.QUICK_ROWS:
             self.replica.catch_up(SETTLE_S)
-            upkeep.store_limits(self.database, self.replica.live, report.devices)
+            upkeep.store_limits(self.database, self.replica.live, report.devices, report.ops)
             self._settle()
         copied = {field: getattr(report, field) for field in Imported.model_fields if hasattr(report, field)}
         return Imported(**dict(stored), **copied, summary=report.lines())

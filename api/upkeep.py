@@ -56,10 +56,10 @@ def store_refit(database: Database, snapshot: Snapshot, device: str, op: str) ->
         feed.store_model(connection, device, op, model)
 
 
-def store_limits(database: Database, snapshot: Snapshot, devices: Collection[str]) -> None:
+def store_limits(database: Database, snapshot: Snapshot, devices: Collection[str], ops: Collection[str]) -> None:
     """A fit takes up to minutes, and without this an imported library could not be predicted until it ends."""
     for device, op in due(snapshot):
-        if device in devices and snapshot.tables[device].counts[op] <= QUICK_ROWS:
+        if device in devices and op in ops and snapshot.tables[device].counts[op] <= QUICK_ROWS:
             model = with_limits(snapshot, device, op)
             with database.write() as connection:
                 feed.store_model(connection, device, op, model)

@@ -77,6 +77,7 @@ class Results:
                 report.taken += 1
                 report.failures += measurement.outcome != "ok"
                 report.devices[measurement.device] += 1
+                report.ops.add(measurement.problem.op)
                 yield measurement
             _check_taken(source)
 
