@@ -210,6 +210,9 @@ def main():
             wall, cpu, _ = timed_post(large, body)
             show("POST, the same after those results", f"{wall:.0f} ms ({cpu:.0f} of CPU)", "100 ms")
             show("peak memory after all this", f"{peak_mb(large):.0f} MB", "300 MB")
+            brief = json.dumps({"device": DEVICE, "problems": chosen, "launch": False, "top": 1})
+            wall, cpu, _ = timed_post(large, brief)
+            show("POST, never asked before, with launch=false and top=1", f"{wall:.0f} ms ({cpu:.0f} of CPU)", "100 ms")
 
 
 if __name__ == "__main__":
