@@ -12,6 +12,7 @@ import typer
 from ..kernels.device import parse_device
 from ..kernels.errors import FieldError
 from ..profiler.daemon.node import Node
+from ..profiler.providers import installed_providers
 from .options import Bundles, option_group
 
 MAX_NODE_NAME = 160  # leaves room for the bus address in a worker's name
@@ -32,6 +33,8 @@ def read_node(
 ) -> Node:
     if node_name and not (len(node_name) <= MAX_NODE_NAME and node_name.isprintable()):
         raise FieldError("node", f"must be at most {MAX_NODE_NAME} printable characters")
+    if library:
+        installed_providers(library)  # refuses an unknown one before anything is queued
     return Node(node_name, bundles or (), library or (), spool)
 
 

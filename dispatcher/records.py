@@ -15,6 +15,7 @@ from pydantic import (
     PlainSerializer,
     PlainValidator,
     WithJsonSchema,
+    field_validator,
 )
 
 from ..kernels.device import parse_device
@@ -145,6 +146,14 @@ class Filters(Record):
     snapshot: Annotated[SnapshotName | None, Field(description="Default: the promoted one, else `live`")] = None
     count_miss: Annotated[bool, Field(description="Whether a miss is counted and queued")] = True
     launch: Annotated[bool, Field(description="Whether to work out the `launch` block")] = True
+
+    @field_validator("library", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        names = [value] if isinstance(value, str) else () if value is None else value
+        if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+            return names
+        return [part.strip() for name in names for part in name.split(",")]
 
 
 class Demand(Record):

@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl
 
 from anyio import to_thread
 from fastapi import Header, Query, Request, Response
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field
 from pydantic_core import from_json
 
 from ...client import wire
@@ -32,14 +32,6 @@ ROUTERS = [selecting, reads]
 
 class Question(Filters):
     device: DeviceName
-
-    @field_validator("library", mode="before")
-    @classmethod
-    def _one_or_several(cls, value: Any) -> Any:
-        names = [value] if isinstance(value, str) else () if value is None else value
-        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-            return names
-        return [part.strip() for name in names for part in name.split(",")]
 
 
 class Questions(Question):

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -90,3 +91,16 @@ def test_a_database_on_the_command_line_overrides_an_exported_service(tmp_path, 
 
 def test_a_name_cannot_drive_the_terminal():
     assert instance_label({"library": "ck", "name": "é\x1b[2J\n"}) == r"ck/é\x1b[2J\n"
+
+
+def test_an_unknown_library_is_refused_before_anything_is_queued(tmp_path):
+    db = f"sqlite:///{tmp_path}/tuning.db"
+    refused = tilepick("tune", "--gemm", "8x8x8", "--device", "cpu", "--library", "nope", "--db", db, check=False)
+    assert "no provider for 'nope'" in refused.err
+    assert not any(json.loads(tilepick("status", "--json", "--db", db).out).values())
+
+
+def test_select_takes_libraries_joined_by_commas_as_the_api_does(tmp_path):
+    asked = ["--gemm", "8x8x8", "--device", "gfx942-80", "--library", "ck,tilepick", "--json"]
+    answer = json.loads(tilepick("select", *asked, "--db", f"sqlite:///{tmp_path}/tuning.db").out)
+    assert answer["instance"]["library"] == "tilepick"
