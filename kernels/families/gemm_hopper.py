@@ -15,9 +15,6 @@ from .gemm import GemmContraction
 from .hopper import Hopper, matrix_map
 from .tiled import MAX_WORKSPACE_BYTES
 
-# Each thread has several chunks in flight, or the copy would wait on memory's latency.
-_REALIGN_THREADS, _REALIGN_CHUNKS = 128, 4
-
 
 class _Stored(NamedTuple):
     """A or B as it lies in memory."""
@@ -58,8 +55,7 @@ class HopperGemm(GemmContraction, Hopper):
         return self.k_major[0] and self.cluster_n == 1 and not self._deep(0)
 
     def members(self) -> Mapping[str, Trait]:
-        boxes = {"a_deep": self._deep(0), "b_deep": self._deep(1), "a_trims": self._trims}
-        return {**super().members(), **boxes, "realign_threads": _REALIGN_THREADS, "realign_chunks": _REALIGN_CHUNKS}
+        return {**super().members(), "a_deep": self._deep(0), "b_deep": self._deep(1), "a_trims": self._trims}
 
     def legal(self) -> bool:
         return super().legal() and not (self.realign and (self.scheduler == "streamk" or self.deep))
@@ -147,8 +143,8 @@ class HopperGemm(GemmContraction, Hopper):
                 f"{operand.name}_per_line": operand.copy_ld // width,
                 f"{operand.name}_chunks": operand.copy_elements // width,
             }
-        grid = (max(1, ceil_div(self.workspace(problem) // 16, _REALIGN_THREADS * _REALIGN_CHUNKS)), 1, 1)
-        return Step("gemm_realign", grid, _REALIGN_THREADS, arguments, overlap=self.overlap)
+        grid = (max(1, ceil_div(self.workspace(problem) // 16, 256)), 1, 1)
+        return Step("gemm_realign", grid, 256, arguments, overlap=self.overlap)
 
 
 def _deepen(flat: TensorMap, block_k: int) -> TensorMap:

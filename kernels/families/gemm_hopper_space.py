@@ -36,8 +36,7 @@ def _few_rows() -> Iterator[Row]:
         swapped: Row = {**once, "swap": True}
         yield from _rows(m, (32, 48, 64), 512, eager=True, **swapped)
         yield from _rows(m, (32, 64), 512, (2,), eager=True, **swapped)
-        yield from _rows(m, (64,), 256, (1, 2, 3, 4, 5), kib=_HALF, **swapped)
-        yield from _rows(m, (24, 32), 256, (7,), kib=_HALF, **swapped)
+        yield from _rows(m, (64,), 256, (1, 2, 3, 5), kib=_HALF, **swapped)
         yield from _rows(m, (48,), 256, (4,), kib=_HALF, **swapped)
         yield from _rows(m, (32,), 256, (4, 8), kib=_HALF, **swapped)
         yield from _rows(m, (56,), 512, scheduler="persistent", eager=True, **swapped)
@@ -46,8 +45,7 @@ def _few_rows() -> Iterator[Row]:
     yield from _rows(16, (64,), 256, (1, 2), kib=_HALF, swap=True, overlap=True, **once)
     yield from _rows(64, (32, 48, 64, 80, 96, 128), 256, **once)
     yield from _rows(64, (32, 64), 256, (2, 3, 4), **once)
-    yield from _rows(64, (48,), 256, (3, 4), **once)
-    yield from _rows(64, (32,), 256, (7, 8), kib=_HALF, **once)
+    yield from _rows(64, (32,), 256, (8,), kib=_HALF, **once)
     yield from _rows(64, (112,), 256, scheduler="persistent", eager=True, **once)
     # For any K and any C.
     for m in (16, 48):
@@ -84,8 +82,6 @@ def _one_round() -> Iterator[Row]:
     for m in (80, 96, 112, 160):
         yield from _rows(m, (128,), 128, swap=True)
     yield from _rows(96, (128,), 128, swap=True, cluster_m=2)
-    for m in (160, 192, 208):
-        yield from _rows(m, (64,), 128, swap=True)
     yield from _rows(104, (64, 96), 128, swap=True)
     yield from _rows(104, (128,), 128, (3, 4), swap=True, cluster_m=2, eager=True)
     yield from _rows(208, (64,), 128, (2, 3, 5), swap=True, stream=True)
@@ -114,7 +110,6 @@ def _unaligned() -> Iterator[Row]:
         yield from _rows(128, (128,), 128, scheduler="pingpong", cluster_m=2, **ragged)
         yield from _rows(128, (128, 256), 128, scheduler="persistent", cluster_m=2, **ragged)
     yield from _rows(64, (64,), 128, (2, 4, 8), kib=_HALF, realign=True)
-    yield from _rows(16, (48,), 256, (2, 4), kib=_HALF, swap=True, realign=True)
     yield from _rows(128, (160,), 128, scheduler="pingpong", cluster_m=2, store="warp")
     yield from _rows(128, (128,), 128, scheduler="pingpong", store="warp")
 

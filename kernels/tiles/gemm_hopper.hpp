@@ -62,25 +62,22 @@ template <class Traits, class Arguments> TP_DEVICE void gemm_hopper_reduce(const
   reduce_streamed<Traits>(GemmPlan<Traits, Arguments>{arguments}, arguments);
 }
 
-// Copies operands that TMA cannot address into the workspace, with aligned lines, A's first.
+// Copies operands that TMA cannot address into the workspace, with aligned lines: one chunk a thread, A's first.
 template <class Traits> TP_DEVICE void gemm_realign(const auto& g, char*) {
   using T = typename Traits::T;
-  constexpr u32 WIDTH = 16 / sizeof(T), THREADS = Traits::realign_threads, EACH = Traits::realign_chunks;
-  u32 first = block_id() * (THREADS * EACH) + thread_id(), end = g.a_chunks + g.b_chunks;
+  constexpr u32 WIDTH = 16 / sizeof(T);
+  u32 chunk = block_id() * 256 + thread_id();
   await_previous_kernel();
   admit_next_kernel();
+  if (chunk >= g.a_chunks + g.b_chunks) return;
 
-  Fetched<T, false> fetched[EACH];
-  TP_UNROLL for (u32 i = 0; i < EACH; ++i) {
-    u32 chunk = first + i * THREADS;
-    bool of_a = chunk < g.a_chunks;
-    u32 index = of_a ? chunk : chunk - g.a_chunks, per_line = of_a ? g.a_per_line : g.b_per_line, lines = of_a ? g.a_lines : g.b_lines;
-    u32 line = index / per_line, along = index % per_line * WIDTH;
-    const T* from = static_cast<const T*>(of_a ? g.a : g.b) + line / lines * (of_a ? g.stride_a : g.stride_b) + line % lines * (of_a ? g.lda : g.ldb);
-    fetched[i].fetch({from + along, chunk < end ? clamp_count((of_a ? g.a_length : g.b_length) - along) : 0});
-  }
-  TP_UNROLL for (u32 i = 0; i < EACH; ++i)
-    store_if(static_cast<T*>(g.workspace) + u64(first + i * THREADS) * WIDTH, fetched[i].value(), first + i * THREADS < end);
+  bool of_a = chunk < g.a_chunks;
+  u32 index = of_a ? chunk : chunk - g.a_chunks, per_line = of_a ? g.a_per_line : g.b_per_line, lines = of_a ? g.a_lines : g.b_lines;
+  u32 line = index / per_line, along = index % per_line * WIDTH;
+  const T* from = static_cast<const T*>(of_a ? g.a : g.b) + line / lines * (of_a ? g.stride_a : g.stride_b) + line % lines * (of_a ? g.lda : g.ldb);
+  Fetched<T, false> fetched;
+  fetched.fetch({from + along, clamp_count((of_a ? g.a_length : g.b_length) - along)});
+  static_cast<Chunk<T>*>(g.workspace)[chunk] = fetched.value();
 }
 
 }  // namespace tile

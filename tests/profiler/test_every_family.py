@@ -19,7 +19,7 @@ MAP_NORESERVE = 0x4000
 
 
 def way(kernel):
-    """How an instance works, whatever its sizes: its family, named traits and flags, and whether blocks work together."""
+    """How an instance works, whatever its sizes: its family, named traits and flags, and how blocks cooperate."""
     choices = [value for value in kernel.traits.values() if isinstance(value, str | bool)]
     return *choices, *(kernel.traits.get(name, 1) > 1 for name in ("split_k", "cluster_m", "cluster_n"))
 
