@@ -1,13 +1,14 @@
 """Selection. These routes parse their own input, since FastAPI's parsing would cost more than the answer."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import parse_qsl
 
 from anyio import to_thread
 from fastapi import Header, Query, Request, Response
+from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 from pydantic_core import from_json
 
@@ -25,6 +26,7 @@ from ..openapi import body_of, parameters_of
 
 T = TypeVar("T")
 JSON = "application/json"
+SENT_PARTS = 512  # answers and their commas: about a megabyte
 
 selecting, reads = router("read", "selection", bare=True), router("read", "selection")
 ROUTERS = [selecting, reads]
@@ -125,7 +127,7 @@ async def select_many(request: Request) -> Response:
     """The best instance for each of many problems, in order and from one snapshot."""
     state, body = request.app.state, await request.body()
 
-    def work() -> bytes:
+    def work() -> list[bytes]:
         try:
             given = from_json(body)
         except ValueError as error:
@@ -136,9 +138,18 @@ async def select_many(request: Request) -> Response:
             state.metrics.answers(*labels).inc(count)
         parts = [b","] * (2 * len(answers) - 1)
         parts[::2] = [answer.body for answer in answers]
-        return b"".join([b'{"selections":[', *parts, b"]}"])
+        return [b'{"selections":[', *parts, b"]}"]
 
-    return Response(await _in_thread(request, work), media_type=JSON)
+    parts = await _in_thread(request, work)
+    if len(parts) <= SENT_PARTS:
+        return Response(b"".join(parts), media_type=JSON)
+
+    # Joined as they are sent, since a copy of 10,000 answers is 40 MB for each caller.
+    async def pieces() -> AsyncIterator[bytes]:
+        for start in range(0, len(parts), SENT_PARTS):
+            yield b"".join(parts[start : start + SENT_PARTS])
+
+    return StreamingResponse(pieces(), headers={"Content-Length": str(sum(map(len, parts)))}, media_type=JSON)
 
 
 @reads.get(

@@ -246,3 +246,9 @@ def test_the_launch_block_can_be_left_out(web):
     for launch, expected in ((False, brief), (True, whole)):
         body = question | {"launch": launch, "problems": [{"op": "gemm", **problem}]}
         assert web.post("/v1/select", json=body).json()["selections"] == [expected]
+
+
+def test_a_long_answer_arrives_whole_and_in_order(web):
+    problems = [{"op": "gemm", **gemm(m).fields} for m in range(1, 700)]
+    response = web.post("/v1/select", json={"device": DEVICE, "count_miss": False, "problems": problems})
+    assert [answer["problem"] for answer in response.json()["selections"]] == problems
