@@ -194,12 +194,16 @@ def _built_in() -> dict[str, type[Problem]]:
     }
 
 
+def unknown_operation(op: object) -> FieldError:
+    return FieldError("op", f"unknown operation {str(op)[:40]!r}; known: {', '.join(operations())}")
+
+
 def find_operation(op: object) -> type[Problem]:
     # Searching the installed packages would slow the start of every command.
     if isinstance(op, str) and op in _built_in():
         return _built_in()[op]
     if not isinstance(op, str) or op not in operations():
-        raise FieldError("op", f"unknown operation {str(op)[:40]!r}; known: {', '.join(operations())}")
+        raise unknown_operation(op)
     return operations()[op]
 
 

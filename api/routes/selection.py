@@ -18,7 +18,7 @@ from ...dispatcher.records import MAX_BATCH, AnyProblem, DeviceName, Filters, Pr
 from ...kernels.device import parse_device
 from ...kernels.errors import FieldError
 from ...kernels.instance import Trait
-from ...kernels.problem import make_problem, operations
+from ...kernels.problem import make_problem, operations, unknown_operation
 from .. import errors
 from ..answers import Answer
 from ..guard import Handler, TheService, router
@@ -120,6 +120,11 @@ for _op, _kind in operations().items():
         response_model=Selection,
         openapi_extra={"parameters": parameters_of(_kind) + parameters_of(Question)},
     )
+
+
+@selecting.get("/v1/select/{op}", include_in_schema=False)
+async def select_unknown(request: Request) -> Response:
+    raise unknown_operation(request.path_params["op"])
 
 
 @selecting.post("/v1/select", response_model=Selections, openapi_extra=body_of(Questions))

@@ -103,7 +103,8 @@ def test_other_mistakes_are_explained_too(web):
     assert complaint(web.get("/v1/select/gemm", params=gemm().fields)) == (422, "device")
     assert complaint(web.get("/v1/select/gemm", params=QUERY | {"m": [1, 2]})) == (422, "m")
     assert complaint(web.get("/v1/select/gemm", params=QUERY | {"snapshot": "absent"})) == (404, "snapshot")
-    assert complaint(web.get("/v1/select/fft")) == (404, None)
+    assert complaint(web.get("/v1/select/fft")) == (422, "op")
+    assert complaint(web.get("/v1/nothing")) == (404, None)
     for content in (b"{", b"[" * 100_000, b"\xff", b"[]"):
         for path in ("/v1/select", "/v1/misses"):
             assert complaint(web.post(path, content=content, headers={"Content-Type": "application/json"}))[0] in (
