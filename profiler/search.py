@@ -68,16 +68,16 @@ def search(
     else:
         screening.guided()
     times_us = screening.times_us
-    winner = None
+    finalists: list[int] = []
     # Should every finalist fail, the next best get their turn.
-    while times_us and winner is None:
-        finalists = _finalists(candidates, times_us, incumbents, vendors)
-        for index, time_us in zip(finalists, runner.final([candidates[index] for index in finalists]), strict=True):
-            if time_us is None:
-                del times_us[index]
-            else:
-                times_us[index] = time_us
-        winner = min((index for index in finalists if index in times_us), key=times_us.__getitem__, default=None)
+    while times_us and not finalists:
+        finalists = screening.final(_finalists(candidates, times_us, incumbents, vendors))
+    if finalists:
+        # A final far slower than a rival's brief timing means that one of the two was disturbed.
+        doubt_us = min(times_us[index] for index in finalists) / CUTOFF
+        if rivals := sorted((index for index in times_us if times_us[index] < doubt_us), key=times_us.__getitem__):
+            finalists = screening.final([*finalists, *rivals[:MAX_FINALISTS]])
+    winner = min(finalists, key=times_us.__getitem__, default=None)
     by_id = {candidates[index].id: time_us for index, time_us in times_us.items()}
     return SearchResult(None if winner is None else candidates[winner], by_id, int(screening.tried.sum()))
 
@@ -100,6 +100,16 @@ class _Screening:
         for index, time_us in zip(fresh, times_us, strict=True):
             if time_us is not None and time_us > 0:
                 self.times_us[index] = time_us
+
+    def final(self, indices: Sequence[int]) -> list[int]:
+        """Time these against each other, and return those that pass."""
+        times_us = self.runner.final([self.candidates[index] for index in indices])
+        for index, time_us in zip(indices, times_us, strict=True):
+            if time_us is None:
+                del self.times_us[index]
+            else:
+                self.times_us[index] = time_us
+        return [index for index in indices if index in self.times_us]
 
     def everything(self) -> None:
         order = np.argsort(self.belief.mean, kind="stable").tolist()

@@ -56,6 +56,22 @@ def test_the_incumbent_and_the_vendor_are_always_in_the_finals():
     assert (finals[0], finals[-1]) == (slowest, vendor)
 
 
+def test_a_lucky_brief_timing_does_not_win():
+    times_us = times_of(PROBLEM)
+    lucky = max(TILES, key=lambda tile: times_us[tile.id])
+
+    class Disturbed(ReplayRunner):
+        def screen(self, instances, cutoff_us):
+            brief_us = super().screen(instances, cutoff_us)
+            fake_us = min(times_us.values()) / 1.1
+            return [fake_us if each == lucky else time_us for each, time_us in zip(instances, brief_us, strict=True)]
+
+    runner = Disturbed(times_us, noise=0.003)
+    found = search(PROBLEM, DEVICE, TILES, runner, exhaustive=True)
+    served = select(snapshot_of(*runner.measurements(DEVICE.name, PROBLEM)), DEVICE, PROBLEM).instance
+    assert served == found.winner and times_us[served.id] < 1.02 * min(times_us.values())
+
+
 def test_a_barred_instance_is_not_run():
     best = run(times_of(PROBLEM))[0].winner
     snapshot = snapshot_of(result(best, None, outcome="wrong", reproduced=True))
