@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from math import ceil
 from pathlib import Path
 
 DEVICE = "--device=gfx942-304-mi300x"
@@ -25,12 +26,16 @@ COMMANDS = {
 }
 
 
+def time_us(m, n, k, tall, wide):
+    return 2 + ceil(m / tall) * ceil(n / wide) * (tall + wide) * k / 1e7
+
+
 def write_inputs(folder, count):
     """Made-up timings of each tile on each shape, and a workload of which half is measured."""
     draw = random.Random(0)
     shapes = [(8, 8, 8), *(tuple(8 * draw.randint(1, 2048) for _ in range(3)) for _ in range(count * 3 // 2))]
     rows = (
-        f"{m},{n},{k},bf16,t{tall}x{wide},{tall},{wide},{2 + -(-m // tall) * -(-n // wide) * (tall + wide) * k / 1e7:.2f}"
+        f"{m},{n},{k},bf16,t{tall}x{wide},{tall},{wide},{time_us(m, n, k, tall, wide):.2f}"
         for m, n, k in shapes[:count]
         for tall, wide in TILES
     )
