@@ -261,6 +261,8 @@ class Service:
     def end(self, job: int, finish: wire.Finish) -> None:
         with self.database.write() as connection:
             queue.finish(connection, job, finish.fence, finish.ending, finish.reason, self.settings.max_attempts)
+        if self.replica.following:
+            self.replica.catch_up()  # whoever sees the daemon finish and then asks must get its result
 
     def workers(self) -> list[WorkerStatus]:
         with self.database.read() as connection:

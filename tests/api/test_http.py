@@ -3,6 +3,7 @@
 import http.client
 import logging
 import threading
+from contextlib import closing
 from urllib.parse import urlsplit
 
 import httpx
@@ -10,7 +11,7 @@ import pytest
 from sqlalchemy import event, select
 
 from rigs.service import DEVICE, SETTINGS, eventually, gemm, instance, result, serving, tune
-from tilepick.api import answers, guard
+from tilepick.api import answers, guard, replica
 from tilepick.api.service import Service
 from tilepick.client.http import Client
 from tilepick.dispatcher.records import MAX_BATCH, Filters
@@ -97,6 +98,14 @@ def test_bad_input_names_its_field(web, field, value):
     else:
         body, field = {"device": DEVICE, "problems": [problem, problem | {field: value}]}, f"problems.1.{field}"
     assert complaint(web.post("/v1/select", json=body)) == (422, field)
+
+
+def test_a_finished_job_is_served_at_once(new_database, monkeypatch):
+    monkeypatch.setattr(replica, "POLL_S", 60)
+    with closing(Service.open(new_database("sqlite"), settings=SETTINGS)) as service, serving(service) as url:
+        with Client(url, service.create_token("tests", "admin").secret) as client:
+            tune(client, gemm(), {"fast": 4.0})
+        assert httpx.get(f"{url}/v1/select/gemm", params=QUERY).json()["source"] == "measured"
 
 
 def test_other_mistakes_are_explained_too(web):
