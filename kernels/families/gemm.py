@@ -15,8 +15,8 @@ from .tiled import Contraction, Tiled
 
 def _members(spec: Gemm) -> dict[str, Trait]:
     return {
-        "a_k_major": spec.layout[0] == "r",
-        "b_k_major": spec.layout[1] == "c",
+        "a_k_major": spec.k_major[0],
+        "b_k_major": spec.k_major[1],
         "scale_a": get_args(Scaling).index(spec.scale_a),
         "scale_b": get_args(Scaling).index(spec.scale_b),
     }
@@ -44,8 +44,8 @@ class GemmContraction(Contraction):
     def misaligned(self, problem: Gemm) -> str | None:
         """Why A and B cannot be read in whole, aligned chunks of 16 bytes, if they cannot."""
         strides = problem.strides
-        along_a = problem.k if problem.layout[0] == "r" else problem.m
-        along_b = problem.k if problem.layout[1] == "c" else problem.columns
+        along_a = problem.k if problem.k_major[0] else problem.m
+        along_b = problem.k if problem.k_major[1] else problem.columns
         counts = along_a | along_b | strides["lda"] | strides["ldb"] | strides["stride_a"] | strides["stride_b"]
         if (counts * DTYPES[self.dtype].bytes | problem.align) % 16:
             return "it needs the pointers, strides and contiguous sizes of A and B to be multiples of 16 bytes"

@@ -44,7 +44,8 @@ class HopperGemm(GemmContraction, Hopper):
 
     @property
     def k_major(self) -> tuple[bool, bool]:
-        return self.spec.layout[0] == "r", self.spec.layout[1] == "c"
+        spec: Gemm = self.spec
+        return spec.k_major
 
     def _deep(self, operand: int) -> bool:
         whole = self.box_lines(operand) == (self.block_m, self.block_n)[operand]
@@ -148,10 +149,8 @@ class HopperGemm(GemmContraction, Hopper):
 
 
 def _deepen(flat: TensorMap, block_k: int) -> TensorMap:
-    (length, lines, batches), (line_bytes, batch_bytes), (width, box_lines, _) = (
-        flat.shape,
-        flat.strides_bytes,
-        flat.box,
-    )
+    length, lines, batches = flat.shape
+    line_bytes, batch_bytes = flat.strides_bytes
+    width, box_lines, _ = flat.box
     shape, box = (width, lines, length // width, batches), (width, box_lines, block_k // width, 1)
     return replace(flat, shape=shape, strides_bytes=(line_bytes, flat.swizzle_bytes, batch_bytes), box=box)

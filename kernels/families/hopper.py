@@ -28,7 +28,7 @@ class Hopper(Contraction):
 
     family: ClassVar[str] = "hopper"
 
-    # Compiled in here, unlike in the tiled family: the loads from the cluster's blocks are unrolled.
+    # Compiled in here, unlike in the tiled family: the exchange among the cluster's blocks is unrolled.
     split_k: int = trait("k{}", default=1)
     scheduler: str = trait("{}")
     store: str = trait("{}")
@@ -36,9 +36,7 @@ class Hopper(Contraction):
     cluster_m: int = trait("cm{}", default=1)  # blocks down M that share each load of B
     cluster_n: int = trait("cn{}", default=1)  # blocks along N that share each load of A
     band: int = trait("band{}", compiled=False, default=8)
-    eager: bool = trait(
-        "eager", default=False
-    )  # frees a stage before multiplying the next, so more loads are in flight
+    eager: bool = trait("eager", default=False)  # frees a stage before the next multiply, so more loads are in flight
     overlap: bool = trait("overlap", compiled=False, default=False)  # sets up while the previous kernel ends
 
     @classmethod
@@ -159,7 +157,7 @@ class Hopper(Contraction):
     def _barriers_offset(self) -> int:
         # wgmma reads a short left tile as if it were whole, which must stay inside the allocation.
         past_end = (self._left_rows - self._sides[0]) * 128 - (0 if self.swap else self.block_n * 128)
-        return max(self._pipeline_bytes + self.warps * self.buffer_bytes, self._pipeline_bytes + past_end)
+        return self._pipeline_bytes + max(self.warps * self.buffer_bytes, past_end)
 
     @property
     def shared_bytes(self) -> int:

@@ -105,6 +105,11 @@ class Gemm(Problem):
         return self.n // 2 if self.epilogue and self.fused.gated else self.n
 
     @property
+    def k_major(self) -> tuple[bool, bool]:
+        """Whether the lines of A and of B run along K."""
+        return self.layout[0] == "r", self.layout[1] == "c"
+
+    @property
     def stored(self) -> tuple[tuple[int, int], ...]:
         """A, B and C as they lie in memory: how many lines, and how long."""
         a = (self.m, self.k) if self.layout[0] == "r" else (self.k, self.m)
