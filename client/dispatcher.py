@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -27,6 +28,8 @@ MAX_UNREPORTED = 10_000
 # Held while an answer is worked out, and across a fork, so that a child inherits no half-built cache or held lock.
 _SELECTING = threading.RLock()
 _DISPATCHERS: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
+_FORKING = threading.Lock()
+_HELD = ExitStack()  # the locks that the forking thread has taken
 
 
 class Options(TypedDict, total=False):
@@ -257,10 +260,24 @@ def _report_last_misses() -> None:
         dispatcher.close()
 
 
+def _before_fork() -> None:
+    # A refresh in mid-exchange holds locks of the importer, the resolver and others, which a child would never get.
+    _FORKING.acquire()
+    for dispatcher in list(_DISPATCHERS):
+        if (subscription := dispatcher._subscription) is not None:
+            _HELD.enter_context(subscription.lock)
+    _HELD.enter_context(_SELECTING)
+
+
+def _after_fork() -> None:
+    _HELD.close()
+    _FORKING.release()
+
+
 def _after_fork_in_child() -> None:
-    _SELECTING.release()
+    _after_fork()
     for dispatcher in _DISPATCHERS:
         dispatcher._forked()
 
 
-os.register_at_fork(before=_SELECTING.acquire, after_in_parent=_SELECTING.release, after_in_child=_after_fork_in_child)
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)

@@ -157,6 +157,29 @@ with Dispatcher.connect(sys.argv[1], sys.argv[2], refresh_s=0.02, cache=sys.argv
 """
 
 
+FORKING_IN_AN_EXCHANGE = """
+import os, sys, threading, time
+from tilepick.client import Dispatcher
+from tilepick.client.http import Client
+lock, entered = threading.Lock(), threading.Event()
+def slow(*arguments):
+    with lock:
+        entered.set()
+        time.sleep(0.3)
+with Dispatcher.connect(sys.argv[1], sys.argv[2], refresh_s=0.02, cache=sys.argv[3]):
+    Client.snapshot = slow
+    entered.wait()
+    if not (child := os.fork()):
+        os._exit(lock.locked())
+    assert os.waitpid(child, 0)[1] == 0, "the child inherited a held lock"
+"""
+
+
+def test_a_fork_waits_for_a_refresh_in_progress(service, tmp_path):
+    with serving(service) as url:
+        subprocess.run([sys.executable, "-c", FORKING_IN_AN_EXCHANGE, url, DEVICE.name, tmp_path], check=True)
+
+
 def test_a_forked_child_refreshes_and_reports_by_itself(service, tmp_path):
     environment = {**os.environ, "TILEPICK_TOKEN": service.create_token("tests", "read").secret}
     with serving(service) as url:
