@@ -66,6 +66,7 @@ class Misses:
         self.dropped = 0  # shapes that found no room, here or in the queue
         self._pending: dict[Miss, tuple[int, float | None]] = {}
         self._lock = threading.Lock()
+        self._flushing = threading.Lock()
 
     def add(self, miss: Miss, calls: int, call_stake_us: float | None = None) -> None:
         with self._lock:
@@ -78,6 +79,11 @@ class Misses:
 
     def flush(self, database: Database, snapshot: Snapshot, most: int) -> None:
         """Queue what has been counted. If the database is away, it stays counted."""
+        # A caller must not return while another thread still holds the misses that it took.
+        with self._flushing:
+            self._flush(database, snapshot, most)
+
+    def _flush(self, database: Database, snapshot: Snapshot, most: int) -> None:
         with self._lock:
             pending, self._pending = self._pending, {}
         if not pending:
