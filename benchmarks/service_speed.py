@@ -58,12 +58,16 @@ def made_up(indices, per_problem):
 
 
 def fill(url, indices, per_problem):
+    return store(url, made_up(indices, per_problem))
+
+
+def store(url, measurements):
     """As `tilepick import` leaves a database."""
     from tilepick.api.service import Service
     from tilepick.api.settings import Settings
 
     with closing(Service.open(url, settings=Settings(refit=False))) as service:
-        return service.add_checked(made_up(indices, per_problem), "benchmark").added
+        return service.add_checked(measurements, "benchmark").added
 
 
 def ask(port, path, body=None):
@@ -102,8 +106,8 @@ def serve(url):
 
 
 def cpu_s(process):
-    stat = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(stat[11]) + int(stat[12])) / os.sysconf("SC_CLK_TCK")
+    """From the clock that clock_getcpuclockid would name, since /proc counts in steps of 10 ms."""
+    return time.clock_gettime(~process.pid << 3 | 2)
 
 
 def wait_until_idle(process):
