@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO, Any, Self, TypeVar
 
 import httpx
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from ..dispatcher.records import (
     MAX_BATCH,
@@ -35,6 +35,7 @@ from ..dispatcher.records import (
     TokenInfo,
     Worker,
     WorkerStatus,
+    field_error,
     write_problem,
 )
 from ..dispatcher.refusals import Refused, Unavailable
@@ -140,10 +141,20 @@ class Client:
 
     def claim(self, worker: Worker, only: Sequence[int] | None = None) -> Lease | None:
         for part in [None] if only is None else _parts(only):
-            response = self._post("/v1/jobs/claim", wire.Claim(worker=worker, only=part))
-            if response.status_code != 204:
-                return Lease.model_validate_json(response.content)
+            while (response := self._post("/v1/jobs/claim", wire.Claim(worker=worker, only=part))).status_code != 204:
+                try:
+                    return Lease.model_validate_json(response.content)
+                except ValidationError as error:
+                    self._decline(response.json(), error)
         return None
+
+    def _decline(self, lease: Mapping[str, Any], error: ValidationError) -> None:
+        """Hand back a job whose operation or epilogue is not installed here."""
+        first = error.errors()[0]
+        if first["loc"][:2] != ("job", "problem"):
+            raise Unavailable("the service has a job that this release cannot read") from None
+        finish = wire.Finish(fence=lease["fence"], ending="declined", reason=str(field_error(first)))
+        self._post(f"/v1/jobs/{lease['job']['id']}/finish", finish)
 
     def heartbeat(self, lease: Lease) -> None:
         self._post(f"/v1/jobs/{lease.job.id}/heartbeat", wire.Heartbeat(fence=lease.fence))

@@ -112,7 +112,8 @@ JobState = Literal["queued", "running", "done", "parked"]
 # waiting: someone else uses the GPU. faulted: the GPU is set aside.
 WorkerState = Literal["idle", "working", "waiting", "faulted", "stopped"]
 # failed counts as one of the job's attempts. released does not: the node was at fault, or is shutting down.
-Ending = Literal["done", "failed", "released"]
+# Nor does declined: the node lacks the job's operation or instances, and is not offered it again.
+Ending = Literal["done", "failed", "released", "declined"]
 
 
 def field_error(first: Mapping[str, Any], *within: object) -> FieldError:

@@ -11,6 +11,10 @@ class DeviceBusy(TilepickError):
     """Someone else is using the device, or it is throttled. Give the job back and try later."""
 
 
+class NotInstalled(TilepickError):
+    """Nothing on this node can run the problem. Another node's bundles or providers may."""
+
+
 class NotEnoughMemory(TilepickError):
     """The problem and its checks do not fit the device's free memory."""
 

@@ -14,13 +14,12 @@ from ..dispatcher.snapshot import Snapshot
 from ..kernels.bundle import spread
 from ..kernels.cache import CodeCache
 from ..kernels.compiler import CompileError
-from ..kernels.errors import TilepickError
 from ..kernels.instance import OWN_LIBRARY, Instance
 from ..kernels.measurement import Measurement, Stage
 from ..kernels.problem import Problem
 from ..kernels.runtimes import LocalDevice
 from ..kernels.support import find_reference, support
-from .errors import Stopped
+from .errors import NotInstalled, Stopped
 from .providers import Candidate, Provider, Site, installed_providers
 from .search import search
 from .supervisor import DEADLINE_S, PATIENCE_S, Supervisor
@@ -137,7 +136,7 @@ class Tuner:
             self.supervisor.keep(problem.probes())
         elif not tools:
             where = "" if self.cache.can_compile(self.local.device.target) else ", which has only its bundles"
-            raise TilepickError(f"no instance can run {problem} on {self.local.device.name}{where}")
+            raise NotInstalled(f"no instance can run {problem} on {self.local.device.name}{where}")
         for provider in tools:
             self.supervisor.close()
             for measurement in provider.measure(problem, site):

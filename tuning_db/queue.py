@@ -9,6 +9,7 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     Row,
+    Select,
     TextClause,
     Update,
     and_,
@@ -125,15 +126,37 @@ def trim(connection: Connection, most: int) -> int:
     return dropped
 
 
-def _claiming(*conditions: ColumnElement[bool] | TextClause) -> Update:
+# A job's reason lists the nodes that have declined it, so that whatever queues it afresh also forgets them.
+_DECLINED = " [declined by "
+
+
+def _mark(node: str) -> str:
+    return f"{_DECLINED}{node}]"
+
+
+def _reason_has(part: object) -> ColumnElement[bool]:
+    return func.replace(jobs.c.reason, part, "") != jobs.c.reason  # SQLite's LIKE would ignore case
+
+
+_DECLINED_HERE = _reason_has(bindparam("mark", type_=jobs.c.reason.type))
+
+
+class _Offer(NamedTuple):
+    """Statements over the queued jobs that a worker may be given."""
+
+    claim: Update
+    declined: Select[Any]
+
+
+def _offer(*conditions: ColumnElement[bool] | TextClause) -> _Offer:
     most_urgent = (
         select(jobs.c.id)
-        .where(*conditions)
+        .where(*conditions, ~_DECLINED_HERE)
         .order_by(jobs.c.requested.desc(), jobs.c.stake_us.desc(), jobs.c.id)
         .limit(1)
         .with_for_update(skip_locked=True)
     )
-    return (
+    claim = (
         update(jobs)
         .where(jobs.c.id == most_urgent.correlate(None).scalar_subquery())
         .values(
@@ -141,11 +164,12 @@ def _claiming(*conditions: ColumnElement[bool] | TextClause) -> Update:
         )
         .returning(jobs)
     )
+    return _Offer(claim, select(jobs).where(*conditions, _DECLINED_HERE).with_for_update(skip_locked=True))
 
 
-_CLAIM = _claiming(text(QUEUED), jobs.c.device == bindparam("on"), jobs.c.toolchain == bindparam("under"))
+_ANY = _offer(text(QUEUED), jobs.c.device == bindparam("on"), jobs.c.toolchain == bindparam("under"))
 # Spelt so that no index but the ids' applies, since the other would be walked to the end of a long queue.
-_CLAIM_AMONG = _claiming(
+_AMONG = _offer(
     jobs.c.id.in_(bindparam("only")),
     jobs.c.state.concat("") == "queued",
     jobs.c.device.concat("") == bindparam("on"),
@@ -160,18 +184,31 @@ def claim(connection: Connection, worker: Worker, lease_s: float, only: Sequence
         raise Forbidden(f"the node {worker.node!r} is revoked. Once it is repaired, give it a new name")
     fence = secrets.token_hex(16)
     values = {"worker": worker.name, "node": worker.node, "generation_id": standing.generation, "fence": fence}
-    values |= {"on": worker.device, "lease_s": lease_s}
+    values |= {"on": worker.device, "lease_s": lease_s, "mark": _mark(worker.node)}
     toolchains = [""] if standing.current or only is not None else []
     for toolchain in toolchains + [worker.toolchain] * bool(worker.toolchain):
         for among in [{}] if only is None else [{"only": part} for part in parts(only)]:
-            statement, given = _CLAIM_AMONG if among else _CLAIM, {**values, **among, "under": toolchain}
-            while (row := connection.execute(statement, given).first()) is not None:
+            offer, given = _AMONG if among else _ANY, {**values, **among, "under": toolchain}
+            while (row := connection.execute(offer.claim, given).first()) is not None:
                 if is_readable(row.key):
                     return Lease(job=read_job(row), fence=fence, lease_s=lease_s)
                 # Left at the head of the queue, it would stop every job behind it.
                 parked = {"state": "parked", "expires_at": None, "reason": "the service could not read its problem"}
                 connection.execute(update(jobs).where(jobs.c.id == row.id).values(parked))
+            # The node that they were left for may have gone since.
+            _park_unwanted(connection, connection.execute(offer.declined, given).all())
     return None
+
+
+def _park_unwanted(connection: Connection, declined: Sequence[Row[Any]]) -> None:
+    """Those of these jobs that every node with a sound worker for them has declined."""
+    if not declined:
+        return
+    roster = _Roster(connection)
+    for job in declined:
+        sound = (worker for worker in roster.suited(job.device, job.toolchain) if worker.state != "faulted")
+        if all(_mark(worker.node) in job.reason for worker in sound):
+            connection.execute(update(jobs).where(jobs.c.id == job.id).values(state="parked"))
 
 
 # An attempt counts from when its worker is first heard from: a claim whose answer was lost is not the job's fault.
@@ -213,15 +250,20 @@ def finish(connection: Connection, job: int, fence: str, ending: Ending, reason:
         "state": case((max_attempts <= _ATTEMPTS, "parked"), else_="queued"),
         "attempts": _ATTEMPTS,
     }
-    if ending == "released":
+    if ending in ("released", "declined"):
         values = {"state": "queued", "attempts": _ATTEMPTS - 1}
     elif ending == "done":
         values = {"state": case((jobs.c.rerun, "queued"), else_="done"), "attempts": 0}
     proof = {"job": job, "proof": fence}
     values |= {"reason": reason, "expires_at": None, "unconfirmed": 0}
-    ended = connection.execute(update(jobs).where(_HELD).values(values), proof)
+    if ending == "declined":
+        earlier = case((_reason_has(_DECLINED), jobs.c.reason), else_=reason)
+        values["reason"] = earlier + _DECLINED + jobs.c.node + "]"
+    ended = connection.execute(update(jobs).where(_HELD).values(values).returning(jobs), proof).all()
+    if ending == "declined":
+        _park_unwanted(connection, ended)
     # The fence outlives the lease, so that a repeat of this call succeeds.
-    if not ended.rowcount and connection.scalar(select(jobs.c.id).where(_FENCED), proof) is None:
+    if not ended and connection.scalar(select(jobs.c.id).where(_FENCED), proof) is None:
         raise lost(job)
 
 
@@ -261,23 +303,33 @@ def heaviest(connection: Connection, device: str | None, limit: int, *, waiting:
 def status(connection: Connection) -> list[QueueStatus]:
     groups = (jobs.c.device, jobs.c.toolchain, jobs.c.state)
     rows = connection.execute(select(*groups, func.count(), Now() - func.min(jobs.c.queued_at)).group_by(*groups)).all()
-    alive = [worker for worker in fleet.listing(connection) if worker.alive]
-    current, releases = fleet.current_toolchains(connection), fleet.current_releases(connection)
+    roster = _Roster(connection)
+    alive = roster.alive
     statuses: dict[str, dict[str, Any]] = {worker.device: {} for worker in alive}
     for device, toolchain, state, count, age_s in rows:
         fields = statuses.setdefault(device, {})
         fields[state] = fields.get(state, 0) + count
         if state == "queued":
             fields["oldest_s"] = max(fields.get("oldest_s", 0), age_s)
-            needed = toolchain or current.get(device)
-            suited = [worker for worker in alive if worker.device == device and worker.toolchain == needed]
-            suited = [worker for worker in suited if toolchain or worker.release == releases[device]]
+            suited = roster.suited(device, toolchain)
             if not any(map(_able, suited)):
                 fields["starved"] = _starvation(suited, f"{device} with {toolchain}" if toolchain else device)
     return [
         QueueStatus(device=device, workers=sum(_able(w) for w in alive if w.device == device), **statuses[device])
         for device in sorted(statuses)
     ]
+
+
+class _Roster:
+    def __init__(self, connection: Connection) -> None:
+        self.alive = [worker for worker in fleet.listing(connection) if worker.alive]
+        self._toolchains, self._releases = fleet.current_toolchains(connection), fleet.current_releases(connection)
+
+    def suited(self, device: str, toolchain: str) -> list[WorkerStatus]:
+        """The live workers that may take a job of this toolchain, or with none, of the current one."""
+        needed = toolchain or self._toolchains.get(device)
+        suited = [worker for worker in self.alive if worker.device == device and worker.toolchain == needed]
+        return [worker for worker in suited if toolchain or worker.release == self._releases[device]]
 
 
 def _able(worker: WorkerStatus) -> bool:

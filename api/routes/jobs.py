@@ -47,7 +47,7 @@ def heartbeat(service: TheService, job: JobId, heartbeat: wire.Heartbeat) -> Non
 
 @work.post("/v1/jobs/{job}/finish", status_code=204)
 def finish(service: TheService, job: JobId, finish: wire.Finish) -> None:
-    """End a lease. `failed` uses up one of the job's attempts, and `released` does not."""
+    """End a lease. Only `failed` uses up one of the job's attempts; `declined` leaves the job to other nodes."""
     service.end(job, finish)
 
 

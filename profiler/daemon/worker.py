@@ -9,17 +9,16 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Protocol
 
-from pydantic import ValidationError
-
 from ...client.backend import Backend
 from ...dispatcher.records import Ending, Job, Lease, Worker, WorkerState
 from ...dispatcher.refusals import LeaseLost, NotFound, Unavailable
 from ...dispatcher.snapshot import Snapshot
 from ...dispatcher.storage import load_snapshot
+from ...kernels.compiler import MissingCompiler
 from ...kernels.errors import TilepickError
 from ...kernels.measurement import Measurement
 from ...kernels.problem import Problem
-from ..errors import DeviceBusy, NodeFault, Stopped
+from ..errors import DeviceBusy, NodeFault, NotInstalled, Stopped
 from .courier import REJECTIONS, Courier
 from .spool import Spool
 
@@ -105,10 +104,7 @@ class DeviceWorker:
                 return False
             self._stopping.wait(min(self._next_check - monotonic(), self._pace.announce_s))
             return True
-        try:
-            lease = self._service.claim(self.identity, only)
-        except ValidationError:
-            raise Unavailable("the service has a job that this release cannot read") from None
+        lease = self._service.claim(self.identity, only)
         if lease is not None:
             self._work(lease)
             return True
@@ -156,7 +152,8 @@ class DeviceWorker:
         if self._stopping.is_set():
             self._abandon.set()
         text = f"{lease.job.problem} {ending} after {monotonic() - started:.1f} s" + (f": {reason}" if reason else "")
-        self._log(logging.WARNING if ending == "failed" else logging.INFO, text, job=lease.job.id, ending=ending)
+        level = logging.WARNING if ending in ("failed", "declined") else logging.INFO
+        self._log(level, text, job=lease.job.id, ending=ending)
 
     def _attempt(self, job: Job) -> tuple[Ending, str]:
         try:
@@ -174,7 +171,9 @@ class DeviceWorker:
             return "failed" if again else "released", str(trouble)
         except TilepickError as error:
             # A node that can run nothing would otherwise park the whole queue within seconds.
-            return "failed" if self._fit() else "released", str(error)
+            if not self._fit():
+                return "released", str(error)
+            return "declined" if isinstance(error, NotInstalled | MissingCompiler) else "failed", str(error)
         except OSError:
             raise  # such as a full disk, which is the node's fault and would fail every job
         except Exception as error:

@@ -122,6 +122,37 @@ def test_a_poisonous_job_is_parked_and_a_node_fault_costs_no_attempt(backend):
     assert backend.submit(DEVICE, {gemm(): 1})[0].state == "queued"
 
 
+def test_a_declined_job_waits_for_a_node_that_can_do_it(backend):
+    job, other = backend.submit(DEVICE, {gemm(64): 1000, gemm(1): 1})
+    backend.announce(worker("W1"))
+    for name in ("w1", "w2", "w3", "w4"):
+        lease = backend.claim(worker(name))
+        assert lease.job.id == job.id
+        backend.finish(lease, "declined", "not in the bundle")
+        backend.finish(lease, "declined", "not in the bundle")
+    assert backend.claim(worker(), [job.id]) is None
+    assert backend.claim(worker()).job.id == other.id
+    taken = backend.claim(worker("W1")).job
+    assert (taken.id, taken.attempts) == (job.id, 0)
+
+
+@pytest.mark.parametrize("last", ["declines", "stopped", "faulted"])
+def test_a_job_that_no_node_is_left_for_is_parked(backend, last):
+    (job,) = backend.submit(DEVICE, {gemm(): 1})
+    backend.announce(worker("w2"))
+    backend.finish(backend.claim(worker()), "declined", "not in the bundle")
+    assert (backend.claim(worker()), state(backend, job)) == (None, "queued")
+    if last == "declines":
+        backend.finish(backend.claim(worker("w2")), "declined", "nor in this one")
+    else:
+        backend.announce(worker("w2", state=last))
+        assert backend.claim(worker()) is None
+    (parked,) = backend.list_jobs(state="parked")
+    assert parked.reason.startswith("not in the bundle [declined by node-w1]")
+    backend.submit(DEVICE, {gemm(): 1})
+    assert backend.claim(worker()).job.id == job.id
+
+
 def test_a_worker_reports_only_on_its_job(backend):
     backend.submit(DEVICE, {gemm(1): 1, gemm(2): 1})
     mine, theirs = backend.claim(worker()), backend.claim(worker("w2"))

@@ -11,10 +11,13 @@ from hypothesis import strategies as st
 
 from rigs.processes import wait_until
 from rigs.replay_workers import DEVICE, ReplayStation, identity, problems
+from rigs.service import serving
 from tilepick.api.service import Service
 from tilepick.api.settings import Settings
+from tilepick.client.http import Client
 from tilepick.dispatcher.records import Job, Lease, MeasurementQuery
 from tilepick.dispatcher.refusals import Unauthorized, Unavailable
+from tilepick.kernels.compiler import MissingCompiler
 from tilepick.kernels.device import parse_device
 from tilepick.kernels.errors import TilepickError
 from tilepick.kernels.runtimes import LocalDevice
@@ -22,7 +25,7 @@ from tilepick.profiler.daemon.crew import Crew
 from tilepick.profiler.daemon.node import Node
 from tilepick.profiler.daemon.spool import HEADER, Spool, SpoolTaken
 from tilepick.profiler.daemon.worker import DeviceWorker, Pace
-from tilepick.profiler.errors import DeviceBusy, NodeFault, Stopped
+from tilepick.profiler.errors import DeviceBusy, NodeFault, NotInstalled, Stopped
 
 QUICK = Pace(idle_s=0.01, busy_s=0.01, fault_s=0.01, announce_s=0.01, retry_s=0.02, gather_s=0.01)
 
@@ -237,6 +240,39 @@ def test_a_poisonous_job_is_parked_with_its_reason(service, hire, poison):
     with Crew([hire(Scripted(swallow))]):
         wait_until(lambda: job().state == "parked")
     assert str(poison) in job().reason
+
+
+@pytest.mark.parametrize("lack", [NotInstalled("no instance"), MissingCompiler("no reference")])
+def test_a_node_without_the_instances_leaves_the_job_to_another(service, hire, lack):
+    class Bare(Scripted):
+        def tune(self, *arguments):
+            raise lack
+
+    job = submit(service)
+    service.announce(identity("able"))
+    hire(Bare(), "bare").run(exit_when_empty=True)
+    assert (job().state, job().attempts) == ("queued", 0)
+    hire(Scripted(), "able").run(exit_when_empty=True)
+    assert job().state == "done"
+
+
+def test_a_node_without_the_operation_leaves_the_job_and_takes_the_next(service, hire, monkeypatch):
+    jobs = submit(service, 2)
+    service.announce(identity("able"))
+    strange = jobs()[0]
+    read = Lease.model_validate_json
+
+    def read_without_it(content):
+        return read(content.replace(b'"gemm"', b'"added"') if read(content).job.id == strange.id else content)
+
+    monkeypatch.setattr(Lease, "model_validate_json", read_without_it)
+    token = service.create_token("bare", "worker").secret
+    with serving(service) as url, closing(Client(url, token)) as client:
+        hire(Scripted(), "bare", line=client).run(exit_when_empty=True)
+    assert [job.state for job in jobs()] == ["queued", "done"]
+    assert "unknown operation 'added'" in jobs()[0].reason
+    hire(Scripted(), "able").run(exit_when_empty=True)
+    assert jobs()[0].state == "done"
 
 
 def test_results_that_the_service_refuses_fail_the_job_and_not_the_daemon(service, hire):
