@@ -70,7 +70,7 @@ def cublaslt_candidates(problem):
         call("MatmulDescSetAttribute", operation, attribute, byref(c_int(layout == "c")), c_size_t(4))
     a, b, c = (
         create("MatrixLayout", TYPES[problem.dtype], c_uint64(length), c_uint64(lines), c_int64(length))
-        for lines, length in problem.stored
+        for _, lines, length, _, _ in problem.matrices
     )
     preference = create("MatmulPreference")
     call("MatmulPreferenceSetAttribute", preference, MAX_WORKSPACE, byref(c_uint64(WORKSPACE_BYTES)), c_size_t(8))

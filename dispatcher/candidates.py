@@ -69,6 +69,11 @@ class Pool:
         named = [_Own(each.traits) if isinstance(each, Kernel) else each.instance for each in self.candidates]
         return Scorer(named, self.spec, self.device, self.model.network if self.model else None, self.protocol)
 
+    @cached_property
+    def contenders(self) -> Sequence[Candidate]:
+        """Those that `scorer.briefly` scores."""
+        return [self.candidates[index] for index in self.scorer.contenders]
+
 
 class _Own(NamedTuple):
     traits: Traits

@@ -3,21 +3,20 @@
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
+from ..kernels.cached import cached
 from ..kernels.device import Device
 from ..kernels.errors import TilepickError
 from ..kernels.instance import OWN_LIBRARY, Instance
 from ..kernels.kernel import Kernel
 from ..kernels.problem import Problem
-from . import physics
+from . import physics, scoring
 from .candidates import Candidate, Constraints, Pool, models_for, pools
 from .catalogue import catalogue
 from .model import Range
 from .ranking import Entry, Ranking, Source, findings
-from .scoring import time_us as time_of
 from .snapshot import Snapshot
 
 __all__ = ["Alternative", "Constraints", "NoInstance", "Selection", "is_vendor", "select"]
@@ -64,11 +63,11 @@ class Selection:
     is_miss: bool  # tuning the problem would improve on this answer
     _basis: "Pool | dict[str, Any]"  # what predicted it, or the evidence of its measurement
 
-    @cached_property
+    @cached
     def launch(self) -> dict[str, Any] | None:
         return None if self.kernel is None else self.kernel.launch(self.problem, self.device)
 
-    @cached_property
+    @cached
     def evidence(self) -> dict[str, Any]:
         pool = self._basis
         if isinstance(pool, dict):
@@ -242,21 +241,24 @@ def _outdated(
 
 
 def _guesses(pool: Pool, problem: Problem, constraints: Constraints, failed: Set[str], top: int) -> list[Alternative]:
-    scorer, candidates = pool.scorer, pool.candidates
-    log_times, places = scorer.briefly(problem), scorer.contenders
+    """Among the contenders if the best of them can run the problem, and otherwise among all."""
+    candidates = pool.contenders
+    log_times = pool.scorer.briefly(problem)
+    best = None
     if log_times is not None:
-        best = int(log_times.argmin())
-        if (guess := _guess(candidates[places[best]], log_times.item(best), problem, constraints, failed)) is None:
-            log_times = None
-        elif top <= 1:
-            return [guess]
-    if log_times is None:
-        log_times, places = scorer(problem), list(range(len(candidates)))
-    guesses = (
-        _guess(candidates[places[index]], log_times.item(index), problem, constraints, failed)
-        for index in log_times.argsort(kind="stable").tolist()
-    )
-    return list(islice(filter(None, guesses), max(top, 1)))
+        index = int(log_times.argmin())
+        best = _guess(candidates[index], log_times.item(index), problem, constraints, failed)
+    if best is not None and top <= 1:
+        return [best]
+    if log_times is None or best is None:
+        candidates, log_times = pool.candidates, pool.scorer(problem)
+    guesses = []
+    for index in log_times.argsort(kind="stable").tolist():
+        if guess := _guess(candidates[index], log_times.item(index), problem, constraints, failed):
+            guesses.append(guess)
+            if len(guesses) >= top:
+                break
+    return guesses
 
 
 def _guess(
@@ -267,7 +269,7 @@ def _guess(
     else:
         usable, kernel = _runs(candidate, problem, constraints), candidate
     if usable and candidate.instance.id not in failed:
-        return Alternative(candidate.instance, time_of(log_time), kernel)
+        return Alternative(candidate.instance, scoring.time_us(log_time), kernel)
     return None
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any, Literal
 
+from .cached import cached
 from .errors import FieldError
 from .tensor import Tensor
 
@@ -59,7 +60,7 @@ def fusions() -> dict[str, Fusion]:
     return {fusion.name: fusion for fusion in (*_BUILT_IN, *added)}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Epilogue:
     stages: tuple[Fusion, ...]
 
@@ -67,7 +68,7 @@ class Epilogue:
     def name(self) -> str:
         return "+".join(stage.name for stage in self.stages)
 
-    @property
+    @cached
     def gated(self) -> bool:
         return any(stage.gated for stage in self.stages)
 
@@ -90,9 +91,9 @@ class Epilogue:
                 tensors.append(Tensor(stage.name, output.dtype, output.shape, output.strides))
         return tensors
 
-    @property
-    def operands(self) -> list[str]:
-        return [stage.name for stage in self.stages if stage.operand != "none"]
+    @cached
+    def operands(self) -> tuple[str, ...]:
+        return tuple(stage.name for stage in self.stages if stage.operand != "none")
 
     def source(self, *, exact: bool = False) -> str:
         """C++ for one functor a stage, and their composition `Fused`; see epilogue.hpp."""

@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from functools import cached_property
 from typing import Any, ClassVar
 
+from .cached import cached
 from .device import Device
 from .errors import FieldError
 from .instance import OWN_LIBRARY, Instance, Trait, content_id
@@ -55,11 +55,11 @@ class Kernel(ABC):
         """Scratch bytes, 256-byte aligned. Their contents at launch do not matter."""
         return 0
 
-    @cached_property
+    @cached
     def traits(self) -> dict[str, Trait]:
         return {"family": self.family} | {f.name: getattr(self, f.name) for f in fields(self) if f.metadata}
 
-    @cached_property
+    @cached
     def configuration(self) -> str:
         """The searched part of the name, which instances of different specialisations share."""
         labels = [self.family]
@@ -68,7 +68,7 @@ class Kernel(ABC):
                 labels.append(f.metadata["label"].format(value))
         return "_".join(labels).replace("_x", "x")
 
-    @cached_property
+    @cached
     def name(self) -> str:
         compiled = [(name, self.spec.fields[name]) for name in self.spec.compiled if name in self.spec.fields]
         labels = [
@@ -76,11 +76,11 @@ class Kernel(ABC):
         ]
         return "_".join([self.spec.op, *labels, self.configuration])
 
-    @cached_property
+    @cached
     def id(self) -> str:
         return content_id(self.name, self.traits, self.program.id)
 
-    @cached_property
+    @cached
     def instance(self) -> Instance:
         return Instance(self.id, self.name, OWN_LIBRARY, self.spec.op, self.traits, self.deterministic)
 
@@ -89,12 +89,11 @@ class Kernel(ABC):
         """A step for each kernel of the program, of which only what does not depend on the sizes is meant."""
         return {step.entry: step for step in self.steps(self.spec, Device(self.target.arch, 1))}
 
-    @cached_property
+    @cached
     def program(self) -> Program:
-        constants = {f.name: getattr(self, f.name) for f in fields(self) if f.metadata.get("compiled")}
-        members = {name: value for name, value in constants.items() if not isinstance(value, str)} | dict(
-            self.members()
-        )
+        compiled = {f.name: getattr(self, f.name) for f in fields(self) if f.metadata.get("compiled")}
+        constants = {name: value for name, value in compiled.items() if not isinstance(value, str)}
+        members = {**constants, **self.members()}
         lines = [f'#include "{header}"' for header in self.headers()]
         lines += ["namespace tile {", self.preamble(), "struct Traits {"]
         lines += [f"  {_member(name, value)};" for name, value in members.items()]

@@ -1,14 +1,15 @@
 """Problems and their one canonical key. A Problem subclass is the whole description of an operation."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 from importlib import import_module
 from pkgutil import iter_modules
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from . import ops
+from .cached import cached
 from .dtypes import DTYPES
 from .errors import FieldError
 from .targets import Target
@@ -24,18 +25,6 @@ Size = Annotated[int, Field(ge=1, le=MAX_SIZE)]
 Stride = Annotated[int, Field(ge=0, le=MAX_TENSOR_BYTES)]
 
 
-T = TypeVar("T")
-
-
-class _Cached(cached_property[T]):
-    """Without the lock that Python 3.11 takes, which is slow, shared by all problems, and can be held across a fork."""
-
-    if not TYPE_CHECKING:
-
-        def __get__(self, instance, owner=None):
-            return self if instance is None else instance.__dict__.setdefault(self.attrname, self.func(instance))
-
-
 class Extents(NamedTuple):
     """A problem seen as `batch` matrix products, which is what block_m, block_n and block_k tile."""
 
@@ -48,7 +37,7 @@ class Extents(NamedTuple):
 class Problem(BaseModel):
     """Build one with `make_problem`, which turns every complaint into a FieldError."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, ignored_types=(_Cached,))
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, ignored_types=(cached,))
 
     op: ClassVar[str]
     # The fields that are compiled into a kernel. The others take their value from `examples()[0]` in a specialisation.
@@ -61,13 +50,13 @@ class Problem(BaseModel):
         """Check the fields against each other, and return those that have a shorter spelling."""
         return {}
 
-    @_Cached
+    @cached
     def fields(self) -> dict[str, Any]:
         """The fields without their defaults, so that a new field changes no stored key."""
         values = self.__dict__
         return {name: values[name] for name, default in _defaults(type(self)) if values[name] != default}
 
-    @_Cached
+    @cached
     def key(self) -> str:
         return f"{self.op}:" + ",".join([f"{name}={value}" for name, value in self.fields.items()])
 
@@ -83,7 +72,7 @@ class Problem(BaseModel):
     def replace(self, **changes: Any) -> Self:
         return type(self)(**{**self.fields, **changes})
 
-    @_Cached
+    @cached
     def specialisation(self) -> Self:
         """This problem with fixed sizes: what all problems that the same kernels can serve have in common."""
         problem: Self = _specialise(type(self), tuple([self.__dict__[name] for name in self.compiled]))

@@ -43,10 +43,9 @@ class GemmContraction(Contraction):
 
     def misaligned(self, problem: Gemm) -> str | None:
         """Why A and B cannot be read in whole, aligned chunks of 16 bytes, if they cannot."""
-        strides = problem.strides
-        along_a = problem.k if problem.k_major[0] else problem.m
+        a, b, _ = problem.matrices
         along_b = problem.k if problem.k_major[1] else problem.columns
-        counts = along_a | along_b | strides["lda"] | strides["ldb"] | strides["stride_a"] | strides["stride_b"]
+        counts = a.length | along_b | a.ld | b.ld | a.stride | b.stride
         if (counts * DTYPES[self.dtype].bytes | problem.align) % 16:
             return "it needs the pointers, strides and contiguous sizes of A and B to be multiples of 16 bytes"
         return None

@@ -1,36 +1,29 @@
 """GEMM's Hopper instances."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import prod
 from typing import ClassVar, NamedTuple
 
+from ..cached import cached
 from ..device import Device
 from ..dtypes import DTYPES
 from ..instance import Trait
 from ..kernel import trait
 from ..launch import WORKSPACE, Argument, Pointer, Step, TensorMap, ceil_div, round_up
-from ..ops.gemm import Gemm
+from ..ops.gemm import Gemm, Matrix
 from .gemm import GemmContraction
 from .hopper import Hopper, matrix_map
 from .tiled import MAX_WORKSPACE_BYTES
 
 
-class _Stored(NamedTuple):
-    """A or B as it lies in memory."""
-
-    name: str
-    length: int
-    lines: int
-    batches: int
+class _Copy(NamedTuple):
     ld: int
-    stride: int
-    addressable: bool  # by TMA
-    copy_ld: int
+    offset_bytes: int
+    size_bytes: int
 
-    @property
-    def copy_elements(self) -> int:
-        return 0 if self.addressable else self.batches * self.lines * self.copy_ld
+
+def _batches(problem: Gemm, matrix: Matrix) -> int:
+    return problem.batch if matrix.stride else 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,89 +35,109 @@ class HopperGemm(GemmContraction, Hopper):
     deep: bool = trait("deep", default=False)  # one TMA box holds all panels of a step; needs K in whole panels
     realign: bool = trait("realign", default=False)  # first copies an unaligned A or B into the workspace
 
-    @property
+    @cached
     def k_major(self) -> tuple[bool, bool]:
         spec: Gemm = self.spec
         return spec.k_major
 
-    def _deep(self, operand: int) -> bool:
-        whole = self.box_lines(operand) == (self.block_m, self.block_n)[operand]
-        return self.deep and self.k_major[operand] and whole and self.block_k > self.panel(operand)
+    @cached
+    def _element_bytes(self) -> int:
+        return DTYPES[self.dtype].bytes
 
-    @property
+    @cached
+    def _deep(self) -> tuple[bool, ...]:
+        """Whether A's box, and B's, holds all panels of a step."""
+        return tuple(
+            self.deep and self.k_major[index] and self.box_lines(index) == lines and self.block_k > self.panel(index)
+            for index, lines in enumerate((self.block_m, self.block_n))
+        )
+
+    @cached
     def _trims(self) -> bool:
-        return self.k_major[0] and self.cluster_n == 1 and not self._deep(0)
+        return self.k_major[0] and self.cluster_n == 1 and not self._deep[0]
 
     def members(self) -> Mapping[str, Trait]:
-        return {**super().members(), "a_deep": self._deep(0), "b_deep": self._deep(1), "a_trims": self._trims}
+        return {**super().members(), "a_deep": self._deep[0], "b_deep": self._deep[1], "a_trims": self._trims}
 
     def legal(self) -> bool:
         return super().legal() and not (self.realign and (self.scheduler == "streamk" or self.deep))
 
-    def _stored(self, problem: Gemm) -> Iterator[_Stored]:
-        size, strides = DTYPES[self.dtype].bytes, problem.strides
-        for name, (lines, length) in zip("ab", problem.stored, strict=False):
-            ld, stride = strides[f"ld{name}"], strides[f"stride_{name}"]
-            batches = problem.batch if stride else 1
-            offsets = (ld if lines > 1 else 0) | (stride if batches > 1 else 0)
-            addressable = (offsets * size | problem.align) % 16 == 0
-            yield _Stored(name, length, lines, batches, ld, stride, addressable, round_up(length, 128 // size))
+    def _copies(self, problem: Gemm) -> list[_Copy]:
+        """Where the aligned copies of A and B go in the workspace. An operand that TMA can read takes no room."""
+        copies, offset_bytes = [], 0
+        for matrix, addressable in zip(problem.matrices, problem.addressable, strict=False):
+            ld = round_up(matrix.length, 128 // self._element_bytes)
+            size_bytes = 0 if addressable else _batches(problem, matrix) * matrix.lines * ld * self._element_bytes
+            copies.append(_Copy(ld, offset_bytes, size_bytes))
+            offset_bytes += size_bytes
+        return copies
 
     def _groups(self, problem: Gemm) -> tuple[int, int]:
         down = ceil_div(problem.m, self.block_m * self.cluster_m)
         return down, ceil_div(problem.columns, self.columns * self.cluster_n)
 
     def tiles(self, problem: Gemm) -> int:
-        return problem.batch * prod(self._groups(problem))
+        down, across = self._groups(problem)
+        return problem.batch * down * across
 
     def workspace(self, problem: Gemm) -> int:
         if self.realign:
-            return sum(operand.copy_elements for operand in self._stored(problem)) * DTYPES[self.dtype].bytes
+            return sum(copy.size_bytes for copy in self._copies(problem))
         return super().workspace(problem)
 
     def limit(self, problem: Gemm) -> str | None:
-        addressable = all(operand.addressable for operand in self._stored(problem))
+        addressable = all(problem.addressable)
         if not addressable and not self.realign:
             return "TMA needs the pointers and strides of A and B to be multiples of 16 bytes"
         if addressable and self.realign:
             return "A and B are aligned already"
         if self.workspace(problem) > MAX_WORKSPACE_BYTES:
             return "the aligned copies would take over 1 GiB of workspace"
-        if self.fused.gated and not self.k_major[1] and problem.columns * DTYPES[self.dtype].bytes % 16:
+        if self.fused.gated and not self.k_major[1] and problem.columns * self._element_bytes % 16:
             return "TMA needs the second half of B to start at a multiple of 16 bytes"
-        if (self._deep(0) or self._deep(1)) and problem.k * DTYPES[self.dtype].bytes % 128:
+        if any(self._deep) and problem.k * self._element_bytes % 128:
             return "its deep steps need K to be a multiple of 128 bytes"
         if self.scheduler == "single" and max(self._groups(problem)[1], problem.batch) > 65535:
             return "the grid would be too large"
         if self.store == "async":
-            counts = problem.columns | problem.strides["ldc"] | problem.strides["stride_c"]
-            if (counts * DTYPES[self.out_dtype].bytes | problem.align) % 16:
+            c = problem.matrices[2]
+            if ((c.length | c.ld | c.stride) * DTYPES[self.out_dtype].bytes | problem.align) % 16:
                 return "TMA needs the pointer, width and strides of C to be multiples of 16 bytes"
         return super().limit(problem)
 
     def arguments(self, problem: Gemm) -> Mapping[str, Argument]:
-        # What the first load needs comes first, in one line of the constant cache.
-        batched = {f"{operand.name}_batched": int(operand.batches > 1) for operand in self._stored(problem)}
-        arguments: dict[str, Argument] = {"m": problem.m, "n": problem.n, "k": problem.k, **batched}
+        a, b, c = problem.matrices
         skipped = -problem.m % self.block_m
-        arguments |= {"stream": int(self.stream), "a_skipped_bytes": skipped * self.block_k * DTYPES[self.dtype].bytes}
-        arguments |= {"tiles": self.tiles(problem), **self.order(*self._groups(problem)), **super().arguments(problem)}
-        offset_bytes = 0
-        for index, operand in enumerate(self._stored(problem)):
-            pointer, ld, stride = Pointer(operand.name), operand.ld, operand.stride
-            if self.realign and not operand.addressable:
-                pointer, ld, stride = Pointer(WORKSPACE, offset_bytes), operand.copy_ld, operand.lines * operand.copy_ld
-                offset_bytes += operand.copy_elements * DTYPES[self.dtype].bytes
-            shape = (operand.length, operand.lines, operand.batches)
-            flat = self.operand_map(index, pointer, shape, ld, stride)
-            arguments[f"{operand.name}_map"] = _deepen(flat, self.block_k) if self._deep(index) else flat
-            if index == 0 and self._trims:
-                arguments["a_last_map"] = replace(flat, box=(flat.box[0], self.block_m - skipped, 1))
+        # What the first load needs comes first, in one line of the constant cache.
+        arguments: dict[str, Argument] = {
+            "m": problem.m,
+            "n": problem.n,
+            "k": problem.k,
+            "a_batched": int(_batches(problem, a) > 1),
+            "b_batched": int(_batches(problem, b) > 1),
+            "stream": int(self.stream),
+            "a_skipped_bytes": skipped * self.block_k * self._element_bytes,
+            "tiles": self.tiles(problem),
+            **self.order(*self._groups(problem)),
+            **super().arguments(problem),
+        }
+        arguments["a_map"] = a_map = self._map(problem, 0)
+        if self._trims:
+            arguments["a_last_map"] = replace(a_map, box=(a_map.box[0], self.block_m - skipped, 1))
+        arguments["b_map"] = self._map(problem, 1)
         if self.store == "async":
-            ld, stride = problem.strides["ldc"], problem.strides["stride_c"]
-            shape = (problem.columns, problem.m, problem.batch)
-            arguments["c_map"] = matrix_map(Pointer("c"), self.out_dtype, shape, ld, stride, (self.strip, 16))
+            shape = (c.length, c.lines, problem.batch)
+            arguments["c_map"] = matrix_map(Pointer("c"), self.out_dtype, shape, c.ld, c.stride, (self.strip, 16))
         return arguments
+
+    def _map(self, problem: Gemm, operand: int) -> TensorMap:
+        matrix = problem.matrices[operand]
+        pointer, ld, stride = Pointer(matrix.name), matrix.ld, matrix.stride
+        if self.realign and not problem.addressable[operand]:
+            copy = self._copies(problem)[operand]
+            pointer, ld, stride = Pointer(WORKSPACE, copy.offset_bytes), copy.ld, matrix.lines * copy.ld
+        flat = self.operand_map(operand, pointer, (matrix.length, matrix.lines, _batches(problem, matrix)), ld, stride)
+        return _deepen(flat, self.block_k) if self._deep[operand] else flat
 
     def steps(self, problem: Gemm, device: Device) -> Sequence[Step]:
         steps = list(super().steps(problem, device))
@@ -134,15 +147,14 @@ class HopperGemm(GemmContraction, Hopper):
         return [self._realign_step(problem), replace(steps[0], overlap=True)] if self.realign else steps
 
     def _realign_step(self, problem: Gemm) -> Step:
-        width = 16 // DTYPES[self.dtype].bytes
         arguments: dict[str, Argument] = {"workspace": Pointer(WORKSPACE), **problem.strides}
-        for operand in self._stored(problem):
+        for matrix, copy in zip(problem.matrices, self._copies(problem), strict=False):
             arguments |= {
-                operand.name: Pointer(operand.name),
-                f"{operand.name}_length": operand.length,
-                f"{operand.name}_lines": operand.lines,
-                f"{operand.name}_per_line": operand.copy_ld // width,
-                f"{operand.name}_chunks": operand.copy_elements // width,
+                matrix.name: Pointer(matrix.name),
+                f"{matrix.name}_length": matrix.length,
+                f"{matrix.name}_lines": matrix.lines,
+                f"{matrix.name}_per_line": copy.ld * self._element_bytes // 16,
+                f"{matrix.name}_chunks": copy.size_bytes // 16,
             }
         grid = (max(1, ceil_div(self.workspace(problem) // 16, 256)), 1, 1)
         return Step("gemm_realign", grid, 256, arguments, overlap=self.overlap)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from math import gcd
 from typing import Any, ClassVar, Self
 
+from ..cached import cached
 from ..device import Device
 from ..dtypes import DTYPES
 from ..epilogue import Epilogue
@@ -48,7 +49,7 @@ class Contraction(Kernel):
     warps: int = trait("w{}")
     split_k: int = trait("k{}", compiled=False, default=1)
 
-    @property
+    @cached
     def dtype(self) -> str:
         return str(self.spec.dtype)
 
@@ -56,12 +57,12 @@ class Contraction(Kernel):
     def out_dtype(self) -> str:
         return self.dtype
 
-    @property
+    @cached
     def fused(self) -> Epilogue:
         epilogue: Epilogue = self.spec.fused
         return epilogue
 
-    @property
+    @cached
     def columns(self) -> int:
         """Output columns of one tile."""
         return self.block_n // 2 if self.fused.gated else self.block_n

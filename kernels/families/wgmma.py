@@ -1,5 +1,7 @@
 """C++ for Hopper's wgmma instruction, whose operand list grows with the tile's width."""
 
+from functools import cache
+
 from ..dtypes import DTYPES
 
 # The depth and types in the instruction's name.
@@ -17,6 +19,7 @@ def wgmma_widths(dtype: str) -> list[int]:
     return [n for n in range(8, 257, 8) if dtype != "int8" or n <= 32 or n % 16 == 0]
 
 
+@cache
 def wgmma_source(dtype: str, n: int) -> str:
     """The specialisation `WgmmaInstruction<T, n>` that atoms/wgmma.hpp expects."""
     count = n // 2

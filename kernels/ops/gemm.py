@@ -1,10 +1,11 @@
 """GEMM: C[M,N] = epilogue(A[M,K] B[K,N]), with C row-major."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field
 
+from ..cached import cached
 from ..dtypes import DTYPES, DtypeName
 from ..epilogue import Epilogue, parse_epilogue
 from ..errors import FieldError
@@ -20,6 +21,16 @@ SCALE_BLOCK = 128
 
 _PLAIN = frozenset({"m", "n", "k", "dtype", "layout"})
 _NEVER_TOO_LARGE = 1 << 18  # its square in the widest dtype is MAX_TENSOR_BYTES
+
+
+class Matrix(NamedTuple):
+    """A, B or C as it lies in memory, with the packed strides spelled out."""
+
+    name: str
+    lines: int
+    length: int  # of a line
+    ld: int
+    stride: int  # between batches
 
 
 class Gemm(Problem):
@@ -69,7 +80,7 @@ class Gemm(Problem):
             widest = max(self.dtypes, key=lambda dtype: DTYPES[dtype].bytes)
             if short["align"] < DTYPES[widest].bytes:
                 raise FieldError("align", f"must be a multiple of the size of one {widest}")
-        for name, dtype, (lines, length) in zip("abc", self.dtypes, self.stored, strict=True):
+        for name, dtype, (lines, length) in zip("abc", self.dtypes, self._shapes, strict=True):
             ld, stride = self.__dict__["ld" + name], self.__dict__["stride_" + name]
             if ld is not None and ld < length and lines > 1:
                 raise FieldError("ld" + name, f"must be at least {length}")
@@ -78,12 +89,7 @@ class Gemm(Problem):
             if stride is None or stride == lines * ld or self.batch == 1:
                 short["stride_" + name], stride = None, lines * ld
             check_bytes(self, (self.batch - 1) * stride + lines * ld, dtype)
-            # Batches of C may follow or interleave with each other, but two blocks must never write one element.
-            follows, interleaves = (
-                (lines - 1) * ld + length <= stride,
-                length <= stride <= (ld - length) // max(self.batch - 1, 1),
-            )
-            if name == "c" and not (follows or interleaves):
+            if name == "c" and _overlap(Matrix(name, lines, length, ld, stride), self.batch):
                 raise FieldError("stride_c", "makes the batches of C overlap")
         return short
 
@@ -110,21 +116,37 @@ class Gemm(Problem):
         return self.layout[0] == "r", self.layout[1] == "c"
 
     @property
-    def stored(self) -> tuple[tuple[int, int], ...]:
-        """A, B and C as they lie in memory: how many lines, and how long."""
+    def _shapes(self) -> tuple[tuple[int, int], ...]:
+        """How many lines A, B and C have, and how long."""
         a = (self.m, self.k) if self.layout[0] == "r" else (self.k, self.m)
         b = (self.k, self.n) if self.layout[1] == "r" else (self.n, self.k)
         return a, b, (self.m, self.columns)
 
+    # A selection asks each candidate for its limits, so what those read is kept.
+
+    @cached
+    def matrices(self) -> tuple[Matrix, Matrix, Matrix]:
+        a, b, c = self._shapes
+        return (
+            _matrix("a", a, self.lda, self.stride_a),
+            _matrix("b", b, self.ldb, self.stride_b),
+            _matrix("c", c, self.ldc, self.stride_c),
+        )
+
+    @cached
+    def addressable(self) -> tuple[bool, bool]:
+        """Whether every line of A, and of B, starts at a multiple of 16 bytes."""
+        a, b, _ = self.matrices
+        return self._addressable(a), self._addressable(b)
+
+    def _addressable(self, matrix: Matrix) -> bool:
+        offsets = (matrix.ld if matrix.lines > 1 else 0) | (matrix.stride if self.batch > 1 else 0)
+        return (offsets * DTYPES[self.dtype].bytes | self.align) % 16 == 0
+
     @property
     def strides(self) -> dict[str, int]:
-        """Leading dimensions and batch strides, with the packed ones spelled out."""
-        strides = {}
-        for name, (lines, length) in zip("abc", self.stored, strict=True):
-            ld, stride = self.__dict__["ld" + name], self.__dict__["stride_" + name]
-            strides["ld" + name] = ld = length if ld is None else ld
-            strides["stride_" + name] = lines * ld if stride is None else stride
-        return strides
+        a, b, c = self.matrices
+        return {"lda": a.ld, "stride_a": a.stride, "ldb": b.ld, "stride_b": b.stride, "ldc": c.ld, "stride_c": c.stride}
 
     @property
     def implied(self) -> Mapping[str, int]:
@@ -140,11 +162,10 @@ class Gemm(Problem):
 
     def tensors(self) -> Sequence[Tensor]:
         batch, m, n, k = self.extents
-        strides = self.strides
 
-        def matrix(name: str, index: int, rows: int, columns: int) -> Tensor:
-            ld = strides["ld" + name]
-            steps = (strides["stride_" + name], *((ld, 1) if self.layout[index] == "r" else (1, ld)))
+        def matrix(index: int, rows: int, columns: int) -> Tensor:
+            name, _, _, ld, stride = self.matrices[index]
+            steps = (stride, ld, 1) if self.layout[index] == "r" else (stride, 1, ld)
             return Tensor(name, self.dtypes[index], (batch, rows, columns), steps, "output" if name == "c" else "input")
 
         def scales(name: str, scaling: Scaling, rows: int, block_rows: int) -> list[Tensor]:
@@ -156,10 +177,10 @@ class Gemm(Problem):
             }
             return [Tensor.packed(name, "fp32", shapes[scaling], "scale")] if scaling != "none" else []
 
-        c = matrix("c", 2, m, self.columns)
+        c = matrix(2, m, self.columns)
         return [
-            matrix("a", 0, m, k),
-            matrix("b", 1, k, n),
+            matrix(0, m, k),
+            matrix(1, k, n),
             *scales("scale_a", self.scale_a, m, 1),
             *scales("scale_b", self.scale_b, n, SCALE_BLOCK),
             *self.fused.tensors(c),
@@ -227,3 +248,16 @@ class Gemm(Problem):
             out = tensors["c"].dtype
             return lambda: fused.on_torch(torch, torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=out), tensors)
         return None
+
+
+def _matrix(name: str, shape: tuple[int, int], ld: int | None, stride: int | None) -> Matrix:
+    lines, length = shape
+    ld = length if ld is None else ld
+    return Matrix(name, lines, length, ld, lines * ld if stride is None else stride)
+
+
+def _overlap(c: Matrix, batch: int) -> bool:
+    """Batches of C may follow or interleave with each other, but two blocks must never write one element."""
+    follows = (c.lines - 1) * c.ld + c.length <= c.stride
+    interleaves = c.length <= c.stride <= (c.ld - c.length) // max(batch - 1, 1)
+    return not (follows or interleaves)
