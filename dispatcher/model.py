@@ -28,19 +28,18 @@ class Range(NamedTuple):
     needs_workspace: bool  # or it is not known
 
     def admits(self, problem: Problem) -> bool:
-        declared = self.instance.multiples
-        if declared is None and not self.fields.issuperset(problem.fields):
-            return False
-        return fits(problem, self.multiples if declared is None else declared)
-
-
-def fits(problem: Problem, multiples: Mapping[str, int]) -> bool:
-    values = problem.__dict__
-    for name, multiple in multiples.items():
-        value = values.get(name)
-        if isinstance(value, int) and multiple > 1 and value % multiple:
-            return False
-    return True
+        multiples = self.instance.multiples
+        if multiples is None:
+            if not self.fields.issuperset(problem.fields):
+                return False
+            multiples = self.multiples
+        values = problem.__dict__
+        for name, multiple in multiples.items():
+            value = values.get(name)
+            # A flag such as `causal` is an int to Python, but no size.
+            if type(value) is int and multiple > 1 and value % multiple:
+                return False
+        return True
 
 
 @dataclass(frozen=True, eq=False)

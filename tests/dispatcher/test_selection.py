@@ -12,7 +12,8 @@ from tilepick.dispatcher.results import joint_toolchain
 from tilepick.dispatcher.selection import Constraints, NoInstance, select
 from tilepick.dispatcher.snapshot import Policy, Snapshot
 from tilepick.kernels.device import parse_device
-from tilepick.kernels.problem import operations
+from tilepick.kernels.instance import foreign_instance
+from tilepick.kernels.problem import make_problem, operations
 
 KERNELS = [kernel for kernel in gemm().kernels(DEVICE.target) if kernel.supports(gemm())]
 PLAIN = [kernel for kernel in KERNELS if not kernel.workspace(gemm())]
@@ -196,6 +197,16 @@ def test_another_librarys_instance_is_predicted_only_for_shapes_like_those_it_ra
     assert names(gemm(7, 256, 33)) == {"any"}
     assert names(gemm(7, 256, 192, batch=2)) == names(gemm(7, 256, 192, lda=193)) == {"declared"}
     assert names(gemm(7, 256, 192, "fp16")) == set()
+
+
+def test_a_flag_that_an_instance_ran_with_is_not_taken_for_an_unaligned_size():
+    def causal(tokens):
+        sizes = {"seq_q": tokens, "seq_kv": tokens, "heads": 8, "head_dim": 64}
+        return make_problem("attention", {**sizes, "dtype": "bf16", "causal": True})
+
+    snapshot = snapshot_of(result(foreign_instance("ck", "attention", "fmha"), 1, causal(1024), stage="import"))
+    snapshot = snapshot.with_models({(DEVICE.name, "attention"): refit(snapshot, DEVICE, "attention")})
+    assert answer(snapshot, causal(2048), libraries=frozenset({"ck"})) == ("fmha", "predicted")
 
 
 def retuned(snapshot, chance, noise, **true_us):
