@@ -169,7 +169,9 @@ def selecting(watch, server, client, count):
             watch.each(f"GET {op}, {kind}", get, [f"/v1/select/{op}?{urlencode(options | each)}" for each in asked])
         for kind, asked in {**questions(shape, "post"), "known": known(shape, count)}.items():
             body = json.dumps(options | {"problems": [{"op": op, **fields} for fields in asked]})
-            watch.once(f"POST {op}, " + ("all known" if kind == "known" else f"{ASKED} {kind}"), get, "/v1/select", body)
+            watch.once(
+                f"POST {op}, " + ("all known" if kind == "known" else f"{ASKED} {kind}"), get, "/v1/select", body
+            )
     problems = [make_problem("gemm", fields) for fields in known(gemm, count)]
     watch.once("Client.select, all known GEMMs", client.select, DEVICE, problems)
 

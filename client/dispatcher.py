@@ -103,8 +103,10 @@ class Dispatcher:
         key = (m, n, k, dtype, layout, *fields.items()) if fields else (m, n, k, dtype, layout)
         slot = self._slots.get(key)
         if slot is None:
-            plain = {"m": m, "n": n, "k": k, "dtype": dtype, "layout": layout}
-            slot = self._answer(key, make_problem("gemm", plain | fields if fields else plain))
+            fields.update(m=m, n=n, k=k, dtype=dtype)
+            if layout != "rcr":  # a fifth field given triples the set in which pydantic lists them
+                fields["layout"] = layout
+            slot = self._answer(key, make_problem("gemm", fields))
         slot.calls += 1
         return slot.selection
 

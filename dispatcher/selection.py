@@ -120,12 +120,7 @@ def select(
             return _measured(snapshot, device, problem, constraints, ranking, best, rankings, failed)
     for pool in pools(snapshot, device, problem.specialisation, constraints):
         if guesses := _guesses(pool, problem, constraints, failed, top):
-            instance, time_us, kernel = guesses[0]
-            source: Source = "predicted"
-            if pool.model is None or not pool.model.fitted:
-                source, time_us = "default", max(time_us, physics.floor_us(problem, device))
-                guesses = [each._replace(time_us=max(each.time_us, time_us)) for each in guesses]
-            return Selection(device, problem, instance, source, time_us, pool.verified, kernel, guesses[1:], True, pool)
+            return _predicted(pool, problem, guesses)
     limits = " within the given constraints" if constraints != UNCONSTRAINED else ""
     hint = _hint(snapshot, device, problem, constraints)
     raise NoInstance(f"no known instance can run {problem} on {device.name}{limits}{hint}")
@@ -238,6 +233,15 @@ def _outdated(
             if successor is not None and successor.id not in timed | failed | snapshot.barred:
                 return True
     return False
+
+
+def _predicted(pool: Pool, problem: Problem, guesses: Sequence[Alternative]) -> Selection:
+    source: Source = "predicted"
+    if pool.model is None or not pool.model.fitted:
+        floor_us = physics.floor_us(problem, pool.device)
+        source, guesses = "default", [each._replace(time_us=max(each.time_us, floor_us)) for each in guesses]
+    instance, time_us, kernel = guesses[0]
+    return Selection(pool.device, problem, instance, source, time_us, pool.verified, kernel, guesses[1:], True, pool)
 
 
 def _guesses(pool: Pool, problem: Problem, constraints: Constraints, failed: Set[str], top: int) -> list[Alternative]:

@@ -44,7 +44,8 @@ class Problem(BaseModel):
     compiled: ClassVar[tuple[str, ...]]
 
     def model_post_init(self, context: Any, /) -> None:
-        self.__dict__.update(self.canonical())
+        if changes := self.canonical():
+            self.__dict__.update(changes)
 
     def canonical(self) -> dict[str, Any]:
         """Check the fields against each other, and return those that have a shorter spelling."""
@@ -75,7 +76,7 @@ class Problem(BaseModel):
     @cached
     def specialisation(self) -> Self:
         """This problem with fixed sizes: what all problems that the same kernels can serve have in common."""
-        problem: Self = _specialise(type(self), tuple([self.__dict__[name] for name in self.compiled]))
+        problem: Self = _specialise(type(self), tuple(map(self.__dict__.__getitem__, self.compiled)))
         return problem
 
     @property
@@ -189,23 +190,23 @@ def unknown_operation(op: object) -> FieldError:
 
 def find_operation(op: object) -> type[Problem]:
     # Searching the installed packages would slow the start of every command.
-    if isinstance(op, str) and op in _built_in():
-        return _built_in()[op]
-    if not isinstance(op, str) or op not in operations():
-        raise unknown_operation(op)
-    return operations()[op]
+    if isinstance(op, str) and (kind := _built_in().get(op) or operations().get(op)):
+        return kind
+    raise unknown_operation(op)
 
 
 def make_problem(op: object, fields: Mapping[str, Any]) -> Problem:
     """The one way from outside values (numbers or their text) to a problem."""
     try:
-        return find_operation(op).model_validate(fields)
+        # What `model_validate` calls, whose own checks would add a sixth.
+        problem: Problem = find_operation(op).__pydantic_validator__.validate_python(fields)
     except ValidationError as error:
         first = error.errors()[0]
         cause = first.get("ctx", {}).get("error")
         if isinstance(cause, FieldError):
             raise cause from None
         raise FieldError(".".join(map(str, first["loc"])) or "problem", first["msg"]) from None
+    return problem
 
 
 def parse_key(key: str) -> Problem:
