@@ -5,7 +5,7 @@ import threading
 import time
 
 from ..dispatcher.refusals import Unavailable
-from ..tuning_db import feed, fleet, queue
+from ..tuning_db import feed, fleet, leases
 from ..tuning_db.database import Database
 from . import upkeep
 from .answers import Answers
@@ -60,7 +60,7 @@ class Chores:
                 self._writable_since = now
             # After an outage every lease has run out. Give their holders the time to come back first.
             if now - max(self._writable_since, self._replica.connected_at or now) > self._settings.lease_s:
-                queue.reap(connection, self._settings.max_attempts)
+                leases.reap(connection, self._settings.max_attempts)
             fleet.forget_absent(connection)
 
     def _queue_misses(self) -> None:

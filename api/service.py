@@ -53,7 +53,7 @@ from ..dispatcher.snapshot import Snapshot
 from ..kernels.device import parse_device
 from ..kernels.measurement import Measurement
 from ..kernels.problem import Problem, operations
-from ..tuning_db import archive, decisions, feed, fleet, queue, results, tokens
+from ..tuning_db import archive, decisions, feed, fleet, leases, queue, results, tokens
 from ..tuning_db.database import Database
 from . import comparison, upkeep
 from .answers import Answers
@@ -224,16 +224,16 @@ class Service:
             self.announce(worker)
         with self.database.write() as connection:
             if self._chores is None:
-                queue.reap(connection, self.settings.max_attempts)
-            return queue.claim(connection, worker, self.settings.lease_s, only)
+                leases.reap(connection, self.settings.max_attempts)
+            return leases.claim(connection, worker, self.settings.lease_s, only)
 
     def heartbeat(self, lease: Lease) -> None:
         self.extend(lease.job.id, lease.fence)
 
     def extend(self, job: int, fence: str) -> None:
         with self.database.write() as connection:
-            if queue.extend(connection, job, fence, self.settings.lease_s) is None:
-                raise queue.lost(job)
+            if leases.extend(connection, job, fence, self.settings.lease_s) is None:
+                raise leases.lost(job)
 
     def report(self, lease: Lease, sequence: int, measurements: Sequence[Measurement]) -> Stored:
         report = wire.Report(fence=lease.fence, sequence=sequence, results=[Result.of(m) for m in measurements])
@@ -244,11 +244,11 @@ class Service:
         count, now = len(report.results), datetime.now(UTC)
         with self.database.write(long=count > 1000) as connection:
             # The job is locked first, so that a repeat sent while the original is in flight waits and then sees it.
-            held = queue.extend(connection, job, report.fence, self.settings.lease_s, count)
+            held = leases.extend(connection, job, report.fence, self.settings.lease_s, count)
             if (ids := results.begin_report(connection, key, self._row_ids)) is None:
                 return Stored(added=0, duplicates=count)
             if held is None:
-                raise queue.lost(job)
+                raise leases.lost(job)
             _check_belongs(report.results, held.device, read_problem(held.key))
             taken = [result.plain(node=held.node, date=result.date or now) for result in report.results]
             ids.witness = results.append(connection, ids.rows(connection, taken)[0], f"job {job}", key)
@@ -260,7 +260,7 @@ class Service:
 
     def end(self, job: int, finish: wire.Finish) -> None:
         with self.database.write() as connection:
-            queue.finish(connection, job, finish.fence, finish.ending, finish.reason, self.settings.max_attempts)
+            leases.finish(connection, job, finish.fence, finish.ending, finish.reason, self.settings.max_attempts)
         if self.replica.following:
             self.replica.catch_up()  # whoever sees the daemon finish and then asks must get its result
 

@@ -128,5 +128,17 @@ def listing(connection: Connection) -> list[WorkerStatus]:
     ]
 
 
+class Roster:
+    def __init__(self, connection: Connection) -> None:
+        self.alive = [worker for worker in listing(connection) if worker.alive]
+        self._toolchains, self._releases = current_toolchains(connection), current_releases(connection)
+
+    def suited(self, device: str, toolchain: str) -> list[WorkerStatus]:
+        """The live workers that may take a job of this toolchain, or with none, of the current one."""
+        needed = toolchain or self._toolchains.get(device)
+        suited = [worker for worker in self.alive if worker.device == device and worker.toolchain == needed]
+        return [worker for worker in suited if toolchain or worker.release == self._releases[device]]
+
+
 def forget_absent(connection: Connection) -> None:
     connection.execute(delete(workers).where(workers.c.seen_at < Now() - FORGET_S, ~_ALIVE))

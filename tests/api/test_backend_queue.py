@@ -9,13 +9,13 @@ from rigs.service import DEVICE, gemm, result, tune, worker
 from tilepick.api import misses
 from tilepick.dispatcher.records import Filters, MeasurementQuery
 from tilepick.dispatcher.refusals import Forbidden, LeaseLost
-from tilepick.tuning_db import queue, schema
+from tilepick.tuning_db import leases, schema
 
 
 def expire(backend):
     with backend.behind.database.write() as connection:
         connection.execute(update(schema.jobs).where(schema.jobs.c.state == "running").values(expires_at=0))
-        queue.reap(connection, backend.behind.settings.max_attempts)
+        leases.reap(connection, backend.behind.settings.max_attempts)
 
 
 def stored(backend):
