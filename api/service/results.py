@@ -1,0 +1,94 @@
+"""Devices and measurements, and whole files in and out."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO
+
+from ...dispatcher.records import (
+    MAX_BATCH,
+    DeviceStatus,
+    Imported,
+    ImportOptions,
+    MeasurementQuery,
+    Result,
+    Stored,
+    storable,
+)
+from ...kernels.measurement import Measurement
+from ...tuning_db import archive, results
+from .. import comparison, upkeep
+from ..tuned import tuned_keys
+from .core import SETTLE_S, Core
+
+
+class ResultCalls(Core):
+    def devices(self) -> list[DeviceStatus]:
+        self.replica.catch_up()
+        live = self.replica.live
+        return [
+            DeviceStatus(
+                name=name,
+                toolchain=live.toolchain(name),
+                toolchains=comparison.toolchains(live, name),
+                problems=len(tuned_keys(live, name)),
+            )
+            for name in sorted({*live.devices, *live.policy.toolchains})
+        ]
+
+    def measurements(self, query: MeasurementQuery) -> Iterator[Measurement]:
+        after = 0
+        while page := self.measurement_page(query, after, MAX_BATCH):
+            yield from (measurement for _, measurement in page)
+            after = page[-1][0]
+
+    def measurement_page(self, query: MeasurementQuery, after: int, limit: int) -> list[tuple[int, Measurement]]:
+        with self.database.read() as connection:
+            return results.page(connection, query, after, limit)
+
+    def add(self, measurements: Iterable[Measurement], source: str = "") -> Stored:
+        return self.add_checked((Result.of(measurement).plain() for measurement in measurements), source)
+
+    def add_checked(self, measurements: Iterable[Measurement], source: str) -> Stored:
+        with self._changing(long=True) as connection:
+            stored = results.add(connection, measurements, storable(source))
+        self._stored_results |= stored.added > 0
+        return stored
+
+    def import_file(
+        self, path: Path, options: ImportOptions | None = None, progress: Callable[[int], None] | None = None
+    ) -> Imported:
+        with ExitStack() as stack:
+            file: IO[bytes] = stack.enter_context(path.open("rb"))
+            if not file.seekable():
+                pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(pipe, file)
+                file.seek(0)
+            return self.import_stream(file, str(path), options or ImportOptions(), progress)
+
+    def import_stream(
+        self, file: IO[bytes], name: str, options: ImportOptions, progress: Callable[[int], None] | None = None
+    ) -> Imported:
+        if archive.recognise(file):
+            imported = archive.read(self.database, file, name, options.with_tokens)
+            self._stored_results = True
+            self._settle()
+            return imported
+        from ...formats.options import Options
+        from ...formats.reading import read_results
+
+        told = options.model_dump(include=set(ImportOptions.model_fields) - {"with_tokens"})
+        reading = read_results(file, Options(**told, progress=progress), name=name)
+        stored = self.add_checked(reading, Path(name).name)
+        report = reading.report
+        if self.settings.refit and 0 < stored.added <= upkeep.QUICK_ROWS:
+            self.replica.catch_up(SETTLE_S)
+            upkeep.store_limits(self.database, self.replica.live, report.devices, report.ops)
+            self._settle()
+        copied = {field: getattr(report, field) for field in Imported.model_fields if hasattr(report, field)}
+        return Imported(**dict(stored), **copied, summary=report.lines())
+
+    def export_database(self, out: IO[bytes]) -> None:
+        archive.write(self.database, out)
