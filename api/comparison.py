@@ -5,11 +5,12 @@ from math import exp, log
 from statistics import fmean
 
 from ..dispatcher.ranking import rankings
-from ..dispatcher.records import Change, Comparison, Winner, is_readable
+from ..dispatcher.records import Change, Comparison, Winner, read_key
 from ..dispatcher.refusals import NotFound
+from ..dispatcher.results import rounded
 from ..dispatcher.snapshot import Snapshot
 from ..kernels.device import Device, parse_device
-from ..kernels.problem import Problem, parse_key
+from ..kernels.problem import Problem
 
 NOISE = 0.02  # a smaller change counts as neither faster nor slower
 
@@ -53,7 +54,7 @@ def _side(snapshot: Snapshot, toolchain: str | None) -> Side:
                     name=best.instance.name,
                     source=ranking.source,
                     protocol=ranking.protocol,
-                    time_us=float(f"{best.time_us:.6g}"),
+                    time_us=rounded(best.time_us),
                 )
         return None
 
@@ -64,9 +65,9 @@ def _compare(keys: Iterable[tuple[str, str]], first: Side, second: Side, limit: 
     problems = 0
     speedups, changes = [], []
     for name, key in keys:
-        if not is_readable(key):
+        if (problem := read_key(key)) is None:
             continue
-        device, problem = parse_device(name), parse_key(key)
+        device = parse_device(name)
         before, after = first(device, problem), second(device, problem)
         problems += bool(before or after)
         speedup = None

@@ -105,8 +105,7 @@ def pools(snapshot: Snapshot, device: Device, spec: Problem, constraints: Constr
 
 
 def _verified(snapshot: Snapshot, device: Device, spec: Problem, constraints: Constraints) -> Iterator[Pool]:
-    toolchain = snapshot.toolchain(device.name) if constraints.toolchain is None else constraints.toolchain
-    if not (passed := snapshot.passed(device.name, toolchain)):
+    if not (passed := snapshot.passed(device.name, constraints.toolchain)):
         return
     own = [kernel for kernel in _own(snapshot, device, spec, constraints) if kernel.id in passed]
     model = snapshot.models.get((device.name, spec.op))

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..kernels.device import Device
-from ..kernels.errors import FieldError
 from ..kernels.instance import OWN_LIBRARY, Instance
-from ..kernels.problem import Problem, parse_key
+from ..kernels.problem import Problem
 from .model import Network, Range
 from .ranking import Entry, findings
+from .records import read_key
 from .scoring import Scorer
 from .snapshot import Snapshot
 
@@ -52,10 +52,8 @@ def examples(
 ) -> Iterator[Example]:
     """The device's own, in order of key. Of one protocol's rankings the preferred counts, stale or not."""
     for key in sorted(key for key in snapshot.keys(device.name) if key.startswith(f"{op}:")):
-        try:
-            problem = parse_key(key)
-        except FieldError:
-            continue  # stored by a later release, with a field that this one lacks
+        if (problem := read_key(key)) is None:
+            continue
         protocols = set()
         for ranking in findings(snapshot, device, problem).rankings:
             if ranking.device == device.name and ranking.protocol not in protocols:

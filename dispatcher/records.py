@@ -48,13 +48,12 @@ def read_problem(value: Any) -> Problem:
     return make_problem(value.get("op"), {name: field for name, field in value.items() if name != "op"})
 
 
-def is_readable(key: str) -> bool:
-    """False for a stored key whose operation, epilogue or field is from a package or release that is not installed."""
+def read_key(key: str) -> Problem | None:
+    """None for a stored key whose operation, epilogue or field is from a package or release that is not installed."""
     try:
-        _parse_key(key)
+        return _parse_key(key)
     except FieldError:
-        return False
-    return True
+        return None
 
 
 def write_problem(problem: Problem) -> dict[str, Any]:

@@ -114,6 +114,11 @@ def _renumbered(column: NDArray[Any], values: Mapping[int, Any], index: dict[Any
     return np.array([index.setdefault(values[old], len(index)) for old in used.tolist()], np.int64)[places]
 
 
+def rounded(value: float) -> float:
+    """Without the digits that single precision made up."""
+    return float(f"{value:.6g}")
+
+
 def noise_of(samples_us: Sequence[float]) -> float:
     """The standard error of the samples' median, as a share of it; 0 where there are too few to tell."""
     if len(samples_us) < 3 or (middle := median(samples_us)) <= 0:

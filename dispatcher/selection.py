@@ -16,7 +16,9 @@ from . import physics, scoring
 from .candidates import Candidate, Constraints, Pool, models_for, pools
 from .catalogue import catalogue
 from .model import Range
-from .ranking import Entry, Ranking, Source, findings
+from .ranking import Entry, Findings, Ranking, Source, findings
+from .records import write_problem
+from .results import rounded
 from .snapshot import Snapshot
 
 __all__ = ["Alternative", "Constraints", "NoInstance", "Selection", "is_vendor", "select"]
@@ -46,6 +48,9 @@ class Alternative(NamedTuple):
     instance: Instance
     time_us: float
     kernel: Kernel | None = None  # for our own instances
+
+    def to_json(self) -> dict[str, Any]:
+        return {"instance": _instance_json(self.instance), "time_us": rounded(self.time_us)}
 
 
 @dataclass(eq=False)
@@ -78,8 +83,8 @@ class Selection:
             evidence |= {
                 "model": pool.model.id,
                 "model_device": pool.model_device,
-                "uncertainty": _short(network.uncertainty(self.problem) + 0.3 * borrowed),
-                "expected_loss": _short(network.loss + 0.05 * borrowed),
+                "uncertainty": rounded(network.uncertainty(self.problem) + 0.3 * borrowed),
+                "expected_loss": rounded(network.loss + 0.05 * borrowed),
             }
         if pool.protocol:
             evidence["protocol"] = pool.protocol
@@ -96,17 +101,14 @@ class Selection:
     def to_json(self, *, launch: bool = True) -> dict[str, Any]:
         return {
             "device": self.device.name,
-            "problem": {"op": self.problem.op, **self.problem.fields},
+            "problem": write_problem(self.problem),
             "instance": _instance_json(self.instance),
             "source": self.source,
             "verified": self.verified,
-            "time_us": _short(self.time_us),
+            "time_us": rounded(self.time_us),
             "evidence": self.evidence,
             "launch": self.launch if launch else None,
-            "alternatives": [
-                {"instance": _instance_json(each.instance), "time_us": _short(each.time_us)}
-                for each in self.alternatives
-            ],
+            "alternatives": [each.to_json() for each in self.alternatives],
         }
 
 
@@ -114,12 +116,11 @@ def select(
     snapshot: Snapshot, device: Device, problem: Problem, constraints: Constraints = UNCONSTRAINED, top: int = 3
 ) -> Selection:
     """The best instance, with up to `top - 1` alternatives that were compared with it on equal terms."""
-    rankings, failed = findings(snapshot, device, problem, constraints.toolchain)
-    for ranking in rankings:
-        if best := list(islice(_usable(snapshot, device, problem, constraints, ranking, failed), max(top, 1))):
-            return _measured(snapshot, device, problem, constraints, ranking, best, rankings, failed)
+    found = findings(snapshot, device, problem, constraints.toolchain)
+    if found.rankings and (selection := _Timed(snapshot, device, problem, constraints, found).best(max(top, 1))):
+        return selection
     for pool in pools(snapshot, device, problem.specialisation, constraints):
-        if guesses := _guesses(pool, problem, constraints, failed, top):
+        if guesses := _guesses(pool, problem, constraints, found.failed, top):
             return _predicted(pool, problem, guesses)
     limits = " within the given constraints" if constraints != UNCONSTRAINED else ""
     hint = _hint(snapshot, device, problem, constraints)
@@ -143,96 +144,105 @@ def _hint(snapshot: Snapshot, device: Device, problem: Problem, constraints: Con
     return f"; there are results for {' and for '.join(kinds)}" if kinds else ""
 
 
-def _usable(
-    snapshot: Snapshot, device: Device, problem: Problem, constraints: Constraints, ranking: Ranking, failed: Set[str]
-) -> Iterator[tuple[Entry, Alternative]]:
-    for entry in ranking.entries:
-        if entry.instance.library != OWN_LIBRARY:
-            if constraints.admits(entry.instance) and constraints.admits_workspace(entry.workspace_bytes):
-                yield entry, Alternative(entry.instance, entry.time_us)
-        elif constraints.wants_own:
-            kernel = catalogue(problem, device).find(entry.instance)
-            if kernel is None or kernel.id in failed or kernel.id in snapshot.barred:
-                continue
-            if constraints.admits_kernel(kernel) and _runs(kernel, problem, constraints):
-                yield entry, Alternative(kernel.instance, entry.time_us, kernel)
+class _Timed:
+    """The answer from a problem's own results, for one caller."""
+
+    def __init__(
+        self, snapshot: Snapshot, device: Device, problem: Problem, constraints: Constraints, found: Findings
+    ) -> None:
+        self._snapshot = snapshot
+        self._device = device
+        self._problem = problem
+        self._constraints = constraints
+        self._rankings, self._failed = found
+        self._own = catalogue(problem, device)
+
+    def best(self, top: int) -> Selection | None:
+        for ranking in self._rankings:
+            if usable := list(islice(self._usable(ranking), top)):
+                entries, (winner, *alternatives) = zip(*usable, strict=True)
+                return Selection(
+                    self._device,
+                    self._problem,
+                    winner.instance,
+                    ranking.source,
+                    winner.time_us,
+                    verified=ranking.source == "measured" or self._passed(winner.instance),
+                    kernel=winner.kernel,
+                    alternatives=alternatives,
+                    is_miss=self._owes_retune(ranking),
+                    _basis=self._evidence(ranking, entries[0]),
+                )
+        return None
+
+    def _usable(self, ranking: Ranking) -> Iterator[tuple[Entry, Alternative]]:
+        constraints, barred = self._constraints, self._snapshot.barred
+        for entry in ranking.entries:
+            if entry.instance.library != OWN_LIBRARY:
+                if constraints.admits(entry.instance) and constraints.admits_workspace(entry.workspace_bytes):
+                    yield entry, Alternative(entry.instance, entry.time_us)
+            elif constraints.wants_own:
+                kernel = self._own.find(entry.instance)
+                if kernel is None or kernel.id in self._failed or kernel.id in barred:
+                    continue
+                if constraints.admits_kernel(kernel) and _runs(kernel, self._problem, constraints):
+                    yield entry, Alternative(kernel.instance, entry.time_us, kernel)
+
+    def _passed(self, instance: Instance) -> bool:
+        return instance.id in self._snapshot.passed(self._device.name, self._constraints.toolchain)
+
+    def _evidence(self, ranking: Ranking, entry: Entry) -> dict[str, Any]:
+        evidence: dict[str, Any] = {
+            "device": ranking.device,
+            "protocol": ranking.protocol,
+            "toolchain": ranking.toolchain,
+            "stage": entry.stage,
+            "candidates": len(ranking.entries),
+            "uncertainty": rounded(entry.noise) or None,
+            "date": datetime.fromtimestamp(entry.date, UTC).isoformat() if entry.date else None,
+        }
+        for vendor in ranking.entries:
+            if is_vendor(vendor.instance):
+                evidence["vendor_time_us"] = rounded(vendor.time_us)
+                evidence["gain_over_vendor"] = rounded(vendor.time_us / entry.time_us)
+                break
+        if others := self._other_protocols(ranking.protocol):
+            evidence["other_protocols"] = others
+        return evidence
+
+    def _other_protocols(self, protocol: str) -> list[dict[str, Any]]:
+        winners = {}
+        for other in self._rankings:
+            if other.protocol != protocol and other.protocol not in winners:
+                for _, winner in islice(self._usable(other), 1):
+                    winners[other.protocol] = {"protocol": other.protocol, "source": other.source, **winner.to_json()}
+        return list(winners.values())
+
+    def _owes_retune(self, ranking: Ranking) -> bool:
+        """The answer is stale, an import hides one that is, or a faster instance has changed since it was timed."""
+        stale = [other for other in self._rankings if other.source == "stale"]
+        if ranking.source != "measured":
+            return bool(stale)
+        for other in stale:
+            comparable = (other.protocol, other.toolchain) == (ranking.protocol, ranking.toolchain)
+            if comparable and other.entries[0].time_us < ranking.entries[0].time_us:
+                successor = self._successor(other.entries[0].instance)
+                settled = {entry.instance.id for entry in ranking.entries} | self._failed | self._snapshot.barred
+                if successor is not None and successor.id not in settled:
+                    return True
+        return False
+
+    def _successor(self, instance: Instance) -> Instance | None:
+        if instance.library != OWN_LIBRARY:
+            return instance
+        kernel = self._own.find(instance)
+        return kernel.instance if kernel and kernel.supports(self._problem) else None
 
 
 def _runs(kernel: Kernel, problem: Problem, constraints: Constraints) -> bool:
     if kernel.limit(problem) is not None:
         return False
     return constraints.max_workspace is None or kernel.workspace(problem) <= constraints.max_workspace
-
-
-def _measured(
-    snapshot: Snapshot,
-    device: Device,
-    problem: Problem,
-    constraints: Constraints,
-    ranking: Ranking,
-    best: Sequence[tuple[Entry, Alternative]],
-    rankings: Sequence[Ranking],
-    failed: Set[str],
-) -> Selection:
-    entry, (instance, time_us, kernel) = best[0]
-    evidence: dict[str, Any] = {
-        "device": ranking.device,
-        "protocol": ranking.protocol,
-        "toolchain": ranking.toolchain,
-        "stage": entry.stage,
-        "candidates": len(ranking.entries),
-        "uncertainty": _short(entry.noise) or None,
-        "date": datetime.fromtimestamp(entry.date, UTC).isoformat() if entry.date else None,
-    }
-    if vendor := next((each for each in ranking.entries if is_vendor(each.instance)), None):
-        evidence |= {"vendor_time_us": _short(vendor.time_us), "gain_over_vendor": _short(vendor.time_us / time_us)}
-    others = {}
-    for other in rankings:
-        if other.protocol != ranking.protocol and other.protocol not in others:
-            for _, winner in islice(_usable(snapshot, device, problem, constraints, other, failed), 1):
-                others[other.protocol] = {
-                    "protocol": other.protocol,
-                    "source": other.source,
-                    "instance": _instance_json(winner.instance),
-                    "time_us": _short(winner.time_us),
-                }
-    if others:
-        evidence["other_protocols"] = list(others.values())
-    verified = ranking.source == "measured"
-    if not verified:
-        toolchain = snapshot.toolchain(device.name) if constraints.toolchain is None else constraints.toolchain
-        verified = instance.id in snapshot.passed(device.name, toolchain)
-    is_miss = ranking.source == "stale" or _outdated(snapshot, device, problem, ranking, rankings, failed)
-    alternatives = [alternative for _, alternative in best[1:]]
-    return Selection(
-        device, problem, instance, ranking.source, time_us, verified, kernel, alternatives, is_miss, evidence
-    )
-
-
-def _outdated(
-    snapshot: Snapshot,
-    device: Device,
-    problem: Problem,
-    ranking: Ranking,
-    rankings: Sequence[Ranking],
-    failed: Set[str],
-) -> bool:
-    """Whether a retune is owed though the answer is not stale: an import hides one, or the winner itself changed."""
-    stale = [other for other in rankings if other.source == "stale"]
-    if not stale or ranking.source == "imported":
-        return bool(stale)
-    for other in stale:
-        winner = other.entries[0]
-        comparable = (other.protocol, other.toolchain) == (ranking.protocol, ranking.toolchain)
-        if comparable and winner.time_us < ranking.entries[0].time_us:
-            successor: Instance | None = winner.instance
-            if winner.instance.library == OWN_LIBRARY:
-                kernel = catalogue(problem, device).find(winner.instance)
-                successor = kernel.instance if kernel and kernel.supports(problem) else None
-            timed = {entry.instance.id for entry in ranking.entries}
-            if successor is not None and successor.id not in timed | failed | snapshot.barred:
-                return True
-    return False
 
 
 def _predicted(pool: Pool, problem: Problem, guesses: Sequence[Alternative]) -> Selection:
@@ -279,8 +289,3 @@ def _guess(
 
 def _instance_json(instance: Instance) -> dict[str, Any]:
     return {"id": instance.id, "name": instance.name, "library": instance.library, "traits": dict(instance.traits)}
-
-
-def _short(value: float) -> float:
-    """Without the digits that single precision made up."""
-    return float(f"{value:.6g}")

@@ -78,11 +78,10 @@ class Snapshot:
         ]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
 
-    def stamp(self, device: Device | str, key: str) -> object:
+    def stamp(self, device: Device, key: str) -> object:
         """While this compares equal, the answers for the problem stay the same."""
-        known = parse_device(device) if isinstance(device, str) else device
         epoch = self.derived.get("epoch") or self.derived.setdefault("epoch", object())
-        return epoch, *[self.records(name, key) for name in self.tables_of(known)]
+        return epoch, *[self.records(name, key) for name in self.tables_of(device)]
 
     @property
     def barred(self) -> frozenset[str]:
@@ -130,8 +129,10 @@ class Snapshot:
             verdicts = self.derived["verdicts", device] = [(self.instances[i], origin) for i, origin in pairs]
         return verdicts
 
-    def passed(self, device: str, toolchain: str) -> frozenset[str]:
+    def passed(self, device: str, toolchain: str | None = None) -> frozenset[str]:
         """The ids that were checked here and found right; for our own, on ragged sizes."""
+        if toolchain is None:
+            toolchain = self.toolchain(device)
         if (passed := self.derived.get(("passed", device, toolchain))) is not None:
             return frozenset(passed)
         right, doubted = set(), set()

@@ -20,7 +20,7 @@ from sqlalchemy import (
     update,
 )
 
-from ..dispatcher.records import Job, JobState, QueueStatus, WorkerStatus, is_readable
+from ..dispatcher.records import Job, JobState, QueueStatus, WorkerStatus, read_key
 from . import fleet
 from .database import Now, parts, upsert
 from .results import by_id, read_date
@@ -39,7 +39,7 @@ def read_job(row: Any) -> Job:
 
 
 def _read_jobs(rows: Iterable[Any]) -> list[Job]:
-    return [read_job(row) for row in rows if is_readable(row.key)]
+    return [read_job(row) for row in rows if read_key(row.key)]
 
 
 def enqueue(

@@ -5,19 +5,25 @@ import struct
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from functools import lru_cache
 from itertools import islice
 from typing import Any
 
 from pydantic import ValidationError
 from sqlalchemy import ColumnElement, Connection, Table, bindparam, insert, or_, select
 
-from ..dispatcher.records import MAX_TOOLCHAIN, InstanceRecord, MeasurementQuery, Stored, is_readable, storable
+from ..dispatcher.records import (
+    MAX_TOOLCHAIN,
+    InstanceRecord,
+    MeasurementQuery,
+    Stored,
+    read_key,
+    read_problem,
+    storable,
+)
 from ..dispatcher.refusals import Refused
 from ..dispatcher.results import Origin, noise_of
 from ..kernels.instance import Instance, content_id
 from ..kernels.measurement import Measurement
-from ..kernels.problem import parse_key
 from .database import Now, copy_in, exclude_others, parts, plain_rows, upsert
 from .schema import batches, instances, measurements, origins, problems, revocations
 
@@ -144,7 +150,7 @@ def read_measurement(row: Any, device: str, key: str, instance: Instance, origin
     samples = row.samples_us or b""
     return Measurement(
         device,
-        _parse_key(key),
+        read_problem(key),
         instance,
         **origin._asdict(),
         time_us=row.time_us,
@@ -155,9 +161,6 @@ def read_measurement(row: Any, device: str, key: str, instance: Instance, origin
         date=None if row.measured_at is None else read_date(row.measured_at),
         detail=row.detail,
     )
-
-
-_parse_key = lru_cache(maxsize=1024)(parse_key)
 
 
 def begin_report(connection: Connection, key: str, earlier: RowIds) -> RowIds | None:
@@ -233,7 +236,7 @@ def page(connection: Connection, query: MeasurementQuery, after: int, limit: int
     )
     rows: list[Any] = []
     while len(rows) < limit and (part := connection.execute(ordered.where(measurements.c.id > after)).all()):
-        rows += [row for row in part if is_readable(row.key)][: limit - len(rows)]
+        rows += [row for row in part if read_key(row.key)][: limit - len(rows)]
         after = part[-1].id
         if len(part) < limit:
             break

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, get_args
 
@@ -21,14 +20,15 @@ from ...dispatcher.records import (
     QueueStatus,
     SnapshotName,
     Toolchain,
+    read_key,
 )
 from ...dispatcher.refusals import NotFound
 from ...dispatcher.snapshot import Snapshot
 from ...kernels.device import parse_device
-from ...kernels.errors import FieldError
 from ...kernels.problem import Problem, parse_key
 from ...tuning_db import decisions, queue
 from ..guard import TheService
+from ..tuned import tuned_keys
 from . import evidence, problems, sweeps
 from .comparisons import Comparisons, Kind, Question, histogram
 from .rendering import Links, Part, page_router, render
@@ -76,7 +76,7 @@ def overview(request: Request, service: TheService, view: TheView) -> Response:
         {
             "name": name,
             "toolchain": results.toolchain(name),
-            "problems": len(problems.keys_of(results, name)),
+            "problems": len(tuned_keys(results, name)),
             "counts": results.tables[name].counts if name in results.tables else {},
             "queue": queues.get(name) or QueueStatus(device=name),
         }
@@ -119,7 +119,7 @@ def device_page(
     part = Part.of(matching, page, ROWS)
 
     def answered(chosen: Iterable[str]) -> list[problems.Answered]:
-        return [problems.answer(results, known, problem) for problem in filter(None, map(_parsed, chosen))]
+        return [problems.answer(results, known, problem) for problem in filter(None, map(read_key, chosen))]
 
     answers, sample = answered(part.rows), answered(problems.sample(matching, SAMPLED_PROBLEMS))
     values: dict[str, Any] = {
@@ -131,15 +131,9 @@ def device_page(
         "mean_gain": problems.mean_gain(sample),
         "roofline": roofline(known, sample, Links(request)),
         "sampled": len(sample),
-        "asked": _parsed(search.strip()),
+        "asked": read_key(search.strip()),
     }
     return render(request, "device", view=view, device=known, search=search, part=part, answers=answers, **values)
-
-
-def _parsed(key: str) -> Problem | None:
-    with suppress(FieldError):
-        return parse_key(key)
-    return None
 
 
 @router.get("/problem")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
-from ...dispatcher.records import is_readable
+from ...dispatcher.records import read_key
 from ...dispatcher.selection import Constraints, NoInstance, select
 from ...dispatcher.snapshot import Snapshot
 from ...kernels.bundle import spread
@@ -15,7 +15,7 @@ from ...kernels.cache import CodeCache
 from ...kernels.device import Device
 from ...kernels.instance import OWN_LIBRARY
 from ...kernels.kernel import Kernel
-from ...kernels.problem import Problem, parse_key
+from ...kernels.problem import Problem
 from .recipes import Variant, neighbours, sizes_of
 
 RAGGED_SHAPES = 4
@@ -42,7 +42,7 @@ class Chooser:
 
     def tables(self, only: Collection[Problem] = ()) -> dict[Variant, list[Row]]:
         """Rows for the tuned problems, by default all, then fallbacks. A variant with none tuned has no table."""
-        problems = only or map(parse_key, filter(is_readable, sorted(self.snapshot.keys(self.device.name))))
+        problems = only or filter(None, map(read_key, sorted(self.snapshot.keys(self.device.name))))
         tables: dict[Variant, list[Row]] = defaultdict(list)
         for problem in problems:
             if (row := self._row(problem, self._constraints)) and (row.tuned or only):
