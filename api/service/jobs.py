@@ -123,10 +123,11 @@ class JobCalls(Core):
         self.end(lease.job.id, wire.Finish(fence=lease.fence, ending=ending, reason=storable(reason)))
 
     def end(self, job: int, finish: wire.Finish) -> None:
+        # First, so that whoever sees the job done gets its result, and a late miss does not queue it again.
+        if self.replica.following:
+            self.replica.catch_up()
         with self.database.write() as connection:
             leases.finish(connection, job, finish.fence, finish.ending, finish.reason, self.settings.max_attempts)
-        if self.replica.following:
-            self.replica.catch_up()  # whoever sees the daemon finish and then asks must get its result
 
     def workers(self) -> list[WorkerStatus]:
         with self.database.read() as connection:

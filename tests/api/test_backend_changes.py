@@ -135,6 +135,7 @@ def test_a_new_version_of_a_library_retunes_its_stale_winners_once(backend, aske
         work(version)
     assert ask() == [gemm()]
     assert answer(backend) == ("stale", "a")
+    backend.behind.flush_misses()
     work(0)  # on a node that has not been upgraded, which must not start a loop
     assert ask() == []
 

@@ -18,7 +18,7 @@ from tilepick.dispatcher.records import MAX_BATCH, Filters
 from tilepick.dispatcher.refusals import Conflict, Unauthorized
 from tilepick.kernels.errors import FieldError
 from tilepick.kernels.problem import operations
-from tilepick.tuning_db import schema
+from tilepick.tuning_db import leases, schema
 
 QUERY = {"device": DEVICE, **gemm().fields}
 
@@ -100,12 +100,19 @@ def test_bad_input_names_its_field(web, field, value):
     assert complaint(web.post("/v1/select", json=body)) == (422, field)
 
 
-def test_a_finished_job_is_served_at_once(new_database, monkeypatch):
+def test_a_jobs_results_are_served_before_it_counts_as_done(new_database, monkeypatch):
+    def finish(*arguments, real=leases.finish):
+        served.append(service.replica.live.count)
+        real(*arguments)
+
+    served = []
+    monkeypatch.setattr(leases, "finish", finish)
     monkeypatch.setattr(replica, "POLL_S", 60)
     with closing(Service.open(new_database("sqlite"), settings=SETTINGS)) as service, serving(service) as url:
         with Client(url, service.create_token("tests", "admin").secret) as client:
             tune(client, gemm(), {"fast": 4.0})
         assert httpx.get(f"{url}/v1/select/gemm", params=QUERY).json()["source"] == "measured"
+    assert served == [1]
 
 
 def test_other_mistakes_are_explained_too(web):
