@@ -4,13 +4,12 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic_core import to_json
 
-from ..dispatcher.records import Filters, read_problem, write_problem
+from ..dispatcher.records import Filters, read_key, read_problem, write_problem
 from ..dispatcher.selection import Constraints, NoInstance, select
 from ..dispatcher.snapshot import Snapshot
 from ..kernels.device import Device, parse_device
@@ -18,6 +17,7 @@ from ..kernels.errors import FieldError
 from ..kernels.problem import Problem
 from .misses import Miss, Misses, unserved_stake_us
 from .replica import Replica
+from .upkeep import limits_pending
 
 CACHE_BYTES = 80 << 20
 MAX_PREPARED = 16_000
@@ -49,10 +49,11 @@ class Answer:
 class Answers:
     """Entries are found by the question as it was spelt, so a repeat is not even parsed."""
 
-    def __init__(self, replica: Replica, misses: Misses) -> None:
+    def __init__(self, replica: Replica, misses: Misses, *, refit: bool) -> None:
         self.eager = False  # whether `prepare` does anything: a command that asks a few questions has no use for it
         self._replica = replica
         self._misses = misses
+        self._refit = refit
         self._known: OrderedDict[Hashable, Answer] = OrderedDict()
         self._bytes = 0
         self._lock = threading.RLock()
@@ -68,7 +69,10 @@ class Answers:
         snapshot = self._replica.snapshot(filters.snapshot)
         answer = self._known.get(spelling)
         if answer is None or not answer.holds(snapshot):
-            answer = self._remember(spelling, _answer(snapshot, device, problem, filters))
+            answer = self._work_out(snapshot, device, problem, filters)
+            if not filters.count_miss:
+                answer.miss = None  # for `recall`, which does not read the question
+            self._remember(spelling, answer)
         return self._counted(answer)
 
     def many(self, device: Device, problems: Sequence[Any], filters: Filters) -> list[Answer]:
@@ -89,10 +93,10 @@ class Answers:
                     raise FieldError(f"problems.{index}.{error.field}", error.reason) from None
                 answer = self._forget(_plain_spelling(context, problem))
                 if answer is None or not answer.holds(snapshot):
-                    answer = _answer(snapshot, device, problem, filters)
+                    answer = self._work_out(snapshot, device, problem, filters)
                 self._remember(spelling, answer)
             answers.append(answer)
-        return [self._counted(answer) for answer in answers]
+        return [self._counted(answer) for answer in answers] if filters.count_miss else answers
 
     def prepare(self, snapshot: Snapshot) -> Iterator[None]:
         """Work out the default answers of all known problems, a step at a time, if there is room for them all.
@@ -106,30 +110,60 @@ class Answers:
             device = parse_device(name)
             context = _context(device, filters)
             for key in snapshot.keys(name):
-                # Not of an operation or a field that only a later release knows.
-                with suppress(FieldError):
-                    problem = read_problem(key)
+                if problem := read_key(key):
                     spelling = _plain_spelling(context, problem)
                     if (answer := self._known.get(spelling)) is None or not answer.holds(snapshot):
-                        self._remember(spelling, _answer(snapshot, device, problem, filters))
+                        self._remember(spelling, self._work_out(snapshot, device, problem, filters))
                 yield
+
+    def _work_out(self, snapshot: Snapshot, device: Device, problem: Problem, filters: Filters) -> Answer:
+        constraints = Constraints(
+            libraries=frozenset(filters.library) or None,
+            toolchain=filters.toolchain,
+            deterministic=filters.deterministic,
+            max_workspace=filters.max_workspace,
+        )
+        try:
+            selection = select(snapshot, device, problem, constraints, filters.top)
+            fields, is_miss = selection.to_json(launch=filters.launch), selection.is_miss
+            stake_us = selection.stake_us if is_miss else 0
+        except NoInstance as error:
+            fields = {"device": device.name, "problem": write_problem(problem)}
+            fields |= {"instance": None, "source": "none", "detail": str(error)}
+            # A named snapshot never changes, so there is nothing to wait for.
+            live = self._replica.is_live(filters.snapshot)
+            if self._refit and live and limits_pending(snapshot, device, problem.op):
+                detail = f"the predictor of {problem.op} on {device.name} is being fitted to new results; try again"
+                fields |= {"detail": detail, "retry": True}
+            is_miss, stake_us = True, unserved_stake_us(problem, device)
+        return Answer(
+            to_json(fields, inf_nan_mode="null"),
+            problem.op,
+            fields["source"],
+            (device.name, filters.toolchain, problem.key) if is_miss else None,
+            stake_us,
+            device,
+            problem.key,
+            filters.snapshot,
+            snapshot.stamp(device, problem.key),
+            weakref.ref(snapshot),
+        )
 
     def _counted(self, answer: Answer) -> Answer:
         if answer.miss is not None:
             self._misses.add(answer.miss, 1, answer.stake_us)
         return answer
 
-    def _remember(self, spelling: Hashable, answer: Answer) -> Answer:
+    def _remember(self, spelling: Hashable, answer: Answer) -> None:
         # Padding can make a spelling of any length.
         if len(repr(spelling)) > _OVERHEAD_BYTES:
-            return answer
+            return
         with self._lock:
             self._forget(spelling)
             self._known[spelling] = answer
             self._bytes += len(answer.body) + _OVERHEAD_BYTES
             while self._bytes > CACHE_BYTES:
                 self._forget(next(iter(self._known)))
-        return answer
 
     def _forget(self, spelling: Hashable) -> Answer | None:
         with self._lock:
@@ -139,45 +173,10 @@ class Answers:
 
 
 def _context(device: Device, filters: Filters) -> str:
-    return device.name + filters.model_dump_json(include=set(Filters.model_fields))
+    """All that an answer depends on, but for its problem."""
+    return device.name + filters.model_dump_json(include=Filters.model_fields.keys() - {"count_miss"})
 
 
 def _plain_spelling(context: str, problem: Problem) -> Hashable:
     given = write_problem(problem)
     return context, *given, *given.values()
-
-
-def _answer(snapshot: Snapshot, device: Device, problem: Problem, filters: Filters) -> Answer:
-    constraints = Constraints(
-        libraries=frozenset(filters.library) or None,
-        toolchain=filters.toolchain,
-        deterministic=filters.deterministic,
-        max_workspace=filters.max_workspace,
-    )
-    try:
-        selection = select(snapshot, device, problem, constraints, filters.top)
-        fields, is_miss = selection.to_json(launch=filters.launch), selection.is_miss
-        stake_us = selection.stake_us if is_miss else 0
-    except NoInstance as error:
-        unfitted = any(
-            name in snapshot.tables
-            and problem.op in snapshot.tables[name].counts
-            and (name, problem.op) not in snapshot.models
-            for name in snapshot.tables_of(device)
-        )
-        detail = f"{error}, until the predictor has been fitted to the new results" if unfitted else str(error)
-        fields = {"device": device.name, "problem": write_problem(problem)}
-        fields |= {"instance": None, "source": "none", "detail": detail}
-        is_miss, stake_us = True, unserved_stake_us(problem, device)
-    return Answer(
-        to_json(fields, inf_nan_mode="null"),
-        problem.op,
-        fields["source"],
-        (device.name, filters.toolchain, problem.key) if is_miss and filters.count_miss else None,
-        stake_us,
-        device,
-        problem.key,
-        filters.snapshot,
-        snapshot.stamp(device, problem.key),
-        weakref.ref(snapshot),
-    )

@@ -46,7 +46,7 @@ def complete(generated: dict[str, Any]) -> dict[str, Any]:
         for route in methods.values():
             route["responses"].pop("422", None)
             route["responses"]["4XX"] = {"description": "Refused", "content": content}
-            route["responses"]["503"] = {"description": "The database is away or busy; try again", "content": content}
+            route["responses"]["503"] = {"description": "Not now; try again", "content": content}
     return description
 
 

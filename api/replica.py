@@ -63,6 +63,9 @@ class Replica:
             named = self._named(name)
         return self.live if named is None else named.under(self.live)
 
+    def is_live(self, name: str | None) -> bool:
+        return name == LIVE or (name is None and self._promoted is None)
+
     def _load(self, name: str) -> _Named:
         with self._database.read() as connection:
             return _Named(decisions.read_snapshot(connection, name))

@@ -11,10 +11,14 @@ import subprocess
 import sys
 import time
 from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
 
-from ..dispatcher.fitting import due, refit, with_limits
+from ..dispatcher.fitting import due, foreign_instances, limits, refit
+from ..dispatcher.model import Model, Ranges
 from ..dispatcher.refusals import Unavailable
 from ..dispatcher.snapshot import Snapshot
+from ..kernels.device import Device
 from ..tuning_db import duties, feed
 from ..tuning_db.database import Database
 
@@ -51,18 +55,32 @@ def perform(database: Database) -> None:
 
 
 def store_refit(database: Database, snapshot: Snapshot, device: str, op: str) -> None:
-    model = refit(snapshot, device, op)
+    model = refit(snapshot, device, op, on_limits=partial(_store_ranges, database, snapshot, device, op))
     with database.write() as connection:
         feed.store_model(connection, device, op, model)
 
 
 def store_limits(database: Database, snapshot: Snapshot, devices: Collection[str], ops: Collection[str]) -> None:
-    """A fit takes up to minutes, and without this an imported library could not be predicted until it ends."""
+    """So that a small import's instances are predicted as soon as it returns."""
     for device, op in due(snapshot):
         if device in devices and op in ops and snapshot.tables[device].counts[op] <= QUICK_ROWS:
-            model = with_limits(snapshot, device, op)
-            with database.write() as connection:
-                feed.store_model(connection, device, op, model)
+            _store_ranges(database, snapshot, device, op, limits(snapshot, device, op))
+
+
+def _store_ranges(database: Database, snapshot: Snapshot, device: str, op: str, ranges: Ranges) -> None:
+    """Training takes up to minutes, and the present model can rank the new instances meanwhile. Its fit stays due."""
+    model = snapshot.models.get((device, op), Model())
+    if ranges != model.ranges:
+        with database.write() as connection:
+            feed.store_model(connection, device, op, replace(model, ranges=ranges))
+
+
+def limits_pending(snapshot: Snapshot, device: Device, op: str) -> bool:
+    """Whether a fit is due that may add candidates, after an import that was too large for `store_limits`."""
+    if snapshot.count <= QUICK_ROWS:
+        return False
+    behind = due(snapshot)
+    return any((name, op) in behind and foreign_instances(snapshot, name, op) for name in snapshot.tables_of(device))
 
 
 def checkpoint_if_due(database: Database, follower: feed.Follower) -> None:

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from math import log, sqrt
 
@@ -15,7 +15,7 @@ from ..kernels.instance import OWN_LIBRARY, content_id
 from ..kernels.problem import operations
 from .examples import Coverage, Example, Field, Judge, examples, place
 from .features import identity
-from .model import Model, Network
+from .model import Model, Network, Ranges
 from .snapshot import Snapshot, Table
 from .training import Corpus, Recipe, Trainer
 
@@ -43,46 +43,57 @@ def due(snapshot: Snapshot) -> list[tuple[str, str]]:
             (model := snapshot.models.get((device, op))) is None
             or count > GROWTH * model.measurements
             or model.revocations != _revocations(snapshot)
-            or model.instances != _foreign_instances(snapshot, device, op)
+            or model.instances != foreign_instances(snapshot, device, op)
         )
     ]
 
 
-def with_limits(snapshot: Snapshot, device: str, op: str) -> Model:
-    """The present model, with where other libraries' instances have run by now. Its fit stays due."""
+def limits(snapshot: Snapshot, device: str, op: str) -> Ranges:
+    """Where other libraries' instances have run."""
     coverage = Coverage()
     for example in examples(snapshot, parse_device(device), op):
         coverage.add(example)
-    return replace(snapshot.models.get((device, op), Model()), ranges=coverage.ranges)
+    return coverage.ranges
 
 
-def refit(snapshot: Snapshot, device: Device | str, op: str) -> Model:
-    """The model to store. It keeps the present network unless a new one does at least as well."""
+def refit(
+    snapshot: Snapshot, device: Device | str, op: str, on_limits: Callable[[Ranges], None] | None = None
+) -> Model:
+    """The model to store. It keeps the present network unless a new one does at least as well.
+
+    `on_limits` is told where other libraries' instances have run, which is known long before the network is.
+    """
     known = parse_device(device) if isinstance(device, str) else device
     previous = snapshot.models.get((known.name, op), Model())
     revocations = _revocations(snapshot)
     if previous.revocations != revocations:
         previous = Model()  # it may have learned from a node that is no longer trusted
     return replace(
-        fit(examples(snapshot, known, op), known, previous),
+        fit(examples(snapshot, known, op), known, previous, on_limits),
         measurements=snapshot.tables.get(known.name, Table()).counts.get(op, 0),
-        instances=_foreign_instances(snapshot, known.name, op),
+        instances=foreign_instances(snapshot, known.name, op),
         revocations=revocations,
     )
 
 
-def fit(seen: Iterable[Example], device: Device, previous: Model | None = None) -> Model:
-    # On matrices this small, BLAS's threads spend many times longer waiting for each other than working.
-    with threadpool_limits(1, "blas"):
-        return _fit(seen, device, previous or Model())
-
-
-def _fit(seen: Iterable[Example], device: Device, previous: Model) -> Model:
+def fit(
+    seen: Iterable[Example],
+    device: Device,
+    previous: Model | None = None,
+    on_limits: Callable[[Ranges], None] | None = None,
+) -> Model:
     coverage = Coverage()
     kept = sample(map(coverage.add, seen))
-    model = replace(previous, ranges=coverage.ranges, own_protocols=coverage.own_protocols)
-    if not kept:
-        return model
+    model = replace(previous or Model(), ranges=coverage.ranges, own_protocols=coverage.own_protocols)
+    if on_limits is not None:
+        on_limits(model.ranges)
+    # On matrices this small, BLAS's threads spend many times longer waiting for each other than working.
+    with threadpool_limits(1, "blas"):
+        return _trained(model, kept, device) if kept else model
+
+
+def _trained(model: Model, kept: Sequence[Example], device: Device) -> Model:
+    """The model with a new network, unless that is worse than the one it has."""
     corpus = Corpus(kept, device)
     recipe = recipe_for(corpus)
     trainer = Trainer(corpus, recipe)
@@ -97,15 +108,15 @@ def _fit(seen: Iterable[Example], device: Device, previous: Model) -> Model:
         loss = (sum(losses) + UNTESTED_LOSS) / (len(losses) + 1)
         time_error = sqrt((sum(error**2 for error in errors) + UNTESTED_ERROR**2) / (len(errors) + 1))
         # Only on what neither has seen can the two be compared as predictors.
-        new_to_both = [example for example in unseen if example.sequence > previous.sequence]
-        if _clearly_worse(trial, previous.network, new_to_both, device):
+        new_to_both = [example for example in unseen if example.sequence > model.sequence]
+        if _clearly_worse(trial, model.network, new_to_both, device):
             return model
     trainer.train(np.arange(len(kept)), recipe.steps - trainer.steps, recipe.rate)
     network = trainer.network(time_error, loss)
     if not all(np.isfinite(weights).all() for weights in network.weights.values()):
         return model
     network = replace(network, contenders=_contenders(network, kept, device))
-    if _clearly_worse(network, previous.network, _some(kept), device):
+    if _clearly_worse(network, model.network, _some(kept), device):
         return model
     return replace(model, network=network, sequence=max(example.sequence for example in kept))
 
@@ -198,7 +209,7 @@ def _revocations(snapshot: Snapshot) -> str:
     return content_id(sorted(snapshot.policy.revoked_nodes))
 
 
-def _foreign_instances(snapshot: Snapshot, device: str, op: str) -> int:
+def foreign_instances(snapshot: Snapshot, device: str, op: str) -> int:
     """A new one cannot be predicted before a model holds its limits, however few its results."""
     if (counts := snapshot.derived.get(("foreign", device))) is None:
         instances = [snapshot.instances[index] for index in {i for i, _ in snapshot.tables.get(device, Table()).firsts}]

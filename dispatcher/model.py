@@ -42,6 +42,10 @@ class Range(NamedTuple):
         return True
 
 
+# By specialisation and protocol, the best covered protocol first. Our own instances need no entry.
+Ranges = Mapping[str, Mapping[str, Sequence[Range]]]
+
+
 @dataclass(frozen=True, eq=False)
 class Network:
     """Two towers and a small joint network, which corrects the analytical cost. `training` describes the weights."""
@@ -76,8 +80,7 @@ class Network:
 @dataclass(frozen=True, eq=False)
 class Model:
     network: Network | None = None
-    # By specialisation and protocol, the best covered protocol first. Our own instances need no entry.
-    ranges: Mapping[str, Mapping[str, Sequence[Range]]] = field(default_factory=dict)
+    ranges: Ranges = field(default_factory=dict)
     own_protocols: Sequence[str] = ()  # those under which our own instances were timed
     measurements: int = 0  # how many the device had of this operation at the time
     instances: int = 0  # and how many of other libraries' instances

@@ -128,7 +128,11 @@ def select(
 
 
 def _hint(snapshot: Snapshot, device: Device, problem: Problem, constraints: Constraints) -> str:
-    """What other libraries' results are for, since a table's scales and layout are easy to leave out of a question."""
+    """Why other libraries' results do not help. A table's scales and layout are easy to leave out of a question."""
+    for name in snapshot.tables_of(device):
+        counts = snapshot.tables[name].counts if name in snapshot.tables else {}
+        if problem.op in counts and (name, problem.op) not in snapshot.models:
+            return ", until the predictor has been fitted to the new results"
     known = [
         spec
         for _, model in models_for(snapshot, device, problem.op)

@@ -72,6 +72,7 @@ class NoSelection(BaseModel):
     instance: None
     source: Literal["none"]
     detail: str
+    retry: Annotated[bool, Field(description="A fit is under way that may bring an answer")] = False
 
 
 class Selections(BaseModel):
@@ -105,7 +106,8 @@ def _selector(op: str) -> Handler:
             answer = work() if question.snapshot is None else await _in_thread(request, work)
         state.metrics.answers(op, answer.source).inc()
         if answer.source == "none":
-            return errors.problem(404, from_json(answer.body)["detail"])
+            refusal = from_json(answer.body)
+            return errors.problem(503 if refusal.get("retry") else 404, refusal["detail"])
         return Response(answer.body, media_type=JSON)
 
     return select

@@ -33,7 +33,7 @@ class Core:
         self.settings = settings or Settings.from_environment()
         self.replica = Replica(database)
         self.misses = Misses()
-        self.answers = Answers(self.replica, self.misses)
+        self.answers = Answers(self.replica, self.misses, refit=self.settings.refit)
         self.copies = Copies(self.replica)
         self._chores: Chores | None = None
         self._stored_results = False

@@ -11,9 +11,10 @@ import pytest
 from sqlalchemy import event, select
 
 from rigs.service import DEVICE, SETTINGS, eventually, gemm, instance, result, serving, tune
-from tilepick.api import answers, guard, replica
+from tilepick.api import answers, chores, guard, replica, upkeep
 from tilepick.api.service import Service
 from tilepick.client.http import Client
+from tilepick.dispatcher import fitting
 from tilepick.dispatcher.records import MAX_BATCH, Filters
 from tilepick.dispatcher.refusals import Conflict, Unauthorized
 from tilepick.kernels.errors import FieldError
@@ -244,8 +245,45 @@ def test_known_problems_are_answered_ahead_of_the_first_request(web, running, mo
     eventually(lambda: gemm(77).key in [answer.key for answer in list(running.answers._known.values())])
     monkeypatch.setattr(answers, "select", None)
     reordered = {**gemm(77).fields, "op": "gemm"}
-    (answer,) = web.post("/v1/select", json={"device": DEVICE, "problems": [reordered]}).json()["selections"]
-    assert answer["source"] == "measured"
+    for count_miss in (True, False):
+        body = {"device": DEVICE, "count_miss": count_miss, "problems": [reordered]}
+        assert web.post("/v1/select", json=body).json()["selections"][0]["source"] == "measured"
+
+
+def test_callers_share_an_answer_but_not_whether_it_counts_as_a_miss(web, running):
+    for count_miss in (False, True, False):
+        options = {"device": DEVICE, "count_miss": count_miss}
+        web.post("/v1/select", json=options | {"problems": [gemm(5001).key]})
+        for _ in range(2):
+            web.get("/v1/select/gemm", params=options | gemm(5001).fields)
+    running.flush_misses()
+    assert [job.calls for job in running.list_jobs(limit=MAX_BATCH) if job.problem == gemm(5001)] == [3]
+
+
+def test_after_a_large_import_a_new_shape_is_put_off_and_then_answered_before_the_fit_ends(new_database, monkeypatch):
+    def ask(**fields):
+        return httpx.get(f"{url}/v1/select/gemm", params=QUERY | {"m": 32} | fields)
+
+    def trained(*arguments, real=fitting._trained):
+        service.replica.catch_up()
+        meanwhile.append(ask().json()["source"])
+        return real(*arguments)
+
+    meanwhile = []
+    monkeypatch.setattr(upkeep, "QUICK_ROWS", 1)
+    monkeypatch.setattr(chores.Chores, "_tend", lambda _: None)
+    monkeypatch.setattr(fitting, "_trained", trained)
+    service = Service.open(new_database("sqlite"), settings=SETTINGS.model_copy(update={"refit": True}))
+    with serving(service) as url:
+        service.add([result("a", 1.0, stage="import"), result("bb", 2.0, stage="import")])
+        service.create_snapshot("unfitted")
+        assert (ask().status_code, ask().headers["Retry-After"]) == (503, "1")
+        assert ask(snapshot="unfitted").status_code == 404
+        assert service.select(DEVICE, [gemm(32)])[0]["retry"]
+        upkeep.perform(service.database)
+        service.replica.catch_up()
+        assert [*meanwhile, ask().json()["source"]] == ["default", "predicted"]
+        assert ask(dtype="complex64").status_code == 404
 
 
 def test_a_port_out_of_range_is_refused_before_anything_is_sent():
