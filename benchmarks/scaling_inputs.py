@@ -29,7 +29,8 @@ def aiter(shapes):
 def tunableop(shapes):
     yield "Validator,HIPBLASLT_VERSION,100200-0a1b2c3d\nValidator,GCN_ARCH_NAME,gfx942"
     for m, n, k in shapes:
-        yield f"GemmTunableOp_Half_TN,tn_{n}_{m}_{k}_ld_{k}_{k}_{n},Gemm_Hipblaslt_{m % 97},{time_us(m, n, k) / 1e3:.4f}"
+        sizes = f"tn_{n}_{m}_{k}_ld_{k}_{k}_{n}"
+        yield f"GemmTunableOp_Half_TN,{sizes},Gemm_Hipblaslt_{m % 97},{time_us(m, n, k) / 1e3:.4f}"
 
 
 def hipblaslt(shapes):

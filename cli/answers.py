@@ -6,6 +6,7 @@ from typing import Any
 from ..kernels.device import parse_device
 from ..kernels.instance import OWN_LIBRARY
 from ..kernels.problem import Problem
+from .terminal import printable
 
 Answer = Mapping[str, Any]
 
@@ -17,11 +18,6 @@ def choose_device(name: str | None) -> str:
     from ..kernels.runtimes import local_devices
 
     return local_devices(name)[0].device.name
-
-
-def printable(text: str) -> str:
-    """Names come from imported files, and must not drive the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def instance_label(instance: Mapping[str, Any]) -> str:

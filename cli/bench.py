@@ -19,6 +19,7 @@ from ..profiler.providers import installed_providers
 from ..profiler.timing import PROTOCOL
 from ..profiler.tuner import Tuner
 from .options import Bundles, DeviceName
+from .terminal import print_table, tell
 from .workload import Workload, require_problems, takes_workload
 
 
@@ -42,26 +43,23 @@ def bench(
         csv_path.open("a").close()  # a bad path should not cost the run
     local = local_devices(device)[0]
     if local.device.target.platform == "host" and os.getloadavg()[0] > local.device.units:
-        typer.echo("warning: this machine is busy, which slows PyTorch's threads more than ours", err=True)
+        tell("warning: this machine is busy, which slows PyTorch's threads more than ours")
     providers = installed_providers([OWN_LIBRARY, VENDOR_LIBRARY])
     contests = []
     with Tuner(local, CodeCache(bundles or ()), providers, probe_all=False) as tuner:
-        typer.echo(f"{local.device.name}, {tuner.toolchain}, protocol {PROTOCOL}")
+        print(f"{local.device.name}, {tuner.toolchain}, protocol {PROTOCOL}", flush=True)
         for done, problem in enumerate(workload, 1):
             try:
                 contests.append(contest(tuner, problem, exhaustive))
             except (DeviceBusy, NodeFault):
                 raise
             except TilepickError as error:
-                typer.echo(f"skipped: {error}", err=True)
+                tell(f"skipped: {error}")
                 continue
             last = contests[-1]
-            typer.echo(
-                f"[{done}/{len(workload)}] {problem}: {_cell(last.ours_us)} us, vendor {_cell(last.vendor_us)}",
-                err=True,
-            )
+            tell(f"[{done}/{len(workload)}] {problem}: {_cell(last.ours_us)} us, vendor {_cell(last.vendor_us)}")
             for failure in last.failures:
-                typer.echo(f"  {failure.outcome}: {failure.instance.name}: {failure.detail[:200]}", err=True)
+                tell(f"  {failure.outcome}: {failure.instance.name}: {failure.detail[:200]}")
         if not contests:
             raise TilepickError("no problem could be timed")
         ceilings = measure_ceilings(tuner, contests)
@@ -79,19 +77,22 @@ def _cell(value: float | None, unit: str = "") -> str:
 
 def _show(contests: Sequence[Contest], ceilings: Ceilings) -> None:
     rates = [f"{dtype} {rate / 1e6:.3g} TFLOP/s" for dtype, rate in ceilings.flops_per_us.items()]
-    typer.echo(f"ceilings: {ceilings.bytes_per_us / 1e3:.0f} GB/s, {', '.join(rates)}\n")
-    width = max(len(each.problem.key) for each in contests)
-    typer.echo(f"{'problem':{width}} {'ours us':>10} {'vendor us':>10} {'floor us':>10} {'speed':>7}  winner")
+    print(f"ceilings: {ceilings.bytes_per_us / 1e3:.0f} GB/s, {', '.join(rates)}\n")
+    rows = []
     for each in contests:
-        times = " ".join(f"{_cell(us):>10}" for us in (each.ours_us, each.vendor_us, ceilings.floor_us(each.problem)))
-        winner = each.ours.instance.name if each.ours else "-"
-        typer.echo(f"{each.problem.key:{width}} {times} {_cell(each.speedup, 'x'):>7}  {winner}")
-    typer.echo(f"\n{'geometric means':30} {'problems':>8} {'speed':>7} {'worst':>7} {'over floor':>11}")
-    for row in summarise(contests, ceilings):
-        speeds = f"{_cell(row.speedup, 'x'):>7} {_cell(row.worst_speedup, 'x'):>7}"
-        typer.echo(f"{row.group:30} {row.count:8} {speeds} {_cell(row.over_floor, 'x'):>11}")
+        times = map(_cell, (each.ours_us, each.vendor_us, ceilings.floor_us(each.problem)))
+        rows.append([each.problem.key, *times, _cell(each.speedup, "x"), each.ours.instance.name if each.ours else "-"])
+    numbers = ("ours us", "vendor us", "floor us", "speed")
+    print_table(("problem", *numbers, "winner"), rows, numbers)
+    print()
+    rows = [
+        [mean.group, str(mean.count), *(_cell(x, "x") for x in (mean.speedup, mean.worst_speedup, mean.over_floor))]
+        for mean in summarise(contests, ceilings)
+    ]
+    numbers = ("problems", "speed", "worst", "over floor")
+    print_table(("geometric means", *numbers), rows, numbers)
     if not any(each.vendor for each in contests):
-        typer.echo("\nNo vendor times: they need a PyTorch that is built for this device and has the operation.")
+        print("\nNo vendor times: they need a PyTorch that is built for this device and has the operation.")
 
 
 def _write(file: TextIO, contests: Sequence[Contest], ceilings: Ceilings) -> None:

@@ -4,14 +4,13 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from ..kernels.bundle import build_bundle, choose_kernels
 from ..kernels.cache import CodeCache
 from ..kernels.dtypes import DTYPES
 from ..kernels.errors import FieldError, TilepickError
 from .specialisations import TARGET_HELP, Operations, Selection, read_target, selected_problems, takes_selection
+from .terminal import progress_bar
 
 
 @takes_selection
@@ -41,13 +40,8 @@ def build(
     kernels = choose_kernels(problems, chosen, without or (), limit)
     if not kernels:
         raise TilepickError(f"nothing to build: {chosen.arch} has no instances for this selection")
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("compiling", total=None)
-        built = build_bundle(
-            kernels, chosen, out, CodeCache(), jobs, lambda done, total: bar.update(task, completed=done, total=total)
-        )
+    with progress_bar("compiling") as advance:
+        built = build_bundle(kernels, chosen, out, CodeCache(), jobs, advance)
     manifest = built.manifest
     typer.echo(f"{out}: {len(manifest.instances)} instances for {manifest.target}, by {manifest.toolchain}")
     for kernel, error in built.failures:

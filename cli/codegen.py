@@ -8,13 +8,14 @@ import typer
 from ..client.backend import Backend
 from ..client.codegen.choices import Chooser
 from ..client.codegen.header import check_namespace, struct_names, write_folder
-from ..dispatcher.storage import load_snapshot
 from ..kernels.cache import CodeCache
 from ..kernels.device import parse_device
 from ..kernels.errors import TilepickError
 from .answers import choose_device
 from .connection import takes_service
+from .fetching import fetch_snapshot
 from .options import Bundles, DeviceName
+from .terminal import tell
 from .workload import Workload, takes_workload
 
 
@@ -35,10 +36,8 @@ def codegen(
     """
     check_namespace(namespace)
     chosen = parse_device(choose_device(device))
-    served = service.snapshot(chosen.name, snapshot)
-    assert served is not None, "no ETag was sent"
     cache = CodeCache(bundles or ())
-    tables = Chooser(load_snapshot(served.content), chosen, cache).tables(workload)
+    tables = Chooser(fetch_snapshot(service, chosen.name, snapshot), chosen, cache).tables(workload)
     if not tables:
         raise TilepickError(f"none of our instances has been tuned on {chosen.name}: see tilepick tune")
     header = write_folder(tables, chosen, cache, out, namespace)
@@ -48,11 +47,11 @@ def codegen(
         instances = len({row.kernel for row in rows})
         print(f"  {namespace}::{name}: {sum(row.tuned for row in rows)} tuned problems, {instances} instances")
     held = {row.problem for rows in tables.values() for row in rows}
-    for problem in workload.keys() - held:
-        typer.echo(f"left out {problem}: no instance of ours runs it", err=True)
+    for problem in workload:
+        if problem not in held:
+            tell(f"left out {problem}: no instance of ours runs it")
     if unverified := {row.kernel: row.problem for rows in tables.values() for row in rows if not row.verified}:
-        typer.echo(
+        tell(
             f"{len(unverified)} instances are not verified on {chosen.name} under this toolchain, so Launcher refuses "
-            f"them. Pass the --bundle that was tuned, or run: tilepick tune {' '.join(map(str, unverified.values()))}",
-            err=True,
+            f"them. Pass the --bundle that was tuned, or run: tilepick tune {' '.join(map(str, unverified.values()))}"
         )

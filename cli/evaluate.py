@@ -4,14 +4,11 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict
-from functools import partial
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.progress import Progress
-from rich.table import Table
 
 from ..dispatcher.evaluation import HoldOut, Quality
 from ..dispatcher.evaluation import evaluate as score
@@ -24,9 +21,9 @@ from ..formats.reading import read_results
 from ..kernels.device import Device, parse_device
 from ..kernels.errors import TilepickError
 from .connection import connect
-from .coverage import live_snapshot
+from .fetching import fetch_snapshot
 from .options import Db, DeviceName, Json, Token, Url
-from .terminal import plain_console
+from .terminal import print_table, progress_bar, tell
 
 HELD_OUT = {
     "pairs": "whole (N, K) pairs",
@@ -59,12 +56,9 @@ def evaluate(
     snapshots = [_from_files(files, wanted)] if files else _from_database(url, token, db, wanted)
     reports = []
     for known, name, seen in _sets(snapshots, wanted, op, library):
-        errors = plain_console(stderr=True)
-        with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
-            task = bar.add_task(f"fitting {name} on {known.name}", total=folds)
-            qualities = score(seen, known, hold_out, folds, progress=partial(bar.advance, task))
+        qualities = _score(seen, known, name, hold_out, folds)
         if not qualities:
-            errors.print(f"{name} on {known.name}: too few different shapes to hold out {HELD_OUT[hold_out]}")
+            tell(f"{name} on {known.name}: too few different shapes to hold out {HELD_OUT[hold_out]}")
             continue
         selectors = [asdict(quality) for quality in qualities]
         reports.append({"device": known.name, "op": name, "hold_out": hold_out, "folds": folds, "selectors": selectors})
@@ -76,6 +70,12 @@ def evaluate(
         print(json.dumps(reports, indent=2))
 
 
+def _score(seen: Sequence[Example], device: Device, op: str, hold_out: HoldOut, folds: int) -> list[Quality]:
+    fitted = count(1)
+    with progress_bar(f"fitting {op} on {device.name}", folds) as advance:
+        return score(seen, device, hold_out, folds, progress=lambda: advance(next(fitted)))
+
+
 def _from_files(files: Sequence[Path], device: Device | None) -> Snapshot:
     options = Options(device=device.name if device else None)
     measurements = chain.from_iterable(read_results(path, options) for path in files)
@@ -85,7 +85,7 @@ def _from_files(files: Sequence[Path], device: Device | None) -> Snapshot:
 def _from_database(url: str | None, token: str | None, db: str | None, device: Device | None) -> list[Snapshot]:
     with closing(connect(url, token, db)) as service:
         names = [device.name] if device else [status.name for status in service.devices()]
-        return [live_snapshot(service, name, predicting=False) for name in names]
+        return [fetch_snapshot(service, name, predicting=False) for name in names]
 
 
 def _sets(
@@ -103,16 +103,15 @@ def _sets(
 
 
 def _show(title: str, qualities: Sequence[Quality]) -> None:
-    table = Table("selector", box=None)
-    for heading in ("mean", "geometric mean", "10th percentile", "worst", "names the winner"):
-        table.add_column(heading, justify="right")
+    numbers = ("mean", "geometric mean", "10th percentile", "worst", "names the winner")
+    rows = []
     for q in qualities:
         shares = q.mean, q.geometric_mean, q.tenth_percentile, q.worst, q.names_winner
-        table.add_row(q.selector, *("-" if share is None else f"{share:.2%}" for share in shares))
-    console = plain_console()
-    console.print(title, table, sep="\n")
+        rows.append([q.selector, *("-" if share is None else f"{share:.2%}" for share in shares)])
+    print(title)
+    print_table(("selector", *numbers), rows, numbers)
     first = qualities[0]
-    console.print(
+    print(
         f"{first.problems:,} problems held out. Shares of the best are over the {first.compared:,} with two or more "
         "timings, picking among the timed instances.\n"
     )

@@ -3,8 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from rich.table import Column, Table
-
 from ..client.backend import Backend
 from ..dispatcher.physics import element_bytes
 from ..dispatcher.records import MeasurementQuery
@@ -12,8 +10,8 @@ from ..dispatcher.roofs import roof_of
 from ..kernels.device import parse_device
 from ..kernels.measurement import Measurement
 from ..kernels.problem import Problem
-from .answers import Answer, instance_label, printable, source_label
-from .terminal import plain_console
+from .answers import Answer, instance_label, source_label
+from .terminal import print_table, printable
 
 SHOWN_FAILURES = 10
 
@@ -29,18 +27,20 @@ SOURCES = {
 def show_explanation(service: Backend, device: str, problem: Problem, answer: Answer) -> None:
     evidence = answer["evidence"]
     history = list(service.measurements(MeasurementQuery(device=evidence.get("device", device), problem=problem.key)))
-    console = plain_console()
-    console.print(f"{problem} on {device}", style="bold")
-    facts = Table.grid(Column(style="dim"), Column(overflow="fold"), padding=(0, 2))
-    for name, text in _facts(device, problem, answer):
-        facts.add_row(name, printable(text))
-    console.print(facts, "", _ranking(answer, history), "")
+    print(f"{problem} on {device}")
+    facts = list(_facts(device, problem, answer))
+    width = max(len(name) for name, _ in facts)
+    for name, text in facts:
+        print(f"{name:{width}}  {printable(text)}")
+    print()
+    _show_ranking(answer, history)
+    print()
     if failures := [each for each in history if each.outcome != "ok"]:
         counts = Counter(each.outcome for each in failures)
-        console.print("Failures: " + ", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
+        print("Failures: " + ", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
         for each in sorted(failures, key=lambda each: each.outcome == "unsupported")[:SHOWN_FAILURES]:
-            console.print(printable(f"  {each.outcome}  {each.instance.library}/{each.instance.name}  {each.detail}"))
-        console.print()
+            print(printable(f"  {each.outcome}  {each.instance.library}/{each.instance.name}  {each.detail}"))
+        print()
 
 
 def _facts(device: str, problem: Problem, answer: Answer) -> Iterator[tuple[str, str]]:
@@ -63,7 +63,7 @@ def _facts(device: str, problem: Problem, answer: Answer) -> Iterator[tuple[str,
     yield from ((name.replace("_", " "), str(value)) for name, value in evidence.items() if value)
 
 
-def _ranking(answer: Answer, history: Sequence[Measurement]) -> Table:
+def _show_ranking(answer: Answer, history: Sequence[Measurement]) -> None:
     evidence = answer["evidence"]
     # Oldest first, finals last: what remains for an instance is its newest final, else its newest screening.
     timings = {
@@ -71,15 +71,12 @@ def _ranking(answer: Answer, history: Sequence[Measurement]) -> Table:
         for each in sorted(history, key=lambda each: each.stage == "final")
         if each.samples_us and each.protocol == evidence.get("protocol") and "stage" in evidence
     }
-    numbers = [Column(title, justify="right", no_wrap=True) for title in ("us", "x winner", "samples' range")]
-    table = Table(Column("instance", overflow="fold"), *numbers, "stage", box=None, pad_edge=False)
+    rows = []
     for entry in [answer, *answer["alternatives"]]:
-        timing = timings.get(entry["instance"]["id"])
-        table.add_row(
-            instance_label(entry["instance"]),
-            f"{entry['time_us']:.2f}",
-            f"{entry['time_us'] / answer['time_us']:.2f}",
-            f"{min(timing.samples_us):.2f}-{max(timing.samples_us):.2f}" if timing else "",
-            timing.stage if timing else "",
-        )
-    return table
+        time_us = entry["time_us"]
+        row = [instance_label(entry["instance"]), f"{time_us:.2f}", f"{time_us / answer['time_us']:.2f}"]
+        if timing := timings.get(entry["instance"]["id"]):
+            row += [f"{min(timing.samples_us):.2f}-{max(timing.samples_us):.2f}", timing.stage]
+        rows.append(row)
+    numbers = ("us", "x winner", "samples' range")
+    print_table(("instance", *numbers, "stage"), rows, numbers)

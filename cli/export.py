@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import IO, Annotated, Any
 
 import typer
@@ -19,11 +18,13 @@ from ..dispatcher.snapshot import Snapshot
 from ..formats.writing import LIST_WRITERS, RESULTS_WRITERS, Choices, Export, ListWriter, ResultsWriter
 from ..kernels.device import parse_device
 from ..kernels.errors import FieldError, TilepickError
+from ..kernels.files import replacing
 from ..kernels.measurement import Measurement
-from .answers import choose_device, printable
+from .answers import choose_device
 from .connection import takes_service
-from .coverage import demand, live_snapshot
+from .fetching import fetch_misses, fetch_snapshot
 from .options import DeviceName, option_group
+from .terminal import tell
 from .workload import Workload, read_workload
 
 FORMATS = (*RESULTS_WRITERS, *LIST_WRITERS, "database")
@@ -83,7 +84,7 @@ def _results(
         queries = [MeasurementQuery(device=name, library=each, outcome="ok") for each in writer.libraries or [None]]
         found = [result for query in queries for result in service.measurements(query) if result.time_us]
         if found := [result for result in found if not workload or result.problem in workload]:
-            best_first, newest_first = _order(live_snapshot(service, name, predicting=False), name, found)
+            best_first, newest_first = _order(fetch_snapshot(service, name, predicting=False), name, found)
             ranked += best_first
             newest += newest_first
     made = writer.write(ranked, newest, choices)
@@ -113,10 +114,10 @@ def _order(snapshot: Snapshot, name: str, found: Sequence[Measurement]) -> tuple
 
 
 def _untuned(service: Backend, writer: ListWriter, name: str, workload: Workload, choices: Choices) -> Export:
-    device, snapshot = parse_device(name), live_snapshot(service, name)
+    device, snapshot = parse_device(name), fetch_snapshot(service, name)
     calls = {
         problem: count
-        for problem, count in demand(service, name, workload).items()
+        for problem, count in (workload or fetch_misses(service, name)).items()
         if all(ranking.protocol != writer.protocol for ranking in rankings(snapshot, device, problem))
     }
     # What another library has measured is still all to gain for this one.
@@ -140,9 +141,9 @@ def _deliver(made: Export, out: Path | None) -> None:
         path = out / name if into_folder else out
         with _output(path) as stream:
             stream.write(text.getvalue().encode())
-        print(f"wrote {made.rows[name]:,} rows to {path}", file=sys.stderr)
+        tell(f"wrote {made.rows[name]:,} rows to {path}")
     for note in made.notes:
-        print(f"note: {printable(note)}", file=sys.stderr)
+        tell(f"note: {note}")
 
 
 @contextmanager
@@ -156,11 +157,5 @@ def _output(path: Path | None) -> Iterator[IO[bytes]]:
         with path.open("wb") as stream:
             yield stream
     else:
-        target = path.resolve()
-        if not target.parent.is_dir():
-            raise TilepickError(f"{path.parent}: no such folder")
-        with TemporaryDirectory(dir=target.parent) as scratch:
-            draft = Path(scratch, target.name)
-            with draft.open("wb") as stream:
-                yield stream
-            draft.replace(target)
+        with replacing(path.resolve()) as draft, draft.open("wb") as stream:
+            yield stream

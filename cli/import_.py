@@ -1,23 +1,20 @@
 """tilepick import."""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from ..client.backend import Backend
 from ..dispatcher.records import ImportOptions
 from ..formats.options import Options
 from ..formats.reading import read_results
 from ..kernels.device import parse_device
-from .answers import printable
 from .connection import takes_service
 from .options import Json
-from .terminal import plain_console
+from .terminal import Advance, printable, progress_bar
 from .workload import AiterTable
 
 
@@ -43,17 +40,16 @@ def import_(
     output, tile_engine CSVs, MIOpen find-dbs and timings CSVs. If one file cannot be read, none is imported.
     Importing a file again adds nothing. It also reads a whole database that `tilepick export` wrote.
     """
-    told: dict[str, Any] = {"dtype": dtype, "layout": layout, "aiter_table": aiter_table}
-    told["device"] = (
-        ",".join(parse_device(name.strip()).name for name in ",".join(device).split(",")) if device else None
-    )
+    devices = [parse_device(name.strip()).name for names in device or () for name in names.split(",")]
+    given = {"device": ",".join(devices), "dtype": dtype, "layout": layout, "aiter_table": aiter_table}
+    told: dict[str, Any] = {name: value for name, value in given.items() if value}
+    options = ImportOptions(**told, with_tokens=with_tokens)
     # Each file is one transaction, so only those after the first need a trial. A pipe can be read only once.
     for path in files[1:]:
         if not path.is_fifo():
             with _progress("checking", path) as advance:
                 for _ in read_results(path, Options(**told, progress=advance)):
                     pass
-    options = ImportOptions(**{name: value[:200] for name, value in told.items() if value}, with_tokens=with_tokens)
     reports = []
     for path in files:
         with _progress("importing", path) as advance:
@@ -66,10 +62,5 @@ def import_(
         print(json.dumps(reports, indent=2))
 
 
-@contextmanager
-def _progress(doing: str, path: Path) -> Iterator[Callable[[int], None]]:
-    console = plain_console(stderr=True)
-    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task(printable(f"{doing} {path.name}"), total=path.stat().st_size if path.is_file() else None)
-        yield lambda done: bar.update(task, completed=done)
+def _progress(doing: str, path: Path) -> AbstractContextManager[Advance]:
+    return progress_bar(f"{doing} {path.name}", path.stat().st_size if path.is_file() else None, counted=False)

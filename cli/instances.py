@@ -1,11 +1,12 @@
 """tilepick instances"""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
 import typer
 
+from ..kernels.bundle import choose_kernels
 from ..kernels.cache import CodeCache
 from ..kernels.errors import TilepickError
 from ..kernels.reflection import describe_kernel, filter_kernels
@@ -50,28 +51,37 @@ def instances(
     """
     chosen = read_target(target or choose_device(None))
     problems = selected_problems(selection, op)
-    everything = dict.fromkeys(kernel for problem in problems for kernel in problem.kernels(chosen))
-    matching = set(filter_kernels(list(everything), where or (), name))
+    matching = {kernel.id for kernel in filter_kernels(choose_kernels(problems, chosen), where or (), name)}
     judged = names_problems(selection)
     rows = [
         (kernel, problem if judged else None)
         for problem in problems
         for kernel in problem.kernels(chosen)
-        if kernel in matching and not (judged and supported and kernel.rejects(problem))
+        if kernel.id in matching and not (judged and supported and kernel.rejects(problem))
     ]
     single = len(rows) == 1
     cache = CodeCache(bundles or ())
-    wanted = [kernel for kernel, _ in rows if resources or (single and cache.offers(kernel.program))]
-    codes = cache.get_all(kernel.program for kernel in wanted)
-    descriptions = [describe_kernel(kernel, problem, codes.get(kernel.program.id)) for kernel, problem in rows]
+    codes = cache.get_all(
+        kernel.program for kernel, _ in rows if resources or (single and cache.offers(kernel.program))
+    )
+    # One at a time, since a workload times its instances can be millions.
+    descriptions = (describe_kernel(kernel, problem, codes.get(kernel.program.id)) for kernel, problem in rows)
     if as_json:
-        print(json.dumps(descriptions, indent=1))
+        _show_json(descriptions)
     elif not rows:
         raise TilepickError(f"{chosen.arch} has no instance that matches")
     elif single:
-        _show_one(descriptions[0])
+        _show_one(next(descriptions))
     else:
-        _show_list(descriptions)
+        _show_list(descriptions, max(len(kernel.name) for kernel, _ in rows))
+
+
+def _show_json(descriptions: Iterable[Description]) -> None:
+    """An array, with one instance a line."""
+    print("[", end="")
+    for at, description in enumerate(descriptions):
+        print(",\n" if at else "\n", json.dumps(description), end="")
+    print("\n]")
 
 
 def _verdict(description: Description) -> str:
@@ -92,9 +102,8 @@ def _show_one(description: Description) -> None:
         print(f"{name:<20} {value}")
 
 
-def _show_list(descriptions: Sequence[Description]) -> None:
+def _show_list(descriptions: Iterable[Description], width: int) -> None:
     """One line an instance, whose name spells out its traits."""
-    width = max(len(description["name"]) for description in descriptions)
     numbers = ("registers", "shared_bytes", "scratch_bytes", "blocks_per_unit")
     heading = None
     for description in descriptions:

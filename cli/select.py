@@ -8,9 +8,10 @@ import typer
 from ..client.backend import Backend
 from ..dispatcher.records import Filters
 from ..kernels.errors import TilepickError
-from .answers import choose_device, describe, printable
+from .answers import choose_device, describe
 from .connection import takes_service
 from .options import DeviceName, Json
+from .terminal import printable
 from .workload import Workload, require_problems, takes_workload
 
 EXPLAINED_RANKS = 10

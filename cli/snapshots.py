@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from ..client.backend import Backend
-from ..client.subscription import write_whole
 from ..dispatcher.records import LIVE, Comparison, Winner
+from ..kernels.files import write_whole
 from .connection import takes_service
-from .listing import print_table, show
+from .listing import print_values, show
 from .options import DeviceName, Json
 
 app = typer.Typer(help="Keep, compare, promote and roll back named snapshots.", rich_markup_mode=None)
@@ -99,7 +99,7 @@ def _report(comparison: Comparison, before: str, after: str, check: bool, as_jso
     else:
         if comparison.changes:
             rows = [[c.device, c.problem, *cells(c.before), *cells(c.after), c.speedup] for c in comparison.changes]
-            print_table(["device", "problem", "before", "us", "after", "us", "speedup"], rows)
+            print_values(["device", "problem", "before", "us", "after", "us", "speedup"], rows)
         print(
             f"{comparison.problems:,} problems: {comparison.slower:,} slower, {comparison.faster:,} faster, "
             f"{comparison.switched:,} with another winner; "

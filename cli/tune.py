@@ -2,7 +2,6 @@
 
 import json
 import logging
-import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from time import monotonic
@@ -24,6 +23,7 @@ from .connection import chosen_url, connect
 from .node import device_label, stop_requests, takes_node
 from .options import Db, DeviceName, Json, Token, Url
 from .progress import Watch, complain, follow, show_winners, watch_crew
+from .terminal import tell
 from .workload import Workload, require_problems, takes_workload
 
 DAEMON_WAIT_S = 15
@@ -61,12 +61,12 @@ def tune(
             service.announce(identity)
         jobs = service.submit(device, workload, retune=retune, exhaustive=exhaustive, toolchain=toolchain)
         if tuned := sum(job.state == "done" for job in jobs):
-            print(f"{tuned} of {len(jobs)} problems are tuned already; --retune does them again", file=sys.stderr)
+            tell(f"{tuned} of {len(jobs)} problems are tuned already; --retune does them again")
         if not wait:
             print(f"{len(jobs) - tuned} problems are queued for {device}")
             return
         if tuned < len(jobs):
-            print(f"Tuning on {device_label(device, asked)}", file=sys.stderr)
+            tell(f"Tuning on {device_label(device, asked)}")
         with stop_requests() as stop, ExitStack() as stack:
             watch = _work_here(service, node, devices, jobs, stack) if devices else _watch_fleet(service, device)
             jobs = follow(service, jobs, watch, stop)

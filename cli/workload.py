@@ -1,7 +1,6 @@
 """The one way to name problems of any operation on a command line."""
 
 import re
-import sys
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,8 +11,9 @@ from ..formats.options import Options
 from ..kernels.errors import FieldError, TilepickError
 from ..kernels.problem import Problem, find_operation, make_problem
 from ..kernels.targets import TARGETS
-from .answers import choose_device, printable
+from .answers import choose_device
 from .options import option_group
+from .terminal import tell
 
 # Problems in the order given, each with its number of calls.
 Workload = Counter[Problem]
@@ -115,7 +115,8 @@ def _read_file(path: Path, options: Options, settings: dict[str, str]) -> Worklo
     from ..formats import reading
 
     read = reading.read_workload(path, options)
-    print(*map(printable, read.report.lines()), sep="\n", file=sys.stderr)
+    for line in read.report.lines():
+        tell(line)
     workload = Workload()
     for problem, calls in read.calls.items():
         # A file may hold several operations, and a setting is for those that have the field.

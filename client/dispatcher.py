@@ -18,9 +18,10 @@ from ..dispatcher.storage import dump_snapshot, load_snapshot
 from ..kernels.cache import CodeCache
 from ..kernels.device import Device, parse_device
 from ..kernels.errors import FieldError, TilepickError
+from ..kernels.files import write_whole
 from ..kernels.problem import Problem, make_problem, operations
 from ..kernels.runtimes import local_devices
-from .subscription import Subscription, write_whole
+from .subscription import Subscription
 
 MAX_ANSWERS = 1 << 16
 MAX_UNREPORTED = 10_000

@@ -2,7 +2,6 @@
 
 import logging
 import random
-import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Mapping
@@ -16,6 +15,7 @@ from ..dispatcher.snapshot import Snapshot
 from ..dispatcher.storage import load_snapshot
 from ..kernels.device import Device
 from ..kernels.errors import FieldError, TilepickError
+from ..kernels.files import write_whole
 from ..kernels.instance import content_id
 from ..kernels.problem import Problem
 from .http import Client
@@ -118,11 +118,3 @@ class Subscription:
                     log.warning("keeping the present answers: %s", error, exc_info=not isinstance(error, TilepickError))
                 failing = True
             del refresh
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """By rename, so that other ranks never read half a file."""
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        draft = Path(scratch, path.name)
-        draft.write_bytes(content)
-        draft.replace(path)

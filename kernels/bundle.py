@@ -1,6 +1,5 @@
 """Building a bundle: a workload's instances, compiled ahead for nodes and callers that have no compiler."""
 
-import os
 import shutil
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from .cache import CodeCache
 from .code import Code
 from .compiler import SUFFIXES, CompileError
 from .errors import TilepickError
+from .files import write_whole
 from .kernel import Kernel
 from .manifest import MANIFEST, VERSION, Bundle, BundledInstance, BundledProgram, Manifest
 from .problem import Problem
@@ -100,9 +100,7 @@ def build_bundle(
                 file=file,
             )
         )
-    draft = folder / f".{os.getpid()}.{MANIFEST}"
-    draft.write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
-    draft.replace(folder / MANIFEST)
+    write_whole(folder / MANIFEST, manifest.model_dump_json(indent=1).encode())
     for file in earlier - _files(manifest):
         (folder / file).unlink(missing_ok=True)
     return Built(manifest, failures)

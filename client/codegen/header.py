@@ -1,8 +1,6 @@
 """The generated folder: one header, and the code objects that it launches."""
 
-import os
 import re
-import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
@@ -11,6 +9,7 @@ from ...kernels.cache import CodeCache
 from ...kernels.compiler import SUFFIXES
 from ...kernels.device import Device
 from ...kernels.errors import FieldError, TilepickError
+from ...kernels.files import write_whole
 from ...kernels.kernel import Kernel
 from ...kernels.launch import WORKSPACE
 from ...kernels.problem import Problem
@@ -41,11 +40,10 @@ def write_folder(
     files = {program: code.hash + SUFFIXES[device.target.platform] for program, code in codes.items()}
     text = "\n".join(_header(tables, kernels, files, device, cache.toolchain(device.target), namespace)) + "\n"
     folder.mkdir(parents=True, exist_ok=True)
-    draft = folder / f".{os.getpid()}.draft"
     for program, code in codes.items():
-        shutil.copyfile(code.path, draft).replace(folder / files[program])
-    draft.write_text(text, encoding="utf-8")
-    return draft.replace(header)
+        write_whole(folder / files[program], code.path.read_bytes())
+    write_whole(header, text.encode())
+    return header
 
 
 def struct_names(variants: Iterable[Variant]) -> dict[Variant, str]:

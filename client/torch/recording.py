@@ -11,8 +11,8 @@ import torch
 
 from ...formats.workload import write_workload
 from ...kernels.errors import FieldError
+from ...kernels.files import write_whole
 from ...kernels.problem import Problem
-from ..subscription import write_whole
 from .plans import STATE
 from .switching import switched_for_now
 

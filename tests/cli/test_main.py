@@ -7,6 +7,7 @@ import pytest
 from rigs.cli import tilepick
 from tilepick.cli.answers import instance_label
 from tilepick.cli.main import COMMANDS
+from tilepick.cli.terminal import print_table, progress_bar
 from tilepick.cli.workload import read_workload
 from tilepick.kernels.problem import operations
 
@@ -22,7 +23,7 @@ def test_every_command_loads_and_has_help(name):
     assert f"Usage: tilepick {name}" in tilepick(name, "--help").out
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["select", "--help"]])
+@pytest.mark.parametrize("arguments", [["--help"], ["select", "--help"], ["status", "--help"]])
 def test_start_up_imports_nothing_heavy(arguments):
     script = f"""
 import sys
@@ -91,6 +92,33 @@ def test_a_database_on_the_command_line_overrides_an_exported_service(tmp_path, 
 
 def test_a_name_cannot_drive_the_terminal():
     assert instance_label({"library": "ck", "name": "é\x1b[2J\n"}) == r"ck/é\x1b[2J\n"
+
+
+@pytest.mark.parametrize("columns", [None, 80, 24])
+def test_a_table_is_aligned_and_folded_only_to_fit_a_terminal(columns, capsys, monkeypatch):
+    if columns:
+        monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+        monkeypatch.setenv("COLUMNS", str(columns))
+    print_table(["name", "us"], [["[red]" + "k" * 25, "1.5"], ["a\x1b", "1234.5"], ["short"]], numbers=["us"])
+    lines = capsys.readouterr().out.splitlines()
+    if columns == 24:
+        assert max(map(len, lines)) == 24 and "".join(lines).count("k") == 25 and "[red]" in lines[1]
+    else:
+        assert lines == [
+            f"{'name':30}      us",
+            "[red]" + "k" * 25 + "     1.5",
+            r"a\x1b".ljust(32) + "1234.5",
+            "short",
+        ]
+
+
+def test_progress_shows_only_on_a_terminal(capsys, monkeypatch):
+    for terminal in (False, True):
+        monkeypatch.setattr(sys.stderr, "isatty", lambda terminal=terminal: terminal)
+        monkeypatch.setenv("TERM", "xterm")
+        with progress_bar("compiling") as advance:
+            advance(3, 7)
+        assert ("3/7" in capsys.readouterr().err) == terminal
 
 
 def test_an_unknown_library_is_refused_before_anything_is_queued(tmp_path):
