@@ -18,15 +18,15 @@ from .tiling import Atom, Tiling
 
 # Wider pixels are read well enough where they lie.
 STEM_CHANNELS = 24
-_REPACK_CHUNKS = 256
+REPACK_CHUNKS = 256
 # For layers of a few dozen channels: block_m, block_n and bytes a step, small enough that many blocks fit a unit.
 _NARROW = ((128, 16, 64), (128, 32, 64), (64, 48, 64), (64, 96, 64))
 # A filter is a few tiles, and its sum runs over every pixel of the batch.
 _WEIGHT_SPLITS = (1, 4, 16, 64, 256)
 
 
-def direction_member(spec: Conv) -> dict[str, Trait]:
-    return {"direction": get_args(Direction).index(spec.direction), "dims": spec.dims}
+def direction_member(direction: Direction, dims: int) -> dict[str, Trait]:
+    return {"direction": get_args(Direction).index(direction), "dims": dims}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +34,12 @@ class ConvContraction(Contraction):
     """The arguments of conv/tile.hpp, and the steps of conv/repack.hpp around the family's own."""
 
     stem: bool = trait("stem", default=False)  # for few channels: first copies x with its padding into the workspace
+
+    @property
+    def direction(self) -> Direction:
+        """Of the contraction, which need not be the problem's."""
+        direction: Direction = self.spec.direction
+        return direction
 
     @property
     def granule(self) -> int:
@@ -52,22 +58,21 @@ class ConvContraction(Contraction):
         geometry = Geometry.of(problem)
         return geometry.folded(*self.stem_layout(problem)) if self.stem else geometry
 
-    def _padded(self, problem: Conv, geometry: Geometry) -> int:
-        if problem.direction == "backward_weight":
+    def _padded(self, geometry: Geometry) -> int:
+        if self.direction == "backward_weight":
             return geometry.c if geometry.c % self.granule == 0 else round_up(geometry.c, self.block_n)
-        return round_up(geometry.c if problem.direction == "forward" else problem.k // problem.groups, self.granule)
+        return round_up(geometry.c if self.direction == "forward" else geometry.k, self.granule)
 
-    def _grid(self, problem: Conv, geometry: Geometry) -> tuple[int, int]:
-        k = problem.k // problem.groups
-        if problem.direction == "backward_weight":
-            rows, columns = k, geometry.taps * self._padded(problem, geometry)
+    def _grid(self, geometry: Geometry) -> tuple[int, int]:
+        if self.direction == "backward_weight":
+            rows, columns = geometry.k, geometry.taps * self._padded(geometry)
         else:
-            rows, columns = geometry.pixels, k if problem.direction == "forward" else geometry.c
+            rows, columns = geometry.pixels, geometry.k if self.direction == "forward" else geometry.c
         return ceil_div(rows, self.tile_rows), ceil_div(columns, self.block_n)
 
     def tiles(self, problem: Conv) -> int:
         geometry = self.geometry(problem)
-        down, across = self._grid(problem, geometry)
+        down, across = self._grid(geometry)
         return problem.groups * geometry.phases * down * across
 
     def _copies(self, problem: Conv) -> tuple[Rows, Rows, int]:
@@ -98,7 +103,7 @@ class ConvContraction(Contraction):
             if max(self.workspace(problem), 2 * problem.in_pixels * problem.c) > MAX_WORKSPACE_BYTES:
                 return "the padded copy of x would take over 1 GiB of workspace"
         geometry = self.geometry(problem)
-        if max(geometry.taps * max(self._padded(problem, geometry), geometry.c), self.tiles(problem)) > MAX_COUNT:
+        if max(geometry.taps * max(self._padded(geometry), geometry.c), self.tiles(problem)) > MAX_COUNT:
             return "it counts tiles and the elements of a filter in 31 bits"
         return range_limit(problem) or super().limit(problem)
 
@@ -106,60 +111,69 @@ class ConvContraction(Contraction):
         return [*super().headers(), *(["conv/repack.hpp"] if self.stem else [])]  # type: ignore[safe-super]
 
     @property
-    def _repack_threads(self) -> int:
-        return 1 if self.target.platform == "host" else _REPACK_CHUNKS
+    def repack_threads(self) -> int:
+        return 1 if self.target.platform == "host" else REPACK_CHUNKS
 
     @property
-    def _many_parts(self) -> bool:
-        """A filter's few tiles are each split over many blocks, so summing them is bound by latency."""
-        return bool(self.spec.direction == "backward_weight" and self.target.platform != "host")
+    def many_parts(self) -> bool:
+        """Whether its second kernel is that of conv/reduce.hpp."""
+        return self.direction == "backward_weight"
 
     def reduce_rows(self, threads: int) -> int:
-        return super().reduce_rows(32 if self._many_parts else threads)
+        return max(self.block_m // 64, 1) if self.many_parts else super().reduce_rows(threads)
+
+    def reduce_bytes(self, threads: int) -> int:
+        return max(16 * threads, 4 * self.reduce_rows(threads) * self.block_n)
 
     def members(self) -> Mapping[str, Trait]:
-        sizes = {"repack_threads": self._repack_threads, "repack_chunks": _REPACK_CHUNKS}
-        if self._many_parts:
-            sizes["reduce_depth"] = 16
-        return {**super().members(), **direction_member(self.spec), **sizes}
+        sizes = {"repack_threads": self.repack_threads, "repack_chunks": REPACK_CHUNKS}
+        return {**super().members(), **direction_member(self.direction, self.spec.dims), **sizes}
 
     def arguments(self, problem: Conv) -> Mapping[str, Argument]:
         geometry = self.geometry(problem)
-        down, across = self._grid(problem, geometry)
+        down, across = self._grid(geometry)
         return {
             **self.pointers(problem),
             **geometry.arguments(),
-            **divisor("padded", self._padded(problem, geometry)),
+            **divisor("padded", self._padded(geometry)),
             **divisor("tiles_m", down),
             **divisor("tiles_n", across),
             "tiles": self.tiles(problem),
             "c": geometry.c,
-            "k": problem.k // problem.groups,
+            "k": geometry.k,
             "x_pitch": geometry.x_pitch,
             "w_pitch": geometry.taps * geometry.c,
-            "y_pitch": problem.k,
+            "y_pitch": geometry.k * problem.groups,
         }
 
+    def contraction_steps(self, problem: Conv, device: Device) -> list[Step]:
+        main, *rest = super().steps(problem, device)  # type: ignore[safe-super]
+        if self.many_parts:
+            rest = [replace(step, shared_bytes=self.reduce_bytes(step.threads)) for step in rest]
+        return [main, *rest]
+
     def steps(self, problem: Conv, device: Device) -> Sequence[Step]:
-        steps = list(super().steps(problem, device))  # type: ignore[safe-super]
+        steps = self.contraction_steps(problem, device)
         if not self.stem:
             return steps
 
         def step(entry: str, blocks: int, arguments: Mapping[str, Argument]) -> Step:
-            return Step(entry, (blocks, 1, 1), self._repack_threads, arguments)
+            return Step(entry, (blocks, 1, 1), self.repack_threads, arguments)
 
         x, w, _ = self._copies(problem)
         x_rows, w_rows = problem.in_pixels // problem.w, problem.k * problem.taps // problem.filter_w
         given_x = Rows(Pointer("x"), problem.w * problem.c, problem.c)
         given_w = Rows(Pointer("w"), problem.filter_w * problem.c, problem.c)
-        x_blocks = ceil_div(x_rows * x.length, CHUNK * _REPACK_CHUNKS)
-        w_blocks = ceil_div(w_rows * w.length, CHUNK * _REPACK_CHUNKS) if w != given_w else 0
+        x_blocks = ceil_div(x_rows * x.length, CHUNK * REPACK_CHUNKS)
+        w_blocks = ceil_div(w_rows * w.length, CHUNK * REPACK_CHUNKS) if w != given_w else 0
         packing = repack("x", x_rows, given_x, x, problem.pad_w) | repack("w", w_rows, given_w, w)
         forward = problem.direction == "forward"
-        steps.insert(0, step("conv_pack", x_blocks + forward * w_blocks, packing | {"x_blocks": x_blocks}))
         if not forward and w_blocks:
             steps.append(step("conv_unpack", w_blocks, repack("w", w_rows, w, given_w)))
-        return [steps[0], *(replace(later, overlap="wgmma" in self.target.features) for later in steps[1:])]
+        return self.after(step("conv_pack", x_blocks + forward * w_blocks, packing | {"x_blocks": x_blocks}), steps)
+
+    def after(self, first: Step, steps: Sequence[Step]) -> list[Step]:
+        return [first, *(replace(step, overlap="wgmma" in self.target.features) for step in steps)]
 
     def legal(self) -> bool:
         # A gradient that is unpacked afterwards has no place for an epilogue.
@@ -183,7 +197,7 @@ class TiledConv(ConvContraction, Tiled):
         return [*shared, *(Tiling(*shape, 4, 1, pipeline, 2) for shape in _NARROW)]
 
     def legal(self) -> bool:
-        forward = self.spec.direction == "forward"
+        forward = self.direction == "forward"
         return (forward or self.turns_operands) and not self._spills_on_rdna(forward) and super().legal()
 
     def _spills_on_rdna(self, forward: bool) -> bool:
@@ -196,8 +210,8 @@ class TiledConv(ConvContraction, Tiled):
         return chunks > 8
 
     def limit(self, problem: Conv) -> str | None:
-        c, k = problem.c // problem.groups, problem.k // problem.groups
-        if self.aligned and (c % CHUNK or (k % CHUNK and problem.direction != "forward")):
+        geometry = self.geometry(problem)
+        if self.aligned and (geometry.c % CHUNK or (geometry.k % CHUNK and self.direction != "forward")):
             return f"it needs a group's channels to be a multiple of {CHUNK}"
         return super().limit(problem)
 
@@ -230,7 +244,8 @@ class ConvReference(Reference):
 
     def members(self) -> Mapping[str, Trait]:
         types = {"T": str(DTYPES[self.spec.dtype].cpp), "Fused": "tile::Fused"}
-        return {**super().members(), **direction_member(self.spec), **types, "shares": self.shares}
+        direction = direction_member(self.spec.direction, self.spec.dims)
+        return {**super().members(), **direction, **types, "shares": self.shares}
 
     def steps(self, problem: Conv, device: Device) -> Sequence[Step]:
         output = problem.tensors()[-1]

@@ -71,7 +71,8 @@ class Depthwise(Kernel):
     def members(self) -> Mapping[str, Trait]:
         cpp = str(DTYPES[self.spec.dtype].cpp)
         sizes = {"threads": self.threads, "runs": self._runs, "reduce_elements": _REDUCE_ELEMENTS}
-        return {"T": cpp, "C": cpp, "Fused": "tile::Fused", **direction_member(self.spec), **sizes}
+        direction = direction_member(self.spec.direction, self.spec.dims)
+        return {"T": cpp, "C": cpp, "Fused": "tile::Fused", **direction, **sizes}
 
     def limit(self, problem: Conv) -> str | None:
         if not is_depthwise(problem):

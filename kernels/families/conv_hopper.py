@@ -1,22 +1,23 @@
 """Convolution on Hopper, where TMA's im2col mode gathers the windows and reads the padding as zeros."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from math import gcd
 from operator import mul
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from ..device import Device
+from ..instance import Trait
 from ..kernel import trait
-from ..launch import Argument, Pointer, Step, TensorMap, round_up
+from ..launch import WORKSPACE, Argument, Pointer, Step, TensorMap, ceil_div, round_up
 from ..ops.conv import Conv
-from ..targets import Target
 from .conv import ConvContraction
-from .conv_geometry import CHUNK, MAX_COUNT, Geometry, Sweep
-from .hopper import Hopper, matrix_map
+from .conv_geometry import CHUNK, MAX_COUNT, Geometry, Sweep, divisor
+from .hopper import MAX_UNITS, Hopper, matrix_map
 
 _MAX_STRIDE = 8
+_REDUCE_THREADS = 256
 _CORNER_BITS = {2: 8, 3: 5}
 
 
@@ -34,7 +35,7 @@ class HopperConv(ConvContraction, Hopper):
 
     @property
     def k_major(self) -> tuple[bool, bool]:
-        return self.spec.direction != "backward_weight", self.spec.direction == "forward"
+        return self.direction != "backward_weight", self.direction == "forward"
 
     @property
     def granule(self) -> int:
@@ -44,21 +45,41 @@ class HopperConv(ConvContraction, Hopper):
     def tile_rows(self) -> int:
         return self.block_m * self.cluster_m
 
+    @property
+    def many_parts(self) -> bool:
+        return self.scheduler == "interleaved"
+
+    @property
+    def buffer_bytes(self) -> int:
+        slab_bytes = 16 * 2 * self.block_n
+        if self.store == "rows":
+            return (2 if self.block_n <= 96 else 1) * slab_bytes + 128
+        return 0 if self.many_parts else slab_bytes if self.store == "scatter" else super().buffer_bytes
+
+    def members(self) -> Mapping[str, Trait]:
+        return {**super().members(), "reduce_threads": _REDUCE_THREADS}
+
     def stem_layout(self, problem: Conv) -> tuple[int, int]:
         # Each window has to start at a multiple of 16 bytes.
         return round_up(problem.c, CHUNK // gcd(CHUNK, problem.stride_w)), self.granule
 
     def limit(self, problem: Conv) -> str | None:
-        geometry, k = self.geometry(problem), problem.k // problem.groups
-        if geometry.c % CHUNK or (k % CHUNK and (problem.direction != "forward" or self.store == "async")):
+        geometry = self.geometry(problem)
+        if geometry.c % CHUNK or (geometry.k % CHUNK and (self.direction != "forward" or self.store == "async")):
             return f"TMA needs a group's channels to be a multiple of {CHUNK}"
-        summed = {"forward": geometry.c, "backward_data": k}.get(problem.direction, 0)
+        summed = {"forward": geometry.c, "backward_data": geometry.k}.get(self.direction, 0)
         if problem.groups > 1 and summed % self.block_k:
             return f"a step of {self.block_k} channels would reach into the next group"
         if geometry.phases > 1 and self.store == "async":
             ragged = geometry.c % self.block_n or any(axis.size % axis.stride for axis in problem.axes)
             if ragged or problem.d * problem.h * problem.w * problem.c > MAX_COUNT:
                 return "to store with a stride, TMA needs whole strides, whole tiles of channels and a 31-bit image"
+        if self.store == "rows":
+            columns = geometry.k if self.direction == "forward" else geometry.c
+            if problem.groups > 1 or geometry.phases > 1 or columns > self.block_n or columns % CHUNK:
+                return f"it stores whole, adjacent pixels of up to {self.block_n} channels, in multiples of {CHUNK}"
+        if self.many_parts and self.tiles(problem) > MAX_UNITS:
+            return f"it splits at most {MAX_UNITS} tiles"
         span = 1 << _CORNER_BITS[problem.dims]
         for sweep in geometry.sweeps:
             lowest, highest = sweep.reach
@@ -67,10 +88,15 @@ class HopperConv(ConvContraction, Hopper):
                 return f"TMA takes strides up to {_MAX_STRIDE}, and filters and padding that reach under {span // 2}"
         return super().limit(problem)
 
-    def _window_map(self, geometry: Geometry, pointer: Pointer, channels: int, pitch: int) -> TensorMap:
+    def _window_box(self) -> tuple[int, int]:
+        """The channels and pixels of one copy."""
+        return (self.panel(0), self.block_m) if self.k_major[0] else (self.panel(1), self.block_k)
+
+    def window_map(
+        self, geometry: Geometry, pointer: Pointer, channels: int, pitch: int, box: tuple[int, int]
+    ) -> TensorMap:
         sizes = [sweep.size for sweep in geometry.sweeps]
         lower, upper = zip(*map(_corners, geometry.sweeps), strict=True)
-        box = (self.panel(0), self.block_m) if self.k_major[0] else (self.panel(1), self.block_k)
         if geometry.pointwise:
             return matrix_map(pointer, self.dtype, (channels, geometry.pixels, 1), pitch, 0, box)
         return TensorMap(
@@ -105,14 +131,14 @@ class HopperConv(ConvContraction, Hopper):
         geometry, pointers = self.geometry(problem), self.pointers(problem)
         arguments = {**super().arguments(problem), "pointwise": int(geometry.pointwise)}
         arguments |= {f"lower_{sweep.name}": sweep.reach[0] for sweep in geometry.sweeps}
-        if problem.direction == "backward_data":
-            arguments["window_map"] = self._window_map(geometry, pointers["y"], problem.k, problem.k)
-        else:
-            arguments["window_map"] = self._window_map(geometry, pointers["x"], geometry.x_channels, geometry.x_pitch)
-        if problem.direction == "backward_weight":
+        source = (pointers["x"], geometry.x_channels, geometry.x_pitch)
+        if self.direction == "backward_data":
+            source = (pointers["y"], problem.k, problem.k)
+        arguments["window_map"] = self.window_map(geometry, *source, self._window_box())
+        if self.direction == "backward_weight":
             arguments["matrix_map"] = self.operand_map(0, pointers["y"], (problem.k, geometry.pixels, 1), problem.k, 0)
         else:
-            shape = (geometry.c, problem.k, geometry.taps)
+            shape = (geometry.c, geometry.k * problem.groups, geometry.taps)
             arguments["matrix_map"] = self.operand_map(1, pointers["w"], shape, geometry.taps * geometry.c, geometry.c)
         if self.store == "async" and geometry.phases > 1:
             arguments["out_map"] = self._phase_map(problem, geometry)
@@ -123,79 +149,31 @@ class HopperConv(ConvContraction, Hopper):
             arguments["out_map"] = matrix_map(Pointer(output.name), self.dtype, shape, output.shape[-1], columns, box)
         return arguments
 
-    def steps(self, problem: Conv, device: Device) -> Sequence[Step]:
-        blocks = self.tiles(problem) * self.cluster
-        if self.scheduler == "streamk" and device.units % blocks <= device.units // 6:
-            # With as many workers on every tile, they all read the same pixels at a time, which L2 then holds.
-            device = replace(device, units=device.units - device.units % blocks)
-        return super().steps(problem, device)
+    def contraction_steps(self, problem: Conv, device: Device) -> list[Step]:
+        if self.many_parts:
+            return self._interleaved_steps(problem, device)
+        steps = super().contraction_steps(problem, device)
+        if self.direction == "backward_weight":
+            return steps
+        (step,) = steps
+        kept_from = min(self._filter_laps(problem) * step.grid[0] // self.cluster, MAX_COUNT)
+        return [replace(step, arguments={**step.arguments, "filter_kept_from": kept_from})]
 
+    def _filter_laps(self, problem: Conv) -> int:
+        """For how many tiles a worker loads the filter. One that all share stays, if its steps divide the ring."""
+        geometry = self.geometry(problem)
+        steps = geometry.taps * self._padded(geometry) // self.block_k
+        one_filter = problem.groups == geometry.phases == self._grid(geometry)[1] == 1
+        return self.stages // steps if one_filter and self.stages % steps == 0 else MAX_COUNT
 
-_ASYNC = {"scheduler": "persistent", "store": "async"}
-_WARP = {"scheduler": "persistent", "store": "warp"}
-_PINGPONG = {"scheduler": "pingpong", "store": "async"}
-_SCATTER = {"scheduler": "pingpong", "store": "warp"}
-_STREAM = {"scheduler": "streamk", "store": "warp"}
-
-# block_m, block_n, bytes a step, warpgroups, KiB of stages; then the other traits.
-Row = tuple[tuple[int, int, int, int, int], dict[str, Any]]
-
-_PIXEL_ROWS: list[Row] = [
-    *(((64, 32, 128, 1, 100), {"split_k": split_k}) for split_k in (1, 2, 4, 8)),
-    *(((64, 64, 128, 1, 100), {"split_k": split_k}) for split_k in (1, 2, 4, 8)),
-    *(((64, 128, 128, 1, 100), {"split_k": split_k}) for split_k in (1, 2)),
-    *(((128, 128, 128, 2, 200), {"split_k": split_k}) for split_k in (1, 2)),
-    ((128, 64, 128, 2, 100), {}),
-    ((256, 16, 64, 2, 160), _PINGPONG),
-    ((256, 32, 32, 2, 120), _PINGPONG),
-    ((256, 32, 64, 2, 160), _PINGPONG),
-    ((256, 32, 128, 2, 190), _PINGPONG),
-    ((128, 32, 128, 2, 200), _PINGPONG),
-    ((128, 64, 64, 2, 160), _PINGPONG),
-    ((128, 64, 128, 2, 192), _PINGPONG),
-    ((256, 64, 128, 2, 200), _PINGPONG),
-    ((128, 96, 128, 2, 170), _PINGPONG),
-    ((128, 160, 64, 2, 120), _PINGPONG),
-    ((64, 192, 64, 2, 160), _PINGPONG),
-    ((128, 192, 128, 2, 170), _ASYNC),
-    ((64, 128, 128, 2, 192), _PINGPONG),
-    ((128, 128, 128, 2, 160), _PINGPONG),
-    ((128, 128, 128, 2, 192), _ASYNC),
-    ((128, 128, 128, 2, 192), _ASYNC | {"cluster_m": 2}),
-    ((192, 128, 128, 3, 200), _ASYNC),
-    ((256, 128, 128, 2, 192), _ASYNC),
-    ((128, 256, 128, 2, 192), _ASYNC),
-    ((128, 256, 128, 2, 192), _ASYNC | {"cluster_m": 2}),
-]
-_FORWARD_ROWS: list[Row] = [
-    ((128, 64, 64, 2, 90), {"stem": True}),
-    ((256, 64, 64, 2, 180), _PINGPONG | {"stem": True}),
-]
-_DATA_ROWS: list[Row] = [
-    ((128, 64, 128, 2, 192), _SCATTER),
-    ((64, 128, 128, 2, 192), _SCATTER),
-    ((128, 128, 128, 2, 192), _SCATTER),
-    ((128, 256, 128, 2, 192), _WARP),
-]
-_WEIGHT_ROWS: list[Row] = [
-    *(((64, 64, 128, 1, 100), {"split_k": split_k}) for split_k in (1, 2, 4, 8)),
-    *(((128, 128, 128, 2, 200), {"split_k": split_k}) for split_k in (1, 2, 4, 8)),
-    *(((128, 192, 128, 2, 200), {"split_k": split_k}) for split_k in (1, 2, 4)),
-    *(((128, 256, 128, 2, 200), {"split_k": split_k}) for split_k in (1, 2)),
-    *(((m, n, 128, m // 64, 192), _STREAM) for m in (64, 128) for n in (32, 64, 128, 192, 256)),
-    ((256, 64, 128, 2, 200), _STREAM),
-    ((256, 128, 128, 2, 200), _STREAM),
-    ((64, 96, 128, 1, 192), _STREAM | {"stem": True}),
-    ((64, 224, 128, 1, 192), _STREAM | {"stem": True}),
-]
-_ROWS = {
-    "forward": _PIXEL_ROWS + _FORWARD_ROWS,
-    "backward_data": _PIXEL_ROWS + _DATA_ROWS,
-    "backward_weight": _WEIGHT_ROWS,
-}
-
-
-def hopper_convs(spec: Conv, target: Target) -> Iterator[HopperConv]:
-    if "wgmma" in target.features:
-        kernels = (HopperConv.configure(spec, target, *shape, **traits) for shape, traits in _ROWS[spec.direction])
-        yield from filter(HopperConv.legal, kernels)
+    def _interleaved_steps(self, problem: Conv, device: Device) -> list[Step]:
+        tiles, steps = self.tiles(problem), ceil_div(self.geometry(problem).pixels, self.block_k)
+        parts = max(min(min(device.units, MAX_UNITS) // tiles, steps), 1)
+        arguments = {**self.arguments(problem), **self.epilogue_arguments(), "workspace": Pointer(WORKSPACE)}
+        arguments |= {**divisor("tiles", tiles), **divisor("parts", parts), "workers": tiles * parts}
+        grid = (tiles, self.block_m // self.reduce_rows(_REDUCE_THREADS), 1)
+        shared_bytes = self.reduce_bytes(_REDUCE_THREADS)
+        return [
+            Step(self.entry, (tiles * parts, 1, 1), self.threads, arguments, self.shared_bytes),
+            Step(f"{self.entry}_reduce", grid, _REDUCE_THREADS, arguments, shared_bytes, overlap=True),
+        ]

@@ -17,6 +17,9 @@ from .wgmma import wgmma_source, wgmma_widths
 
 SCHEDULERS = {"single": "SingleTile", "persistent": "Persistent", "pingpong": "Persistent", "streamk": "StreamK"}
 STORES = {"block": "BlockStore", "warp": "WarpStore", "async": "AsyncStore"}
+# Convolution's headers have these.
+SCHEDULERS |= {"interleaved": "Interleaved"}
+STORES |= {"rows": "RowStore", "scatter": "ScatterStore", "parts": "NoStore"}
 
 # Workspace is sized before the device is known. No Hopper part has more multiprocessors.
 MAX_UNITS = 144
@@ -247,7 +250,7 @@ class Hopper(Contraction):
         return matrix_map(pointer, self.dtype, shape, ld, stride, (self.panel(operand), self.box_lines(operand)))
 
     def workspace(self, problem: Any) -> int:
-        return 2 * MAX_UNITS * self.block_m * self.block_n * 4 if self.scheduler == "streamk" else 0
+        return 2 * MAX_UNITS * self.block_m * self.block_n * 4 if self.scheduler in ("streamk", "interleaved") else 0
 
     def limit(self, problem: Any) -> str | None:
         _, m, n, k = problem.extents

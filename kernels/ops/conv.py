@@ -238,13 +238,15 @@ class Conv(Problem):
 
     def space(self, target: Target) -> Iterable[Kernel]:
         from ..families.conv import tiled_convs
+        from ..families.conv_cells import cell_convs
         from ..families.conv_depthwise import depthwise_convs
-        from ..families.conv_hopper import hopper_convs
+        from ..families.conv_halo import halo_convs
+        from ..families.conv_hopper_space import hopper_convs
         from ..families.conv_patch import patch_convs
 
         if not self._ours:
             return ()
-        families = (hopper_convs, tiled_convs, patch_convs, depthwise_convs)
+        families = (hopper_convs, halo_convs, tiled_convs, patch_convs, cell_convs, depthwise_convs)
         return [kernel for family in families for kernel in family(self, target)]
 
     def reference(self, target: Target) -> Kernel:
@@ -339,6 +341,7 @@ _PROBES: tuple[dict[str, Any], ...] = (
     # Whole strides, and no window at all.
     {"n": 3, "c": 64, "h": 10, "w": 14, "k": 72, "filter": 3, "pad": 1, "stride": 2},
     {"n": 3, "c": 72, "h": 9, "w": 7, "k": 136},
+    {"n": 3, "c": 24, "h": 9, "w": 11, "k": 24},
     # Stems and depthwise layers.
     *({"n": 2, "c": c, "h": 7, "w": 13, "k": c, "groups": c, "filter": 2, "pad": 1, "stride": 3} for c in (35, 72)),
     *(

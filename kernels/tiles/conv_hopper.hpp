@@ -1,5 +1,7 @@
 // Convolution on Hopper: the same tile, with TMA in place of the views.
 #pragma once
+#include "conv/reduce.hpp"
+#include "conv/stores.hpp"
 #include "conv/tile.hpp"
 #include "hopper/contraction.hpp"
 
@@ -28,9 +30,36 @@ template <int Dims> TP_DEVICE void store_pixels(const void* from, const tensor_m
                  :: "l"(&map), "r"(shared_address(from)), "r"(channel), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(image) : "memory");
 }
 
+// For backward-weight: a worker takes every `parts`-th step of one tile's K, and a second kernel sums the parts. All
+// workers so pass through the pixels together, and what one fetches is in L2 for the others.
+struct Interleaved {
+  static constexpr bool PARTIAL = true;
+  template <class Traits> static TP_DEVICE void each(const auto& plan, const auto& g, auto visit) {
+    u32 part = worker_id<Traits>(), tile = Divisor(g.tiles, g.by_tiles).take(part);
+    u32 steps = divide(steps_of<Traits>(g.pixels) + u32(g.parts) - 1 - part, g.by_parts);
+    visit(Job{worker_id<Traits>(), {0, steps}, int(tile * u32(g.parts) + part)});
+  }
+};
+
+// Under that scheduler no worker finishes a tile.
+template <class Traits> struct NoStore {
+  TP_DEVICE explicit NoStore(char*) {}
+  TP_DEVICE void store(const auto&, const auto&) const {}
+  TP_DEVICE void drain() const {}
+};
+
 template <class Traits, class Arguments> struct TmaConvTile : ConvTile<Traits, Arguments> {
   using Base = ConvTile<Traits, Arguments>;
   using Base::g, Base::group, Base::row, Base::column, Base::window, Base::DIMS;
+
+  u32 part;
+  bool keeps_filter;  // every stage still holds its step of the filter, from an earlier tile
+
+  TP_DEVICE u32 skipped_bytes() const { return keeps_filter ? TmaStage<Traits>::B::BYTES : 0; }
+  TP_DEVICE u32 first_pixel(u32 k) const {
+    if constexpr (same<typename Traits::Scheduler, Interleaved>) return k * u32(g.parts) + part * Traits::block_k;
+    else return k;
+  }
 
   // All phases share one map, whose windows start at the lowest of their origins.
   TP_DEVICE int shift(int a) const {
@@ -54,6 +83,7 @@ template <class Traits, class Arguments> struct TmaConvTile : ConvTile<Traits, A
     constexpr int PANELS = Windows::LINE_BYTES / Windows::PANEL_BYTES, WIDTH = Windows::PANEL_BYTES / 2;
     int first_k = group * u32(g.k);
     if constexpr (Base::WEIGHT) {
+      k = first_pixel(k);
       TmaView<>{g.matrix_map, 0, first_k + int(row)}.load(a, k, full);
       TP_UNROLL for (int panel = 0; panel < PANELS; ++panel) {
         u32 tap = column + panel * WIDTH, channel = this->padded().take(tap);
@@ -62,7 +92,7 @@ template <class Traits, class Arguments> struct TmaConvTile : ConvTile<Traits, A
     } else {
       u32 tap = k, channel = this->padded().take(tap);
       TmaView<Traits::cluster_m> filter{g.matrix_map, int(Base::DATA ? window.in_filter(tap) : tap), int(column) + (Base::DATA ? 0 : first_k)};
-      filter.load(b, channel + (Base::DATA ? first_k : 0), full);
+      if (!keeps_filter) filter.load(b, channel + (Base::DATA ? first_k : 0), full);
       TP_UNROLL for (int panel = 0; panel < PANELS; ++panel) load_pixels(a.base + panel * (A::BYTES / PANELS), row, tap, channel + panel * WIDTH, full);
     }
   }
@@ -83,9 +113,12 @@ template <class Traits, class Arguments> struct ConvPlan {
 
   TP_DEVICE u32 tiles() const { return g.tiles; }
   TP_DEVICE TmaConvTile<Traits, Arguments> work(u32 index) const {
+    u32 part = index;
+    if constexpr (same<typename Traits::Scheduler, Interleaved>) index = Divisor(g.tiles, g.by_tiles).take(part);
     auto tile = ConvTile<Traits, Arguments>::at(g, index);
     tile.row = tile.row * Traits::cluster_m + block_id() % Traits::cluster_m * Traits::block_m;
-    return {tile};
+    if constexpr (decltype(tile)::WEIGHT) return {tile, part, false};
+    else return {tile, 0, index >= u32(g.filter_kept_from)};
   }
   TP_DEVICE void warm_up() const {
     prefetch_map(g.matrix_map), prefetch_map(g.window_map);
@@ -93,12 +126,22 @@ template <class Traits, class Arguments> struct ConvPlan {
   }
 };
 
+// The grid is (tiles, slices of reduce_rows rows).
+template <class Traits> TP_DEVICE void reduce_interleaved(const auto& plan, const auto& g, char* shared) {
+  auto output = plan.work(block_id()).output();
+  await_previous_kernel();
+  admit_next_kernel();
+  reduce_many<Traits, Traits::reduce_threads>(stream_partials<Traits>(output, g, block_id() * u32(g.parts)), g.parts, shared);
+}
+
 template <class Traits, class Arguments> TP_DEVICE void conv_hopper(const Arguments& arguments, char* shared) {
   contract_by_tma<Traits>(ConvPlan<Traits, Arguments>{arguments}, arguments, shared);
 }
 
-template <class Traits, class Arguments> TP_DEVICE void conv_hopper_reduce(const Arguments& arguments, char*) {
-  reduce_streamed<Traits>(ConvPlan<Traits, Arguments>{arguments}, arguments);
+template <class Traits, class Arguments> TP_DEVICE void conv_hopper_reduce(const Arguments& arguments, char* shared) {
+  ConvPlan<Traits, Arguments> plan{arguments};
+  if constexpr (same<typename Traits::Scheduler, Interleaved>) reduce_interleaved<Traits>(plan, arguments, shared);
+  else reduce_streamed<Traits>(plan, arguments);
 }
 
 }  // namespace tile

@@ -7,6 +7,8 @@
 
 namespace tile {
 
+template <class Traits, class Arguments> struct CellOutput;
+
 template <class Traits, class Arguments> struct ConvTile {
   using T = typename Traits::T;
   static constexpr int DIMS = Traits::dims;
@@ -57,7 +59,10 @@ template <class Traits, class Arguments> struct ConvTile {
   }
 
   TP_DEVICE auto output() const {
-    if constexpr (FORWARD) {
+    if constexpr (requires { Traits::cells; }) {
+      StridedRows rows{0, 0, clamp_count(g.pixels - row)};
+      return CellOutput<Traits, Arguments>{{g, static_cast<T*>(g.y), rows, column, g.k, false}, window, row};
+    } else if constexpr (FORWARD) {
       StridedRows rows{row * g.y_pitch, g.y_pitch, clamp_count(g.pixels - row)};
       return Output<Traits, Arguments>{g, static_cast<T*>(g.y), rows, group * g.k + column, (group + 1) * g.k, g.k % 8 == 0};
     } else if constexpr (DATA) {

@@ -128,7 +128,7 @@ template <int Dims> struct Window {
       inside &= at < u32(axes[a].out_size);
       index += at * scale, scale *= axes[a].out_size;
     }
-    return inside ? index + pixel * scale : -1;
+    return inside ? int(index + pixel * scale) : -1;
   }
 
  private:

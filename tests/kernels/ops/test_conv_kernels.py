@@ -97,7 +97,9 @@ def ways(kernel):
         return {("patch", kernel.filter)}
     if kernel.family == "depthwise":
         return {("depthwise", kernel.filter > 0), ("vector", kernel.vector == 1)}
-    named = {(name, traits.get(name)) for name in ("atom", "pipeline", "aligned", "stem", "scheduler", "store")}
+    named = {
+        (name, traits.get(name)) for name in ("atom", "pipeline", "aligned", "stem", "cells", "scheduler", "store")
+    }
     return named | {(kernel.family, kernel.split_k > 1)}
 
 
@@ -124,6 +126,23 @@ def test_any_geometry(device, dims, direction, data):
 def test_every_instance_passes_its_probes(device, example):
     for probe in example.probes():
         assert_right(probe, on=runtime(device))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("fields", [{"c": 24, "k": 24}, {"c": 64, "k": 64, "filter": 3, "pad": 1}], ids=str)
+def test_many_tiles_a_worker(direction, fields):
+    """Enough for the filter to stay in the ring, and for each part of a weight gradient to take several steps."""
+    assert_right(Conv(n=160, h=55, w=57, dtype="bf16", direction=direction, **fields), on=runtime("gpu"))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@seeded(20)
+@given(geometries(2), st.sampled_from([1, 3, 4, 13]), st.sampled_from([5, 40]))
+def test_a_transposed_convolution_into_a_few_channels(device, fields, c, k):
+    fields |= {"groups": 1, "c": c, "k": k, "dtype": "fp16", "direction": "backward_data"}
+    problem, on = Conv(**fields, epilogue="bias+residual+relu"), runtime(device)
+    assert_right(problem, [kernel for kernel in problem.kernels(on.target) if "cells" in kernel.traits], on)
 
 
 def test_a_transposed_convolution_with_an_epilogue():
