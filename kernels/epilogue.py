@@ -68,6 +68,10 @@ class Epilogue:
     def name(self) -> str:
         return "+".join(stage.name for stage in self.stages)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Instances go to the profiler's child, and a stage's PyTorch function cannot be pickled.
+        return parse_epilogue, (self.name,)
+
     @cached
     def gated(self) -> bool:
         return any(stage.gated for stage in self.stages)

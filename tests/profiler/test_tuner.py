@@ -19,10 +19,12 @@ from tilepick.kernels.errors import FieldError, TilepickError
 from tilepick.kernels.instance import foreign_instance
 from tilepick.kernels.measurement import Measurement
 from tilepick.kernels.ops.gemm import Gemm
+from tilepick.kernels.problem import operations
 from tilepick.kernels.program import Program
 from tilepick.kernels.runtimes import local_devices
 from tilepick.profiler.errors import NodeFault, Stopped
 from tilepick.profiler.providers import Provider, installed_providers
+from tilepick.profiler.providers.own import OwnProvider
 from tilepick.profiler.timing import PROTOCOL
 from tilepick.profiler.tuner import Tuner
 
@@ -64,6 +66,13 @@ def test_a_right_kernel_is_probed_screened_and_timed_again(tune):
     assert len(final.samples_us) >= 7 and min(final.samples_us) <= final.time_us <= max(final.samples_us)
     assert final.toolchain.startswith("zig-clang") and final.code_hash and final.node and final.date
     assert 0 < final.error <= 1
+
+
+@pytest.mark.parametrize("op", operations())
+def test_each_operation_reaches_the_child_with_its_epilogue(tune, op):
+    problem = max(operations()[op].examples(), key=lambda example: bool(example.fields.get("epilogue")))
+    results = tune(OwnProvider(), problem=problem)
+    assert {result.outcome for result in results} == {"ok"} and results[-1].stage == "final"
 
 
 def test_wrong_kernels_get_no_time_and_are_barred(tune):
