@@ -6,9 +6,11 @@ from typing import Annotated, Any
 import typer
 
 from ..kernels.device import parse_device
+from ..kernels.errors import FieldError, TilepickError
 from ..kernels.problem import Problem, find_operation, operations
 from ..kernels.targets import Target, find_target
 from .options import option_group
+from .terminal import tell
 from .workload import read_workload
 
 TARGET_HELP = "An architecture such as gfx942 or sm90, a device's name, or cpu."
@@ -31,11 +33,24 @@ def names_problems(selection: Selection) -> bool:
 
 
 def selected_problems(selection: Selection, ops: list[str] | None) -> list[Problem]:
-    """Those that were named, or else each operation's plain form."""
+    """Those that were named, or else the plain form of each operation that takes the options."""
     kinds = [find_operation(name) for name in ops or operations()]
-    if not names_problems(selection):
-        selection = selection | {"sources": [_plain_key(kind) for kind in kinds]}
-    return [problem for problem in read_workload(**selection) if type(problem) in kinds]
+    if names_problems(selection):
+        return [problem for problem in read_workload(**selection) if type(problem) in kinds]
+    problems: list[Problem] = []
+    refusals = []
+    for kind in kinds:
+        try:
+            problems += read_workload(**selection | {"sources": [_plain_key(kind)]})
+        except FieldError as error:
+            if ops:
+                raise
+            refusals.append(f"{kind.op} ({error})")
+    if not problems:
+        raise TilepickError(f"no operation takes these options: {'; '.join(refusals)}")
+    for refusal in refusals:
+        tell(f"left out {refusal}")
+    return problems
 
 
 def read_target(name: str) -> Target:

@@ -33,6 +33,17 @@ def test_mistakes_are_named(arguments, complaint):
     assert finished.code == 1 and complaint in finished.err
 
 
+@pytest.mark.parametrize(
+    ("option", "name", "value"), [("--layout=rrr", "layout", "rrr"), ("--set=epilogue=bias", "epilogue", "bias")]
+)
+def test_an_option_picks_the_operations_that_take_it(option, name, value):
+    finished = tilepick("instances", "--target", "gfx90a", option, "--json")
+    assert {each["specialisation"][name] for each in json.loads(finished.out)} == {value}
+    assert f"left out attention ({name}:" in finished.err
+    assert f"error: {name}:" in tilepick("instances", "--target=gfx90a", option, "--op=attention", check=False).err
+    assert "no operation takes" in tilepick("instances", "--target=gfx90a", f"{option}x", check=False).err
+
+
 def test_it_says_why_an_instance_cannot_run_a_problem():
     arguments = ["--target", "gfx1100", "--gemm", "16x4096x4095"]
     for each in listed(*arguments):
