@@ -49,8 +49,8 @@ def read_workload(
     aiter_table: AiterTable = None,
     context: typer.Context = None,  # type: ignore[assignment]  # Typer knows it by this annotation
 ) -> Workload:
-    defaults = _fields(settings or [])
-    defaults.update({name: value for name, value in (("dtype", dtype), ("layout", layout)) if value is not None})
+    fields = _fields(settings or [])
+    defaults = fields | {name: value for name, value in (("dtype", dtype), ("layout", layout)) if value is not None}
     workload = Workload()
     for source in sources or []:
         key = _KEY.fullmatch(source)
@@ -66,12 +66,16 @@ def read_workload(
                 tokens=_tokens(tokens),
                 context=kv_length,
             )
-            workload.update(_read_file(Path(source), options, _fields(settings or [])))
+            workload.update(_read_file(Path(source), options, fields))
     for shape in gemm or []:
         sizes = re.split(r"[xX]", shape)
         if len(sizes) != 3:
             raise FieldError("gemm", f"{shape[:80]!r} is not MxNxK, such as 16x4096x4096")
         workload[_problem("gemm", {**defaults, **dict(zip("mnk", sizes, strict=True))})] += 1
+    # A file's problems take only the settings that they have a field for, so a misspelt one would pass unnoticed.
+    known = {name for kind in set(map(type, workload)) for name in kind.model_fields}
+    if workload and (unknown := [name for name in fields if name not in known]):
+        raise FieldError(unknown[0][:40], f"is no field of these problems; they have {', '.join(sorted(known))}")
     return workload
 
 

@@ -9,6 +9,7 @@ from tilepick.cli.answers import instance_label
 from tilepick.cli.main import COMMANDS
 from tilepick.cli.terminal import print_table, progress_bar
 from tilepick.cli.workload import read_workload
+from tilepick.kernels.errors import FieldError
 from tilepick.kernels.problem import operations
 
 HEAVY = {"numpy", "sqlalchemy", "fastapi", "rich", "torch"}
@@ -82,6 +83,15 @@ def test_options_fill_in_only_what_a_problem_leaves_out():
         "gemm:m=1,n=2,k=3,dtype=fp16,batch=4": 2,
         "gemm:m=1,n=2,k=3,dtype=fp32,batch=4": 1,
     }
+
+
+def test_a_setting_goes_to_the_problems_of_a_file_that_have_the_field(tmp_path):
+    gemm, attention = "gemm:m=1,n=2,k=3,dtype=bf16", operations()["attention"].examples()[0].key
+    (path := tmp_path / "both").write_text(f"# tilepick workload 1\n{gemm}\n{attention}\n")
+    workload = read_workload([str(path)], settings=["epilogue=bias"])
+    assert [problem.key for problem in workload] == [f"{gemm},epilogue=bias", attention]
+    with pytest.raises(FieldError, match="epilouge: is no field"):
+        read_workload([str(path)], settings=["epilouge=bias"])
 
 
 def test_a_database_on_the_command_line_overrides_an_exported_service(tmp_path, monkeypatch):
