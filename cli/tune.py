@@ -92,6 +92,7 @@ def _work_here(
 ) -> Watch:
     """Two processes timing on one device would spoil each other's results, so one that is at it already goes first."""
     crew: Crew | None = None
+    urgent_first = [job.id for job in sorted(jobs, key=lambda job: -job.stake_us) if job.state != "done"]
     # What the workers would warn of is in the progress and the summary.
     logging.getLogger("tilepick.profiler.daemon").setLevel(logging.ERROR)
 
@@ -102,7 +103,7 @@ def _work_here(
                 workers = stack.enter_context(node.workers(service, devices, Pace(idle_s=0.5)))
             except SpoolTaken:
                 return "another tilepick process is tuning on this device; waiting for it"
-            crew = stack.enter_context(Crew(workers, only=[job.id for job in jobs]))
+            crew = stack.enter_context(Crew(workers, only=urgent_first))
         return watch_crew(crew)
 
     watch()  # even with nothing to do, so that the worker that was announced also signs off

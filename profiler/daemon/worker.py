@@ -3,6 +3,7 @@
 import logging
 import random
 import threading
+from collections import deque
 from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ from .courier import REJECTIONS, Courier
 from .spool import Spool
 
 log = logging.getLogger(__name__)
+
+LOT_JOBS = 200  # a claim takes longer the more jobs it names
 
 
 class Station(Protocol):
@@ -61,6 +64,7 @@ class DeviceWorker:
         self._abandon = threading.Event()  # the job in hand
         self._next_check = 0.0
         self._faulted_on: int | None = None
+        self._lots: deque[Sequence[int] | None] = deque([None])  # what to claim among; None is the whole queue
 
     def stop(self) -> None:
         """Make `run` hand its job back and return. Any thread or signal handler may call it."""
@@ -68,14 +72,19 @@ class DeviceWorker:
         self._abandon.set()
 
     def run(self, *, exit_when_empty: bool = False, only: Sequence[int] | None = None) -> None:
-        """Work until stopped. With `exit_when_empty`, a faulty device or a long outage is not waited out: it raises."""
+        """Work until stopped, on any job or on `only` these, the most urgent first.
+
+        With `exit_when_empty`, a faulty device or a long outage is not waited out: it raises.
+        """
+        if only is not None:
+            self._lots = deque(only[at : at + LOT_JOBS] for at in range(0, len(only), LOT_JOBS))
         if self._spool.lease and not self._spool.ending:
             self._spool.end("failed", f"{self.identity.name} was killed while it worked on the job")
         outages, away_since = 0, 0.0
         try:
             while not self._stopping.is_set():
                 try:
-                    if not self._step(exit_when_empty, only):
+                    if not self._step(exit_when_empty):
                         break
                     outages = 0
                 except Unavailable as error:
@@ -93,7 +102,7 @@ class DeviceWorker:
             self._station.close()
             self._leave()
 
-    def _step(self, exit_when_empty: bool, only: Sequence[int] | None) -> bool:
+    def _step(self, exit_when_empty: bool) -> bool:
         """Do the next thing, and say whether there may be more to do."""
         self._deliver()
         if self.identity.state != "idle" and not self._recovered():
@@ -104,8 +113,7 @@ class DeviceWorker:
                 return False
             self._stopping.wait(min(self._next_check - monotonic(), self._pace.announce_s))
             return True
-        lease = self._service.claim(self.identity, only)
-        if lease is not None:
+        if lease := self._claim():
             self._work(lease)
             return True
         self._station.close()
@@ -114,6 +122,13 @@ class DeviceWorker:
             return False
         self._stopping.wait(self._pace.idle_s)
         return True
+
+    def _claim(self) -> Lease | None:
+        for _ in range(len(self._lots)):
+            if lease := self._service.claim(self.identity, self._lots[0]):
+                return lease
+            self._lots.rotate(-1)
+        return None
 
     def _has_queue(self) -> bool:
         return any(status.queued for status in self._service.queue() if status.device == self.identity.device)

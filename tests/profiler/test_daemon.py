@@ -123,6 +123,15 @@ def test_workers_share_a_queue_and_exit_when_it_is_empty(service, hire):
     assert {worker.state for worker in service.workers()} == {"stopped"}
 
 
+def test_a_worker_takes_only_its_own_jobs_and_names_few_in_a_claim(service, hire, monkeypatch):
+    monkeypatch.setattr("tilepick.profiler.daemon.worker.LOT_JOBS", 2)
+    jobs, claim, named = submit(service, 6), service.claim, []
+    monkeypatch.setattr(service, "claim", lambda worker, only: named.append(len(only)) or claim(worker, only))
+    hire(Scripted()).run(exit_when_empty=True, only=[job.id for job in jobs()[:5]])
+    assert [job.state for job in jobs()] == ["done"] * 5 + ["queued"]
+    assert max(named) == 2
+
+
 def test_an_idle_worker_holds_no_device_memory(service, hire):
     job, station = submit(service), Scripted()
     with Crew([hire(station)]):
