@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 _X86_LEVELS = {
     "x86v4": {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
     "x86v3": {"avx2", "bmi2", "f16c", "fma", "movbe"},
-    "x86v2": {"sse4_2", "popcnt"},
 }
 # Inaccessible pages around each allocation make a wild access a crash, not damage to the interpreter.
 _MOAT_BYTES = 1 << 20
@@ -50,7 +49,7 @@ def host_device() -> Device:
     flags = set(facts.get("flags", "").split())
     levels = [level for level, needed in _X86_LEVELS.items() if needed <= flags]
     if not levels and platform.machine() != "aarch64":
-        raise MissingDevice("the cpu device needs x86-64-v2 or later, or 64-bit Arm")
+        raise MissingDevice("the cpu device needs x86-64 with AVX2, or 64-bit Arm")
     product = re.sub(r"@.*|\d+-Core.*|with .*", "", facts.get("model name", ""))
     return Device(levels[0] if levels else "arm64", usable_cores(), model_name(product))
 
@@ -68,8 +67,6 @@ class HostRuntime(Runtime):
         self._libraries: dict[Path, ctypes.CDLL] = {}
         self._protect = ctypes.CDLL(None).mprotect
         self._protect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-        if self.target.arch == "x86v2":
-            ctypes.CDLL("libgcc_s.so.1", ctypes.RTLD_GLOBAL)  # fp16 conversions, which this level lacks
         self._pool = self._load(cache.get(pool_program(self.target)))
         self._pool.tilepick_start_pool(self.device.units)
 

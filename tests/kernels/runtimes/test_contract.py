@@ -1,5 +1,6 @@
 """What every runtime promises."""
 
+import io
 import os
 from dataclasses import dataclass, replace
 
@@ -10,7 +11,7 @@ from rigs.checking import DEVICES, runtime
 from tilepick.kernels.device import parse_device
 from tilepick.kernels.kernel import Kernel
 from tilepick.kernels.launch import Pointer, Step
-from tilepick.kernels.runtimes import local_devices, local_gpus
+from tilepick.kernels.runtimes import host, local_devices, local_gpus
 from tilepick.kernels.runtimes.base import DeviceError, MissingDevice, OutOfMemory, model_name
 
 GRID = (5, 3, 2)
@@ -140,3 +141,10 @@ def test_a_missing_gpu_says_what_to_install():
 )
 def test_model_names(product, model):
     assert model_name(product) == model
+
+
+def test_a_cpu_that_no_target_suits_is_told_what_it_lacks(monkeypatch):
+    monkeypatch.setattr(host.platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr(host.Path, "open", lambda path: io.StringIO("flags : sse4_2 popcnt\n"))
+    with pytest.raises(MissingDevice, match="AVX2"):
+        host.host_device.__wrapped__()
