@@ -40,8 +40,9 @@ def selected_problems(selection: Selection, ops: list[str] | None) -> list[Probl
     problems: list[Problem] = []
     refusals = []
     for kind in kinds:
+        plain: Selection = selection | {"sources": [_plain_key(kind)]}
         try:
-            problems += read_workload(**selection | {"sources": [_plain_key(kind)]})
+            problems += read_workload(**plain)
         except FieldError as error:
             if ops:
                 raise

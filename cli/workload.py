@@ -73,7 +73,7 @@ def read_workload(
             raise FieldError("gemm", f"{shape[:80]!r} is not MxNxK, such as 16x4096x4096")
         workload[_problem("gemm", {**defaults, **dict(zip("mnk", sizes, strict=True))})] += 1
     # A file's problems take only the settings that they have a field for, so a misspelt one would pass unnoticed.
-    known = {name for kind in set(map(type, workload)) for name in kind.model_fields}
+    known = {name for kind in {type(problem) for problem in workload} for name in kind.model_fields}
     if workload and (unknown := [name for name in fields if name not in known]):
         raise FieldError(unknown[0][:40], f"is no field of these problems; they have {', '.join(sorted(known))}")
     return workload

@@ -44,11 +44,14 @@ class Entry:
     row: list[str]
     annotations: dict[str, str] = field(default_factory=dict)
 
-    @property
-    def cells(self) -> dict[str, str]:
+    def pairs(self) -> Iterator[tuple[str, str]]:
         if len(self.row) != len(self.header):
             raise RowError(f"has {len(self.row)} cells, but the header has {len(self.header)}")
-        return {name.lower(): cell for name, cell in zip(self.header, self.row, strict=True)}
+        return zip(self.header, self.row, strict=True)
+
+    @property
+    def cells(self) -> dict[str, str]:
+        return {name.lower(): cell for name, cell in self.pairs()}
 
     def instance(self, arch: str) -> Instance:
         cells = self.cells
@@ -76,7 +79,7 @@ class Entry:
 
     def override_cells(self, device: str) -> dict[str, str]:
         """Its row in a tuning file. Some releases read columns by position, so they stay as they were printed."""
-        cells = {name: cell for name, cell in zip(self.header, self.row, strict=True) if name.lower() not in _CHECKS}
+        cells = {name: cell for name, cell in self.pairs() if name.lower() not in _CHECKS}
         arch, units = [*device.split("-"), ""][:2]
         added = {"solution_index": self.annotations.get("Solution index", ""), "gcnArchName": arch, "CUs": units}
         if "solution_index" not in self.cells:
@@ -121,10 +124,7 @@ def _read(source: Source) -> Iterator[Measurement]:
     numbers = Numbers(source, header[1], source.head[:2000])
     for saved in entries(source.lines()):
         with source.row(saved.line):
-            row = [
-                numbers.plain(saved.line, name, saved.cells[name.lower()]) for name in saved.header[: len(saved.row)]
-            ]
-            entry = replace(saved, row=row)
+            entry = replace(saved, row=[numbers.plain(saved.line, name, cell) for name, cell in saved.pairs()])
             cells = entry.cells
             if values.flag("grouped_gemm", cells.get("grouped_gemm", "")):
                 raise RowError("a grouped GEMM's row does not give its groups")

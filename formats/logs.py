@@ -25,6 +25,8 @@ def _joined(source: Source) -> Iterator[tuple[int, str]]:
             start, parts = 0, []
         else:
             yield number, line
+    if parts:
+        yield start, " ".join(parts)
 
 
 def _repeats(source: Source, before: str) -> int:

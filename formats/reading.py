@@ -49,6 +49,7 @@ FORMATS = (
 
 File = str | PathLike[str] | IO[bytes]
 _NO_OPTIONS = Options()
+_DATABASE = '{"format": "tilepick database"'
 
 
 class Results:
@@ -131,6 +132,8 @@ def _recognise(source: Source) -> Format:
         raise source.error("is empty")
     if source.head_text[:400].count("\0") > 4:
         raise source.error("is not UTF-8 text: save a workbook or a UTF-16 file as CSV UTF-8, and unpack an archive")
+    if source.head_text.startswith(_DATABASE):
+        raise source.error("is a whole database: only tilepick import reads it, and only as its first file")
     kind = next(kind for kind in FORMATS if kind.recognise(source))
     source.report.format = kind.title
     return kind

@@ -143,17 +143,25 @@ def read_rows(source: Source, *required: str) -> Iterator[Row]:
             cells = split(line, header.separator)
             if not any(cell.strip("-: ") for cell in cells):
                 continue
-            if required[0] in line.lower() and set(required) <= {cell.lstrip("\ufeff# ").lower() for cell in cells}:
-                cells = list(map(column_name, cells))
-            elif number > header.line:
-                # aiter's own tables leave out their optional last column, `_tag`.
-                if any(cells[len(columns) :]) or any(name[:1] not in "_" for name in columns[len(cells) :]):
-                    raise RowError(f"has {len(cells)} cells, but the header has {len(columns)}")
-                yield Row(number, dict(zip(columns, cells, strict=False)), numbers)
+            # Looking for one name first spares nearly every row the slower test.
+            if number == header.line or (required[0] in line.lower() and _names_all(cells, required)):
+                columns = _columns(source, number, cells)
                 continue
-            columns = list(map(column_name, cells))
-            if twice := [name for name, count in Counter(columns).items() if name and count > 1]:
-                raise source.error(f"line {number}: the column {twice[0][:40]!r} appears twice")
+            # aiter's own tables leave out their optional last column, `_tag`.
+            if any(cells[len(columns) :]) or any(name[:1] not in "_" for name in columns[len(cells) :]):
+                raise RowError(f"has {len(cells)} cells, but the header has {len(columns)}")
+            yield Row(number, dict(zip(columns, cells, strict=False)), numbers)
+
+
+def _names_all(cells: Sequence[str], required: Sequence[str]) -> bool:
+    return {cell.lstrip("\ufeff# ").lower() for cell in cells}.issuperset(required)
+
+
+def _columns(source: Source, line: int, cells: Sequence[str]) -> list[str]:
+    columns = list(map(column_name, cells))
+    if twice := [name for name, count in Counter(columns).items() if name and count > 1]:
+        raise source.error(f"line {line}: the column {twice[0][:40]!r} appears twice")
+    return columns
 
 
 def write_rows(columns: Sequence[str], rows: Iterable[Mapping[str, object]], out: TextIO) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import TextIO
 
 from ..kernels.instance import Instance, Trait, foreign_instance
@@ -16,6 +17,7 @@ from .table import Row, find_header, read_rows, write_rows
 DEFAULT_LIBRARY = "custom"
 _REQUIRED = ("instance", "time_us")
 _PROBLEM = ("m", "n", "k", "batch", "dtype", "layout", "problem")
+_FIRST_COLUMNS = ("m", "n", "k", "batch", "dtype", "layout", "library", "instance", "time_us")
 _NOT_TRAITS = frozenset((*_REQUIRED, *_PROBLEM, "library", ""))
 
 
@@ -64,19 +66,31 @@ def _read(source: Source) -> Iterator[Measurement]:
             yield imported(source.device(), problem, instance, "timings", row.number("time_us"))
 
 
-def write_timings(results: Sequence[Measurement], out: TextIO) -> None:
+def _problem_cells(problem: Problem) -> dict[str, object]:
     """A problem that the six plain columns cannot describe has its key in the column `problem`."""
-    rows = []
-    for result in results:
-        problem, instance = result.problem, result.instance
-        plain = problem.op == "gemm" and problem.fields.keys() <= set(_PROBLEM)
-        batch, m, n, k = problem.extents
-        sizes = {"m": m, "n": n, "k": k, "batch": batch}
-        described = {name: getattr(problem, name, "") for name in ("dtype", "layout")}
-        traits = {f"trait_{name}" if name in _NOT_TRAITS else name: value for name, value in instance.traits.items()}
-        named = {"library": instance.library, "instance": instance.name, "time_us": f"{result.time_us:.10g}"}
-        rows.append({**sizes, **described, **named, **({} if plain else {"problem": problem.key}), **traits})
-    columns = list(dict.fromkeys(name for row in rows for name in row))
+    batch, m, n, k = problem.extents
+    cells: dict[str, object] = {"m": m, "n": n, "k": k, "batch": batch}
+    cells |= {name: getattr(problem, name, "") for name in ("dtype", "layout")}
+    plain = problem.op == "gemm" and problem.fields.keys() <= set(_PROBLEM)
+    return cells if plain else {**cells, "problem": problem.key}
+
+
+def _instance_cells(instance: Instance) -> dict[str, object]:
+    traits = {f"trait_{name}" if name in _NOT_TRAITS else name: value for name, value in instance.traits.items()}
+    return {"library": instance.library, "instance": instance.name, **traits}
+
+
+def write_timings(results: Sequence[Measurement], out: TextIO) -> None:
+    problems = {problem: _problem_cells(problem) for problem in dict.fromkeys(result.problem for result in results)}
+    instances = {
+        instance: _instance_cells(instance) for instance in dict.fromkeys(result.instance for result in results)
+    }
+    others = (name for cells in chain(problems.values(), instances.values()) for name in cells)
+    columns = list(dict.fromkeys(chain(_FIRST_COLUMNS, others)))
+    rows = (
+        {**problems[result.problem], **instances[result.instance], "time_us": f"{result.time_us:.10g}"}
+        for result in results
+    )
     write_rows(columns, rows, out)
 
 

@@ -119,7 +119,8 @@ def _results(source: Source) -> Iterator[Measurement]:
     for number, (operation, parameters, solution, time_ms, *_) in _rows(source):
         if operation.lower() == "validator":
             # Joined files each bring their own.
-            validators, in_results = {} if in_results else validators, False
+            if in_results:
+                validators, in_results = {}, False
             validators[parameters] = solution
             continue
         with source.row(number):
@@ -177,9 +178,8 @@ def winning_rows(own: Iterable[Measurement], searched: Iterable[Measurement]) ->
     for problem, result in found.items():
         if problem not in tuned and (key := signature(problem)):
             operation, parameters = key
-            solution = (
-                f"Gemm_Hipblaslt_{operation[-2:] + '_' if lettered else ''}{result.instance.traits['solution_index']}"
-            )
+            transposes = f"{operation[-2:]}_" if lettered else ""
+            solution = f"Gemm_Hipblaslt_{transposes}{result.instance.traits['solution_index']}"
             add((operation, parameters.partition("_ld_")[0] if short else parameters), solution, result)
     return list(rows.values())
 

@@ -144,3 +144,10 @@ def test_a_whole_database_moves(folder):
     other = ("--db", f"sqlite:///{folder}/other")
     tilepick("import", "all", *other)
     assert tilepick("export", "--format", "hipblaslt", *other).out == samples.HIPBLASLT
+    for command in (["import", "aiter", "all"], ["evaluate", "all"], ["coverage", "all", *DEVICE]):
+        assert "all: is a whole database" in tilepick(*command, check=False).err
+
+
+def test_a_long_list_of_devices_is_refused_and_not_cut_short():
+    devices = ",".join(f"gfx942-{units}" for units in range(100, 130))
+    assert "error: device:" in tilepick("import", "hipblaslt", "--device", devices, check=False).err

@@ -202,3 +202,8 @@ def test_quark_checkpoints_keep_their_quantisation(weight, inputs, fields):
     }  # fmt: skip
     calls = workload(json.dumps(config), tokens=(2,), device="gfx942-304")[0]
     assert calls[f"gemm:m=2,n=2048,k=512,{fields}"] == 3
+
+
+def test_a_script_may_end_on_a_continued_line():
+    script = "hipblaslt-bench -m 8 \\\n -n 16 -k 32 \\\n"
+    assert workload(script)[0] == {"gemm:m=16,n=8,k=32,dtype=fp16,layout=rrr": 1}
