@@ -110,6 +110,8 @@ class Step:
 
     def describe(self, target: Target) -> dict[str, Any]:
         def plain(value: Argument) -> Any:
+            if type(value) is int:  # most are
+                return value
             if isinstance(value, Pointer):
                 return {"tensor": value.tensor, "offset_bytes": value.offset_bytes}
             if isinstance(value, TensorMap):

@@ -165,4 +165,5 @@ def _deepen(flat: TensorMap, block_k: int) -> TensorMap:
     line_bytes, batch_bytes = flat.strides_bytes
     width, box_lines, _ = flat.box
     shape, box = (width, lines, length // width, batches), (width, box_lines, block_k // width, 1)
-    return replace(flat, shape=shape, strides_bytes=(line_bytes, flat.swizzle_bytes, batch_bytes), box=box)
+    strides_bytes = line_bytes, flat.swizzle_bytes, batch_bytes
+    return TensorMap(flat.pointer, flat.element_bytes, shape, strides_bytes, box, flat.swizzle_bytes)
