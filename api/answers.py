@@ -17,10 +17,13 @@ from ..kernels.errors import FieldError
 from ..kernels.problem import Problem
 from .misses import Miss, Misses, unserved_stake_us
 from .replica import Replica
+from .tuned import latest_keys
 from .upkeep import limits_pending
 
 CACHE_BYTES = 80 << 20
 MAX_PREPARED = 16_000
+LATEST_PREPARED = 3000  # of a database with more problems, which leaves room for a POST of 10,000 others
+PREPARED_SHARE = 0.9  # of the cache, past which they would soon push out what callers have asked for
 _OVERHEAD_BYTES = 1500  # of an entry, beside its body
 
 
@@ -99,22 +102,24 @@ class Answers:
         return [self._counted(answer) for answer in answers] if filters.count_miss else answers
 
     def prepare(self, snapshot: Snapshot) -> Iterator[None]:
-        """Work out the default answers of all known problems, a step at a time, if there is room for them all.
+        """Work out the default answers of the problems measured last, a step at a time, in the room that is free.
 
         An engine asks for thousands as it starts, and each takes 30 times as long the first time.
         """
-        if not self.eager or sum(len(snapshot.keys(name)) for name in snapshot.devices) > MAX_PREPARED:
+        if not self.eager:
             return
         filters = Filters()
-        for name in snapshot.devices:
-            device = parse_device(name)
-            context = _context(device, filters)
-            for key in snapshot.keys(name):
-                if problem := read_key(key):
-                    spelling = _plain_spelling(context, problem)
-                    if (answer := self._known.get(spelling)) is None or not answer.holds(snapshot):
-                        self._remember(spelling, self._work_out(snapshot, device, problem, filters))
-                yield
+        contexts = {name: _context(parse_device(name), filters) for name in snapshot.devices}
+        known = sum(len(snapshot.keys(name)) for name in snapshot.devices)
+        for name, key in latest_keys(snapshot, known if known <= MAX_PREPARED else LATEST_PREPARED):
+            if problem := read_key(key):
+                spelling = _plain_spelling(contexts[name], problem)
+                answer = self._known.get(spelling)
+                if answer is None and self._bytes > PREPARED_SHARE * CACHE_BYTES:
+                    return
+                if answer is None or not answer.holds(snapshot):
+                    self._remember(spelling, self._work_out(snapshot, parse_device(name), problem, filters))
+            yield
 
     def _work_out(self, snapshot: Snapshot, device: Device, problem: Problem, filters: Filters) -> Answer:
         constraints = Constraints(

@@ -3,7 +3,8 @@
 python benchmarks/lookup_scaling.py [--problems 500] [--cpu]
 
 The problems are drawn at random for each operation. The instances are our own for an H100, and their times are the
-analytical cost with noise. Both databases get the smaller one's predictors. Needs Linux.
+analytical cost with noise. Both databases get the smaller one's predictors. The service works out the answers of the
+problems measured last ahead of time: all of the smaller database's, and a part of the larger one's. Needs Linux.
 """
 
 import argparse

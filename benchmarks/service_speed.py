@@ -165,6 +165,7 @@ def main():
             show("ready", f"{large.ready_s:.2f} s ({large.ready_cpu_s:.2f} s of CPU)", "5 s")
             show("peak memory when ready", f"{peak_mb(large):.0f} MB", "300 MB")
 
+            wait_until_idle(large)  # it works out some answers ahead of time
             hot = [query(index) for index in range(HOT)]
             for server in (small, large):
                 assert all(json.loads(ask(server.port, path))["source"] == "measured" for path in hot)
@@ -193,7 +194,7 @@ def main():
             show(f"POST, the same again ({len(content) / 1e6:.0f} MB)", f"{wall:.0f} ms ({cpu:.0f} of CPU)", "100 ms")
 
             with serve(medium_url) as medium:
-                wait_until_idle(medium)  # it works out the answers of so small a database ahead of time
+                wait_until_idle(medium)
                 known = [{"op": "gemm", **fields(index)} for index in range(10_000)]
                 wall, cpu, _ = timed_post(medium, json.dumps({"device": DEVICE, "problems": known}))
                 show(

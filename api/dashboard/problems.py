@@ -78,7 +78,7 @@ def mean_gain(answers: Iterable[Answered]) -> tuple[float, int] | None:
 
 
 def keys_of(snapshot: Snapshot, device: str) -> Sequence[str]:
-    """Without the ragged sizes on which instances were only checked."""
+    """The tuned ones, in the order of their sizes."""
     if (table := snapshot.tables.get(device)) is None:
         return []
     if (keys := _sorted_keys.get(table)) is None:
