@@ -199,7 +199,7 @@ def reading(watch, server, client):
         watch.once(name, ask, server.port, path)
 
 
-def changing(watch, client, count):
+def changing(watch, client, count, folder):
     missed = {make_problem("gemm", fields): 1 for fields in islice(drawn(gemm, "missed"), count)}
     jobs = watch.once("submit as many GEMMs as are known", client.submit, DEVICE, missed)
     watch.once("find those jobs", client.jobs, [job.id for job in jobs])
@@ -213,6 +213,12 @@ def changing(watch, client, count):
         client.finish(lease)
 
     watch.each("claim, report and finish a job", job, range(20))
+    with Dispatcher.connect(client.url, DEVICE, refresh_s=3600, cache=folder) as dispatcher:
+        for fields in known(gemm, count):
+            dispatcher.gemm(**fields)
+        job(None)
+        watch.once("refresh a dispatcher that has all GEMMs", dispatcher.refresh)
+    watch.once("report as many misses", client.report_misses, DEVICE, missed)
     again = [replace(each, protocol="again") for each in made_up(gemm, count // 10)]
     watch.once("add results for a tenth of the GEMMs", client.add, again)
     watch.once("compare with the snapshot", client.compare_snapshots, "before", "live")
@@ -230,7 +236,7 @@ def measure(count, models, cpu):
                 watch.figures = child.submit(through_dispatcher, watch, url, folder).result()
             watch.figures["the service is ready"] = 1e3 * (server.ready_cpu_s if cpu else server.ready_s), "ms"
             selecting(watch, server, client, count)
-            changing(watch, client, count)
+            changing(watch, client, count, folder)
             wait_until_idle(server)
             reading(watch, server, client)
             watch.figures["the service's peak memory"] = peak_mb(server), "MB"

@@ -186,17 +186,21 @@ class Dispatcher:
 
     def _adopt(self, latest: Snapshot) -> bool:
         with _SELECTING:
-            snapshot = self._snapshot.under(latest) if self._pinned else latest
-            if snapshot.version == self._snapshot.version:
+            earlier = self._snapshot
+            snapshot = earlier.under(latest) if self._pinned else latest.after(earlier)
+            if snapshot.version == earlier.version:
                 return False
             self._snapshot = snapshot
             slots = list(self._slots.items())
         # The known problems are answered again here, one at a time, so that no caller pays for the change.
         for key, slot in slots:
+            problem = slot.selection.problem
+            if snapshot.stamp(self.device, problem.key) == earlier.stamp(self.device, problem.key):
+                continue
             with _SELECTING:
                 self._collect(slot)
                 try:
-                    slot.selection = select(snapshot, self.device, slot.selection.problem, self.constraints, self._top)
+                    slot.selection = select(snapshot, self.device, problem, self.constraints, self._top)
                 except NoInstance:
                     self._slots.pop(key, None)
         return True

@@ -161,6 +161,15 @@ class Snapshot:
         nodes = self.policy.revoked_nodes | current.policy.revoked_nodes
         return self.with_policy(Policy(instances, nodes, self.policy.toolchains))
 
+    def after(self, earlier: "Snapshot") -> "Snapshot":
+        """This snapshot, with what an earlier copy has derived if the two differ only in their records."""
+        return replace(self, derived=earlier.derived) if self._frame() == earlier._frame() else self
+
+    def _frame(self) -> object:
+        firsts = {device: table.firsts for device, table in self.tables.items()}
+        models = {scope: model.id for scope, model in self.models.items()}
+        return self.instances, self.origins, firsts, models, self.policy
+
     def with_results(self, *batches: Results) -> "Snapshot":
         """Add measurements. Their order does not matter, and those already here are passed over."""
         results = merged(batches, self.instances, self.origins)

@@ -102,6 +102,21 @@ def test_misses_are_reported_once_with_their_calls(service, connect):
     assert queued(service) == {7: 4}
 
 
+def test_a_refresh_answers_again_only_what_can_have_changed(service, connect):
+    def answers():
+        return [dispatcher.gemm(m, 512, 256) for m in (16, 32)]
+
+    with connect() as dispatcher:
+        known, _ = answers()
+        service.add([result("a", 20, gemm(32))])
+        assert dispatcher.refresh()
+        assert answers()[0] is known
+        assert [each.source for each in answers()] == ["measured"] * 2
+        service.add([result("a", None, gemm(64), outcome="wrong", reproduced=True)])
+        assert dispatcher.refresh()
+        assert [each.source for each in answers()] == ["default"] * 2
+
+
 def test_new_results_arrive_in_the_background_and_the_thread_ends_with_the_dispatcher(service, connect):
     before = set(threading.enumerate())
     dispatcher = connect(refresh_s=0.05)
