@@ -162,19 +162,23 @@ def through_dispatcher(watch, url, folder):
 
 def selecting(watch, server, client, count):
     get = partial(ask, server.port)
+    options = {"device": DEVICE, "count_miss": False}  # or the queue's work would be timed with later requests
+
+    def body(op, asked, **more):
+        return json.dumps({**options, **more, "problems": [{"op": op, **fields} for fields in asked]})
+
     for shape in SHAPES:
         op = shape.__name__
-        options = {"device": DEVICE, "count_miss": False}  # or the queue's work would be timed with later requests
         get(f"/v1/select/{op}?{urlencode(options | next(drawn(shape, 'first')))}")
         for kind, asked in questions(shape, "get").items():
             watch.each(f"GET {op}, {kind}", get, [f"/v1/select/{op}?{urlencode(options | each)}" for each in asked])
+        # With more alternatives than by default, no answer has been worked out ahead.
         for kind, asked in {**questions(shape, "post"), "known": known(shape, count)}.items():
-            body = json.dumps(options | {"problems": [{"op": op, **fields} for fields in asked]})
-            watch.once(
-                f"POST {op}, " + ("all known" if kind == "known" else f"{ASKED} {kind}"), get, "/v1/select", body
-            )
+            name = f"POST {op}, all known, top=4" if kind == "known" else f"POST {op}, {ASKED} {kind}, top=4"
+            watch.once(name, get, "/v1/select", body(op, asked, top=4))
     problems = [make_problem("gemm", fields) for fields in known(gemm, count)]
-    watch.once("Client.select, all known GEMMs", client.select, DEVICE, problems)
+    watch.once("POST gemm, all known, default options", get, "/v1/select", body("gemm", known(gemm, count)))
+    watch.once("Client.select, the same again", client.select, DEVICE, problems)
 
 
 def reading(watch, server, client):
@@ -250,10 +254,10 @@ def main():
     options = parser.parse_args()
     models, counts = {}, (options.problems, 10 * options.problems)
     usual, large = (measure(count, models, options.cpu) for count in counts)
-    print(f"{'measurements':42}" + "".join(f"{count * len(SHAPES) * PER_PROBLEM:>13,}" for count in counts))
+    print(f"{'measurements':46}" + "".join(f"{count * len(SHAPES) * PER_PROBLEM:>13,}" for count in counts))
     for name, (before, unit) in usual.items():
         after = large[name][0]
-        print(f"{name:42}{before:10,.1f} {unit}{after:10,.1f} {unit}{after / before:8.1f}x")
+        print(f"{name:46}{before:10,.1f} {unit}{after:10,.1f} {unit}{after / before:8.1f}x")
 
 
 if __name__ == "__main__":
