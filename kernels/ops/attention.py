@@ -31,6 +31,9 @@ class Axes(NamedTuple):
     head: int
 
 
+_STRIDE_FIELDS = {name: [f"{name}_{axis}_stride" for axis in Axes._fields] for name in ("q", "k", "v", "out")}
+
+
 class Attention(Problem):
     """Masks align the last query of a sequence with its last key, as in FlashAttention."""
 
@@ -109,17 +112,18 @@ class Attention(Problem):
             short["causal"] = False
         if self.window is not None and self.window >= max(self.seq_kv, 1 if self.causal else self.seq_q):
             short["window"] = None
-        for name in ("q", "k", "v", "out"):
-            reach = sum((size - 1) * step for size, step in zip(self.sizes(name), self.strides(name), strict=True))
-            elements = max(reach + self.width(name), prod(self.sizes(name)) * self.width(name))
+        operands = {name: (self.sizes(name), self.strides(name)) for name in ("q", "k", "v", "out")}
+        for name, (sizes, strides) in operands.items():
+            reach = sum((size - 1) * step for size, step in zip(sizes, strides, strict=True))
+            elements = max(reach + self.width(name), prod(sizes) * self.width(name))
             check_bytes(self, elements, self.dtype)
-        return short | self._shortest_strides()
+        return short | self._shortest_strides(operands)
 
-    def _shortest_strides(self) -> dict[str, Any]:
+    def _shortest_strides(self, operands: Mapping[str, tuple[Axes, Axes]]) -> dict[str, Any]:
         """Of the layouts that put the output where it is, the one that leaves the fewest strides to spell out."""
 
         def deviations(name: str, layout: Layout) -> dict[str, int]:
-            axes = zip(Axes._fields, self.sizes(name), self.strides(name), self._packed(name, layout), strict=True)
+            axes = zip(Axes._fields, *operands[name], self._packed(name, layout), strict=True)
             return {
                 f"{name}_{axis}_stride": stride
                 for axis, size, stride, packed in axes
@@ -187,8 +191,10 @@ class Attention(Problem):
 
     def strides(self, name: str) -> Axes:
         """Of q, k, v or out, with the defaults spelled out."""
-        given = [self.__dict__.get(f"{name}_{axis}_stride") for axis in Axes._fields]
+        given = tuple(map(self.__dict__.get, _STRIDE_FIELDS[name]))
         packed = self._packed(name, self.layout)
+        if given == (None, None, None):
+            return packed
         return Axes(*[default if stride is None else stride for stride, default in zip(given, packed, strict=True)])
 
     @property
