@@ -1,9 +1,12 @@
 """Attention on this GPU: our best instance beside PyTorch's default (cuDNN where it applies) and its flash back end.
 
-python benchmarks/attention.py [GROUP...]
+python benchmarks/attention.py [GROUP...] [--seed N]
+
+The `drawn` groups are random sizes with the heads of published models. A new seed gives sizes that nobody tuned to.
 """
 
 import argparse
+import random
 from statistics import geometric_mean
 
 from race import best_times, compile_all
@@ -56,6 +59,23 @@ GROUPS = {
     "paged": [case(32, 1, 2048, page_size=16), case(1, 1, 8192, page_size=16), case(4, 1024, 1024, page_size=16)],
 }
 TARGETS = {"prefill": 1.0, "decode": 1.1}
+DRAWN = ("drawn-prefill", "drawn-decode", "drawn-paged")
+# Query heads, KV heads and their size.
+HEADS = [(32, 8, 128), (64, 8, 128), (40, 8, 128), (28, 4, 128), (8, 1, 128), (24, 24, 128), (48, 8, 128)]
+HEADS += [(32, 8, 64), (14, 2, 64), (16, 16, 64), (64, 8, 64), (16, 8, 256), (8, 4, 256)]
+
+
+def drawn(group, seed, count=20):
+    """Lengths and batches are log-uniform, up to 32,768 queries or 512 MiB of keys and values."""
+    draw, problems = random.Random(f"{group} {seed}"), []
+    while len(problems) < count:
+        heads, batch, keys = draw.choice(HEADS), int(2 ** draw.uniform(0, 8)), int(2 ** draw.uniform(7, 15))
+        if group == "drawn-prefill" and keys * batch <= 32768 and keys <= 16384:
+            problems.append(case(batch, keys, keys, *heads, causal=draw.random() < 0.7))
+        elif group != "drawn-prefill" and 4 * batch * keys * heads[1] * heads[2] <= 512 << 20:
+            pages = {"page_size": draw.choice([16, 32, 64, 256])} if group == "drawn-paged" else {}
+            problems.append(case(batch, 1, keys, *heads, **pages))
+    return problems
 
 
 class Flash(VendorCandidate):
@@ -95,20 +115,24 @@ def instances(problem, target):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("groups", nargs="*", metavar="GROUP", default=list(GROUPS), help=", ".join(GROUPS))
+    names = [*GROUPS, *DRAWN]
+    parser.add_argument("groups", nargs="*", metavar="GROUP", default=names, help=", ".join(names))
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--build-for", metavar="TARGET", help="only compile, which needs no GPU")
     options, cache = parser.parse_args(), CodeCache()
     local = None if options.build_for else local_devices("gpu")[0]
     target = local.device.target if local else find_target(options.build_for)
-    problems = [problem for group in options.groups for problem in GROUPS[group]]
+    groups = {group: drawn(group, options.seed) if group in DRAWN else GROUPS[group] for group in options.groups}
+    problems = [problem for members in groups.values() for problem in members]
     kernels = [k for p in problems for k in (p.reference(target), *instances(p, target))]
     compile_all(cache, kernels)
     if local:
         bench = Workbench(local.open(cache))
-        for group in options.groups:
-            gains = [compare(bench, problem) for problem in GROUPS[group]]
+        for group, members in groups.items():
+            gains = [compare(bench, problem) for problem in members]
             goal = f", target {TARGETS[group]}x" if group in TARGETS else ""
-            print(f"== {group} on {local.device.name}: {geometric_mean(gains):.3f}x, worst {min(gains):.2f}x{goal}")
+            losses = f"{sum(gain < 1 for gain in gains)} of {len(gains)} slower, worst {min(gains):.2f}x"
+            print(f"== {group} on {local.device.name}: {geometric_mean(gains):.3f}x, {losses}{goal}")
 
 
 if __name__ == "__main__":

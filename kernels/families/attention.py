@@ -65,6 +65,9 @@ class AttentionKernel(Kernel):
     stages: int = trait("s{}")
     warps: int = trait("w{}")
     split_k: int = trait("k{}", compiled=False, default=1)
+    # Heads go in equal bands, whose keys and values take at most one part in this many of the cache. Short sequences
+    # want narrow bands, since their queries and results pass through the cache between two uses of a key.
+    cache_parts: int = trait("c{}", compiled=False, default=2)
 
     @abstractmethod
     def main_step(self, problem: Attention, device: Device) -> Step: ...
@@ -113,10 +116,9 @@ class AttentionKernel(Kernel):
         pack = self.pack(problem)
         names = [t.name for t in problem.tensors() if t.name in operands or t.name not in ("q", "k", "v")]
         packs, query_tiles = problem.heads // pack, ceil_div(problem.seq_q, self.block_m // pack)
-        # Heads go in equal bands, whose keys and values take at most half the cache.
         lines = problem.batch * packs * self.split_k // self.cluster_blocks
         key_bytes = problem.batch * problem.key_heads * problem.seq_kv * self.key_bytes
-        bands = min(ceil_div(2 * key_bytes, self.target.cache_bytes), problem.batch * problem.key_heads)
+        bands = min(ceil_div(self.cache_parts * key_bytes, self.target.cache_bytes), problem.batch * problem.key_heads)
         return {
             **{name: Pointer(name) for name in names},
             **_sizes(problem, [*operands, "out"]),
@@ -188,7 +190,7 @@ class Shape(NamedTuple):
     splits: tuple[int, ...] = (1,)
 
 
-_SPLITS = (1, 2, 4, 8, 16, 32, 64)
+_SPLITS = (1, 2, 3, 4, 6, 8, 16, 32, 64)
 _CLUSTERS = (2, 4, 8)
 
 # What a thread can hold without spills: registers of tiles, and chunks of K and V a step, which each keep an address.

@@ -55,8 +55,9 @@ class HopperAttention(AttentionKernel):
         for block_m, block_k, stages, q_stages in _PREFILL[spec.head_dim] + _SMALL[spec.head_dim]:
             shape: dict[str, Any] = {"block_m": block_m, "block_k": block_k, "stages": stages, "q_stages": q_stages}
             kernel = partial(cls, target=target, spec=spec, warps=block_m // 16, **shape)
-            yield kernel(persistent=True)
-            for split_k in (1, 2, 4, 8, 16, 32) if block_m == 64 else (1,):
+            for cache_parts in (2,) if block_m == 64 else (2, 32):
+                yield kernel(persistent=True, cache_parts=cache_parts)
+            for split_k in (1, 2, 3, 4, 6, 8, 16, 32, 64) if block_m == 64 else (1,):
                 yield kernel(persistent=False, split_k=split_k)
 
     @property

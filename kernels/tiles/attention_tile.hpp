@@ -36,6 +36,12 @@ template <class Traits> struct AttentionTile {
     tile.head = place.down * u32(a.pack) - rest * u32(a.heads);
     tile.kv_head = divide(tile.head, a.by_group);
 
+#ifdef __CUDA_ARCH__
+    // Otherwise the first keys would wait for the length and then for the table, both from memory.
+    if constexpr (Traits::paged)
+      if (u32 page = thread_id() % 128 * 32; page < u32(a.pages))
+        asm volatile("prefetch.global.L2 [%0];" :: "l"(static_cast<const i32*>(a.page_table) + sequence * a.pages + page));
+#endif
     tile.queries = {sequence, 0, int(a.seq_q)}, tile.keys = {sequence, 0, int(a.seq_kv)};
     if constexpr (Traits::varlen) tile.queries = Sequence::packed(a.q_starts, sequence);
     if constexpr (Traits::cached) tile.keys.length = static_cast<const i32*>(a.kv_lengths)[sequence];

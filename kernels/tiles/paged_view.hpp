@@ -6,13 +6,24 @@
 
 namespace tile {
 
+// Such a load may pass the copies before it, and K's serves V too.
+TP_DEVICE i32 read_only(const i32* address) {
+#ifdef __CUDA_ARCH__
+  i32 value;
+  asm("ld.global.nc.s32 %0, [%1];" : "=r"(value) : "l"(address));
+  return value;
+#else
+  return *address;
+#endif
+}
+
 template <class T, bool Paged> struct PagedView {
   using Element = T;
   static constexpr bool K_MAJOR = false, ALIGNED = true;
 
   const T* pool;
   u32 ld, depth;
-  const i32* table = nullptr;  // only the entries of the lines that exist are read
+  const i32* table = nullptr;
   i64 page_stride = 0;
   u32 page_size = 0;
   u64 by_page = 0;  // see `divide`
@@ -26,9 +37,9 @@ template <class T, bool Paged> struct PagedView {
   TP_DEVICE Step step(i64 k) const {
     u32 line = k;
     if constexpr (!Paged) return {i64(u64(line) * ld), line < depth};
-    if (line >= depth) return {0, false};
-    u32 page = divide(line, by_page);
-    return {table[page] * page_stride + i64(u64(line - page * page_size) * ld), true};
+    // With no branch, a step's look-ups are in flight together. The address of a line that does not exist is not used.
+    u32 page = line < depth ? divide(line, by_page) : 0;
+    return {read_only(table + page) * page_stride + i64(u64(line - page * page_size) * ld), line < depth};
   }
   TP_DEVICE Span<T> locate(const T* row, const Step& step) const { return {row + step.offset, step.exists ? int(16 / sizeof(T)) : 0}; }
 };
