@@ -7,7 +7,8 @@ import typer
 
 from ..client.backend import Backend
 from ..client.codegen.choices import Chooser
-from ..client.codegen.header import check_namespace, struct_names, write_folder
+from ..client.codegen.header import check_namespace, write_folder
+from ..client.codegen.structs import struct_names
 from ..kernels.cache import CodeCache
 from ..kernels.device import parse_device
 from ..kernels.errors import TilepickError

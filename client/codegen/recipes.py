@@ -105,11 +105,9 @@ def _step(step: Step, entry: int, kernel: Kernel) -> list[str]:
             pointers.append(_address(value, slot.offset))
         else:
             words[slot.offset // 8] = struct.unpack("<q", struct.pack("<d", value))[0] if slot.type == "f64" else value
-    # Before sm90 a kernel has no way to wait for the one before it.
-    overlap = step.overlap and "wgmma" in kernel.target.features
     shape = [entry, step.threads, step.cluster, step.dynamic_shared_bytes(kernel.target)]
     return [
-        f"plan.steps.push_back({{{', '.join(map(cpp, shape))}, {str(overlap).lower()}, {_list(step.grid)},",
+        f"plan.steps.push_back({{{', '.join(map(cpp, shape))}, {str(step.overlap).lower()}, {_list(step.grid)},",
         f"    {_list(words)},",
         f"    {{{', '.join(pointers)}}},",
         f"    {{{', '.join(maps)}}}}});",

@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 from rigs.cli import tilepick
 from tilepick.api.service import Service
 from tilepick.client.codegen.choices import Chooser
-from tilepick.client.codegen.header import struct_names, write_folder
+from tilepick.client.codegen.header import write_folder
 from tilepick.client.codegen.recipes import Variant, sizes_of
+from tilepick.client.codegen.structs import struct_names
 from tilepick.dispatcher.records import Filters
 from tilepick.dispatcher.results import Results
 from tilepick.dispatcher.snapshot import Snapshot
