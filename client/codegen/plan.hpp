@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <limits>
 #include <numeric>
 #include <optional>
 #include <stdexcept>
@@ -75,6 +76,13 @@ template <class Problem> struct Row {
   bool tuned, verified;
 };
 
+// A header may hold hundreds of recipes, of which a plan runs a few, once. Optimising them would take minutes.
+#ifdef __clang__
+#define TILEPICK_RECIPE [[clang::optnone]]
+#else
+#define TILEPICK_RECIPE [[gnu::optimize("O0")]]
+#endif
+
 // Generated for each kind of problem: its rows; `complete`, which checks a problem and fills in what is unset;
 // and `fill`, which makes an instance's plan for a problem, or refuses.
 template <class Problem> struct Table;
@@ -98,24 +106,24 @@ template <class Problem> std::optional<Plan<Problem>> select(Problem problem, i6
     return all;
   }();
   const auto place = logarithms(problem);
-  auto rank = [&](size_t index) {
+  // Unverified, untuned, distance, row: each instance is ranked by the best of its rows.
+  using Rank = std::tuple<bool, bool, double, size_t>;
+  const Rank absent{true, true, std::numeric_limits<double>::max(), places.size()};
+  std::vector<Rank> ranks(instances().size(), absent);
+  for (size_t index = 0; index < places.size(); ++index) {
     double distance = 0;
     for (size_t i = 0; i < place.size(); ++i) distance += Known::weights[i] * std::abs(place[i] - places[index][i]);
     const auto& row = Known::rows[index];
-    return std::tuple(distance != 0 && !row.verified, distance != 0 && !row.tuned, distance);
-  };
-  std::vector<bool> refused(instances().size());
+    const Rank rank{distance != 0 && !row.verified, distance != 0 && !row.tuned, distance, index};
+    if (rank < ranks[row.instance]) ranks[row.instance] = rank;
+  }
   while (true) {
-    const Row<Problem>* best = nullptr;
-    decltype(rank(0)) best_rank;
-    for (size_t index = 0; index < places.size(); ++index) {
-      if (refused[Known::rows[index].instance]) continue;
-      if (auto own = rank(index); !best || own < best_rank) best = &Known::rows[index], best_rank = own;
-    }
-    if (!best) return std::nullopt;
-    bool tuned = best->tuned && !std::memcmp(&problem, &best->problem, sizeof problem);
-    Plan<Problem> plan{&instances()[best->instance], tuned, best->verified, 0, 0, {}};
-    if (Known::fill(best->instance, problem, plan) && plan.workspace_bytes <= max_workspace_bytes) return plan;
-    refused[best->instance] = true;
+    Rank& rank = *std::min_element(ranks.begin(), ranks.end());
+    if (rank == absent) return std::nullopt;
+    const auto& best = Known::rows[std::get<size_t>(rank)];
+    bool tuned = best.tuned && !std::memcmp(&problem, &best.problem, sizeof problem);
+    Plan<Problem> plan{&instances()[best.instance], tuned, best.verified, 0, 0, {}};
+    if (Known::fill(best.instance, problem, plan) && plan.workspace_bytes <= max_workspace_bytes) return plan;
+    rank = absent;
   }
 }

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
@@ -80,8 +81,13 @@ def trace_launch(kernel: Kernel, problem: Problem, device: Device) -> Statements
     results = ["plan.steps.clear();", f"plan.workspace_bytes = {cpp(kernel.workspace(traced))};"]
     results.append(f"plan.alignment_bytes = {cpp(traced.alignment_bytes)};")
     for step in kernel.steps(traced, device):
-        results += _step(step, list(kernel.entries).index(step.entry), kernel)
+        results += _step(step, _entries(kernel).index(step.entry), kernel)
     return tuple(trace.body(results))
+
+
+@cache
+def _entries(kernel: Kernel) -> list[str]:
+    return list(kernel.entries)
 
 
 def _list(values: Iterable[Any]) -> str:

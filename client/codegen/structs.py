@@ -104,7 +104,7 @@ class Struct:
     def _planning(self, places: Mapping[Kernel, int]) -> Iterator[str]:
         parameters = f"const {self._name}& p, Plan<{self._name}>& plan"
         for recipe, at in self._recipes.items():
-            yield from _function(f"recipe_{at}({parameters})", self._spelled(recipe))
+            yield from _function(f"recipe_{at}({parameters})", self._spelled(recipe), "TILEPICK_RECIPE ")
         yield f"  static bool fill(int instance, {parameters}) {{"
         for kernel, recipes in self._paths.items():
             tries = " || ".join(f"recipe_{self._recipes[recipe]}(p, plan)" for recipe in recipes)
@@ -134,8 +134,8 @@ class Struct:
             yield _MEMBER.sub(lambda use: use[0] if use[1] in self._members else str(self._defaults[use[1]]), line)
 
 
-def _function(signature: str, statements: Iterable[str]) -> Iterator[str]:
-    yield f"  static bool {signature} {{"
+def _function(signature: str, statements: Iterable[str], attribute: str = "") -> Iterator[str]:
+    yield f"  {attribute}static bool {signature} {{"
     yield from (f"    {line}" for line in ("Checked math;", *statements, "return math.ok;"))
     yield "  }"
 

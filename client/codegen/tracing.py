@@ -9,7 +9,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import reduce
+from functools import lru_cache, reduce
 from math import gcd
 from typing import Any
 
@@ -150,15 +150,24 @@ def _folding(function: Callable[..., Any]) -> Callable[..., Any]:
     return fold
 
 
+_MIN, _MAX, _GCD = _folding(min), _folding(max), _folding(gcd)
+
+
+@lru_cache(maxsize=1)
+def _scopes(package: str, imported: int) -> list[dict[str, Any]]:
+    """The globals of the package's modules. Looking for them again is worth it only after another import."""
+    return [vars(module) for name, module in list(sys.modules.items()) if name.startswith(f"{package}.")]
+
+
 @contextmanager
 def branchless(package: str) -> Iterator[None]:
     """Let a package's `min`, `max` and `gcd` pass Traced values through. As branches they would multiply the paths."""
-    scopes = [vars(module) for name, module in list(sys.modules.items()) if name.startswith(f"{package}.")]
+    scopes = _scopes(package, len(sys.modules))
     importers = [scope for scope in scopes if scope.get("gcd") is gcd]
     for scope in scopes:
-        scope.update(min=_folding(min), max=_folding(max))
+        scope.update(min=_MIN, max=_MAX)
     for scope in importers:
-        scope["gcd"] = _folding(gcd)
+        scope["gcd"] = _GCD
     try:
         yield
     finally:
