@@ -47,6 +47,7 @@ def parse_options():
     parser.add_argument("--build-only", metavar="TARGET", help="fill the cache, with no device")
     parser.add_argument("--cached-only", action="store_true", help="skip what is not compiled yet")
     parser.add_argument("--budget", type=float, default=float("inf"), help="seconds of tuning; PyTorch gets the rest")
+    parser.add_argument("--compiled", action="store_true", help="also time both models under torch.compile")
     parser.add_argument("--save", type=Path, help="a file for the snapshot")
     return parser.parse_args()
 
@@ -171,15 +172,20 @@ def compare(name, models, calls, dispatcher):
     for each in (Dispatcher(dispatcher.snapshot, dispatcher.device, library="vendor"), dispatcher):
         tp.use(each)
         graphs.append(captured(switched, inputs))
-    plain_us, vendor_us, ours_us = race([replay for replay, _ in graphs])
+    if models.options.compiled:
+        torch.compiler.reset()
+        graphs += [captured(torch.compile(each, dynamic=False), inputs) for each in (model, switched)]
+    plain_us, vendor_us, ours_us, *compiled_us = race([replay for replay, _ in graphs])
     eager_plain_us, eager_us = race([partial(model, *inputs), partial(switched, *inputs)])
-    outputs = [graphs[0][1], graphs[2][1], switched(*inputs)]
+    outputs = [graphs[0][1], graphs[2][1], graphs[-1][1], switched(*inputs)]
     plain_error, *errors = (float((output.float() - exact).norm() / exact.norm()) for output in outputs)
     right = all(error < 2 * plain_error for error in errors)
     target, gain, eager_gain = TARGETS[name.split("-")[0]], plain_us / ours_us, eager_plain_us / eager_us
     print(f"{name}: error against fp32 {max(errors):.2e}, unchanged {plain_error:.2e}: {'ok' if right else 'WRONG'}")
     print(f"  replay {plain_us:8.1f} -> {ours_us:8.1f} us {gain:.3f}x, target {target}x{' MISS' * (gain < target)}")
     print(f"         switched, on PyTorch's kernels only: {vendor_us:.1f} us {plain_us / vendor_us:.3f}x")
+    for label, time_us in zip(("unchanged", "switched"), compiled_us, strict=False):
+        print(f"         {label}, under torch.compile: {time_us:.1f} us {plain_us / time_us:.3f}x")
     print(
         f"  eager  {eager_plain_us:8.1f} -> {eager_us:8.1f} us {eager_gain:.3f}x, target 1x{' MISS' * (eager_gain < 1)}"
     )

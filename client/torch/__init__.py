@@ -6,6 +6,7 @@ from .grouped import grouped_mm
 from .linear import joined_linear, linear
 from .plans import use
 from .recording import record
+from .rotary import rotary
 from .switching import restore, switch
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "linear",
     "record",
     "restore",
+    "rotary",
     "scaled_dot_product_attention",
     "switch",
     "use",

@@ -1,6 +1,7 @@
-"""Two local edits to the source of an attention layer's `forward`, which is too free in form to trace.
+"""Local edits to the source of an attention layer's `forward`, which is too free in form to trace.
 
-Calls of PyTorch's attention become ours, and the projections to Q, K and V become one. All else runs as written.
+Calls of PyTorch's attention and of a rotary embedding become ours, and the projections to Q, K and V become one.
+All else runs as written.
 """
 
 import ast
@@ -20,6 +21,7 @@ from torch.nn import functional
 from .attention import scaled_dot_product_attention
 from .layers import inferring, kind, run_joined, unobserved
 from .linear import MAX_JOINED
+from .rotary import with_rotary
 
 _ATTENTION = "scaled_dot_product_attention"
 # In Transformers' models this variable holds the back end that the configuration names.
@@ -114,7 +116,7 @@ def _compile(definition: ast.FunctionDef, original: Any, helpers: dict[str, Func
     return function
 
 
-def _back_end(theirs: Function | None, ours: Function, chosen: Function) -> Function:
+def _choose(theirs: Function, ours: Function, chosen: Function) -> Function:
     return ours if chosen is theirs else chosen
 
 
@@ -148,17 +150,21 @@ class _Editor(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.Call:
         self.generic_visit(node)
         called = ast.unparse(node.func)
-        if self._global(called) is functional.scaled_dot_product_attention:
+        function = self._global(called)
+        if function is functional.scaled_dot_product_attention:
             node.func = self._helper("attention", scaled_dot_product_attention)
         elif called == _BACK_END:
-            theirs = getattr(
-                sys.modules.get("transformers.integrations.sdpa_attention"), "sdpa_attention_forward", None
-            )
-            if theirs is not None and (ours := rewrite(theirs)):
-                node.func = ast.Call(
-                    self._helper("back_end", partial(_back_end, theirs, ours.function)), [node.func], []
-                )
+            module = sys.modules.get("transformers.integrations.sdpa_attention")
+            if (theirs := getattr(module, "sdpa_attention_forward", None)) and (ours := rewrite(theirs)):
+                self._substitute(node, theirs, ours.function)
+        elif inspect.isfunction(function) and (rotating := with_rotary(function)):
+            self._substitute(node, function, rotating)
         return node
+
+    def _substitute(self, call: ast.Call, theirs: Function, ours: Function) -> None:
+        """As long as the call would be one of `theirs`."""
+        helper = self._helper(f"choose{len(self.helpers)}", partial(_choose, theirs, ours))
+        call.func = ast.Call(helper, [call.func], [])
 
     def join_projections(self, body: list[ast.stmt]) -> list[ast.stmt]:
         """Where consecutive statements project one tensor to Q, K and V."""
@@ -198,7 +204,8 @@ class _Editor(ast.NodeTransformer):
 
     def _global(self, dotted: str) -> Any:
         first, *rest = dotted.split(".")
-        if not dotted.endswith(_ATTENTION) or first in (*self._code.co_varnames, *self._code.co_cellvars):
+        # Any other attribute might run code when it is read.
+        if (rest and rest[-1] != _ATTENTION) or first in (*self._code.co_varnames, *self._code.co_cellvars):
             return None
         return reduce(lambda owner, name: getattr(owner, name, None), rest, self._globals.get(first))
 

@@ -64,7 +64,7 @@ def test_a_switched_model_gives_the_same_outputs(models, launches, name, device)
 
 def test_what_is_fused(models):
     model, inputs = build(models, "decode")
-    assert epilogues(model, *inputs) == [""] * 6 + ["attention"] * 2 + ["swiglu"] * 2
+    assert epilogues(model, *inputs) == [""] * 6 + ["attention"] * 2 + ["rotary"] * 4 + ["swiglu"] * 2
     model, inputs = build(models, "resnet")
     assert epilogues(model, *inputs) == ["bias"] * 2 + ["bias+relu"] * 5 + ["bias+residual+relu"] * 2
     chain = nn.Sequential(nn.Linear(8, 8), nn.GELU("tanh"), nn.Linear(8, 8, False), nn.SiLU(), nn.SiLU(), nn.Tanh())
@@ -259,6 +259,7 @@ def test_compiled_gradients_and_the_registrations(launches):
         ops.launch_joined_linear: (x, weight, -weight, None, None, None, None, ""),
         ops.launch_grouped_mm: (x, draw(2, 64, 8), offsets, None, None, ""),
         ops.launch_conv: (image, -image, None, None, [1, 1], [1, 1], [1, 1], 1, "relu"),
+        ops.launch_rotary: (q, draw(5, 64), draw(5, 64)),
         ops.launch_attention: (q, -q, 2 * q, None, None, True, 3, None),
     }.items():
         torch.library.opcheck(operator.default, arguments)
@@ -271,7 +272,7 @@ def test_a_transformers_model(launches):
     config = transformers.LlamaConfig(vocab_size=64, num_hidden_layers=1, **sizes)
     model, tokens = transformers.LlamaForCausalLM(config).bfloat16().eval(), torch.randint(64, (2, 9))
     expected = model(tokens).logits
-    assert epilogues(model, tokens) == ["", "", "", "", "attention", "swiglu"]
+    assert epilogues(model, tokens) == ["", "", "", "", "attention", "rotary", "rotary", "swiglu"]
     tp.switch(model)
     tuned(lambda: model(tokens))
     assert_close(model(tokens).logits, expected)

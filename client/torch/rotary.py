@@ -1,0 +1,162 @@
+"""The rotary position embedding, and finding it in the functions with which models apply it."""
+
+import dis
+import inspect
+import operator
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import fx
+
+from ...kernels.ops.rotary import rotate
+from ...kernels.problem import make_problem
+from .launching import Call, dtype_name
+from .operators import Operator
+
+Function = Callable[..., Any]
+
+_PURE_ATTRIBUTES = {"shape", "chunk", "cat", "unsqueeze"}
+_PURE_INSTRUCTIONS = (
+    "RESUME", "NOP", "LOAD_FAST", "STORE_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "BINARY_", "UNARY_NEGATIVE", "BUILD_",
+    "UNPACK_SEQUENCE", "PUSH_NULL", "KW_NAMES", "PRECALL", "CALL", "RETURN_VALUE",
+)  # fmt: skip
+
+
+def rotary(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    """`x * cos + cat(-second, first) * sin`, where `first` and `second` are the halves of x's last axis."""
+    return ROTARY.call((x, cos, sin), ())
+
+
+class Rotary(Operator):
+    name = "rotary"
+    schema = "Tensor x, Tensor cos, Tensor sin"
+    operands = ("x", "cos", "sin")
+
+    def pytorch(self, *arguments: Any) -> torch.Tensor:
+        result: torch.Tensor = rotate(torch, *arguments)
+        return result
+
+    def suits(self, *arguments: Any) -> bool:
+        x, cos, sin = arguments
+        if x.dtype not in (torch.float16, torch.bfloat16) or not x.dtype == cos.dtype == sin.dtype:
+            return False
+        if x.dim() != 4 or not 1 <= cos.dim() <= 4 or cos.shape != sin.shape:
+            return False
+        return all(size == whole or size == 1 for size, whole in zip(cos.shape[::-1], x.shape[::-1], strict=False))
+
+    def output(self, *arguments: Any) -> torch.Tensor:
+        return torch.empty_like(arguments[0])
+
+    def describe(self, output: torch.Tensor, *arguments: Any) -> Call | None:
+        tensors = zip((*self.operands, "out"), (*arguments, output), strict=True)
+        views = {name: tensor[(None,) * (4 - tensor.dim())] for name, tensor in tensors}
+        if views["cos"].shape[1:3] != (1, output.shape[2]):  # tokens come before heads
+            views = {name: view.transpose(1, 2) for name, view in views.items()}
+        x, out = views["x"], views["out"]
+        fields: dict[str, Any] = dict(zip(("batch", "heads", "tokens", "head_dim"), x.shape, strict=True))
+        fields |= {
+            f"x_{axis}_stride": stride for axis, stride in zip(("batch", "head", "token"), x.stride(), strict=False)
+        }
+        fields |= {"dtype": dtype_name(x.dtype), "own_tables": len(views["cos"]) > 1}
+        fields["layout"] = "bshd" if out.stride(1) < out.stride(2) else "bhsd"
+        return Call(make_problem("rotary", fields), views)
+
+
+ROTARY = Rotary()
+
+
+def _by_chunks(x: Any) -> Any:
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat((-second, first), dim=-1)
+
+
+def _by_slices(x: Any) -> Any:
+    return torch.cat((-x[..., x.shape[-1] // 2 :], x[..., : x.shape[-1] // 2]), dim=-1)
+
+
+def _rotary_by_slices(x: Any, cos: Any, sin: Any) -> Any:
+    # Slices and chunks halve an odd size differently.
+    return x * cos + _by_slices(x) * sin if x.shape[-1] % 2 else rotary(x, cos, sin)
+
+
+@cache
+def with_rotary(function: Function) -> Function | None:
+    """A copy of the function that calls `rotary`, if it spells that out in one of the usual ways."""
+    if not _is_straight(function):
+        return None
+    try:
+        graph = _trace(function)
+    except (TypeError, fx.proxy.TraceError):  # it needs the value of an argument
+        return None
+    found = [(node, call) for node in graph.nodes if (call := _match(node))]
+    if not found:
+        return None
+    for node, call in found:
+        node.target, node.args = call
+    graph.eliminate_dead_code()
+    copy: Function = fx.GraphModule({}, graph).forward
+    return copy
+
+
+def _trace(function: Function) -> fx.Graph:
+    """Unlike `fx.symbolic_trace` it patches nothing, so other threads may go on running models."""
+    graph = fx.Graph()
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+    parameters = inspect.signature(function).parameters.values()
+    inputs = [fx.Proxy(graph.placeholder(each.name, default_value=each.default), tracer) for each in parameters]
+    graph.output(tracer.create_arg(function(*inputs)))
+    return graph
+
+
+def _is_straight(function: Any, depth: int = 2) -> bool:
+    """Whether a trace sees all that it does: it has no branch or state, and calls only its like and a few operators."""
+    if not inspect.isfunction(function) or function.__closure__ or not depth:
+        return False
+    code = function.__code__
+    if code.co_kwonlyargcount or code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR):
+        return False
+    for each in dis.get_instructions(code):
+        if each.opname == "LOAD_GLOBAL":
+            value = function.__globals__.get(each.argval)
+            if value is not torch and not _is_straight(value, depth - 1):
+                return False
+        elif each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            if each.argval not in _PURE_ATTRIBUTES:
+                return False
+        elif not each.opname.startswith(_PURE_INSTRUCTIONS) or each.argrepr.endswith("="):  # as in `x *= 2`
+            return False
+    return True
+
+
+def _match(node: fx.Node) -> tuple[Function, tuple[fx.Node, ...]] | None:
+    """What to call in place of `x * cos + turned * sin`."""
+    products = _operands(node, operator.add)
+    factors = [factor for product in products for factor in _operands(product, operator.mul)]
+    if len(factors) != 4:
+        return None
+    x, cos, turned, sin = factors
+    replacement = _spellings().get(_spelling(turned, x))
+    return (replacement, (x, cos, sin)) if replacement else None
+
+
+def _operands(node: fx.Node, function: Function) -> tuple[Any, ...]:
+    return node.args if node.target is function and all(isinstance(each, fx.Node) for each in node.args) else ()
+
+
+def _spelling(node: fx.Node, x: fx.Node) -> str:
+    """The expression of a node in terms of x, whatever its parts are called."""
+    if node is x:
+        return "x"
+    parts = fx.map_arg((node.args, node.kwargs), lambda each: _spelling(each, x))
+    return f"{node.op} {node.target} {parts}"
+
+
+@cache
+def _spellings() -> dict[str, Function]:
+    spellings: dict[str, Function] = {}
+    for turn, replacement in ((_by_chunks, rotary), (_by_slices, _rotary_by_slices)):
+        x, *_, result, _ = _trace(turn).nodes
+        spellings[_spelling(result, x)] = replacement
+    return spellings
