@@ -94,6 +94,7 @@ def reader(tmp_path):
         ("grouped-gemm.md", "Grouped GEMM", "geometric means"),
         ("convolution.md", "Convolution", "geometric means"),
         ("attention.md", "Attention", "geometric means"),
+        ("rotary.md", "Rotary embedding", "pairwise"),
         ("amd.md", "First run", "All is well."),
         ("amd.md", "Listing and describing instances", '"registers"'),
         ("profiling.md", "From Python", "final gemm_bf16_tiled"),

@@ -1,8 +1,8 @@
 """Convolution as an implicit GEMM on any target, and its reference."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, get_args
+from typing import ClassVar, TypeVar, get_args
 
 from ..device import Device
 from ..dtypes import DTYPES
@@ -214,6 +214,18 @@ class TiledConv(ConvContraction, Tiled):
         if self.aligned and (geometry.c % CHUNK or (geometry.k % CHUNK and self.direction != "forward")):
             return f"it needs a group's channels to be a multiple of {CHUNK}"
         return super().limit(problem)
+
+
+TiledVariant = TypeVar("TiledVariant", bound=TiledConv)
+
+
+def one_of_each_shape(kernels: Iterable[TiledVariant], widths: Container[int]) -> list[TiledVariant]:
+    """For a variant that few layers need: unsplit tiles of 64 rows or more, each on the best atom that has it."""
+    shapes: dict[tuple[int, int, bool], TiledVariant] = {}
+    for kernel in kernels:
+        if kernel.block_m >= 64 and kernel.block_n in widths and kernel.split_k == 1:
+            shapes.setdefault((kernel.block_m, kernel.block_n, kernel.aligned), kernel)
+    return list(shapes.values())
 
 
 def tiled_convs(spec: Conv, target: Target) -> Iterator[TiledConv]:

@@ -10,7 +10,7 @@ from ..kernel import Kernel, trait
 from ..launch import WORKSPACE, Argument, Pointer, Step, ceil_div, round_up
 from ..ops.conv import Axis, Conv, Direction
 from ..targets import Target
-from .conv import REPACK_CHUNKS, STEM_CHANNELS, ConvContraction, TiledConv
+from .conv import REPACK_CHUNKS, STEM_CHANNELS, ConvContraction, TiledConv, one_of_each_shape
 from .conv_geometry import Geometry, Sweep, divisor
 from .conv_hopper import HopperConv
 
@@ -111,9 +111,4 @@ def cell_convs(spec: Conv, target: Target) -> Iterator[Kernel]:
         yield from (
             HopperCellConv.configure(spec, target, 128, 48, depth, 2, 180, **traits) for depth in _HOPPER_DEPTHS
         )
-    # One instance for each shape of tile, on the best atom.
-    shapes: dict[tuple[int, int, bool], Kernel] = {}
-    for kernel in TiledCellConv.space(spec, target, cells=True):
-        if kernel.block_m >= 64 and kernel.block_n in _WIDTHS and kernel.split_k == 1:
-            shapes.setdefault((kernel.block_m, kernel.block_n, kernel.aligned), kernel)
-    yield from shapes.values()
+    yield from one_of_each_shape(TiledCellConv.space(spec, target, cells=True), _WIDTHS)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 from ..kernel import trait
 from ..launch import Argument, Pointer, ceil_div
@@ -10,9 +10,10 @@ from ..ops.conv import Axis, Conv
 from ..targets import Target
 from .conv_geometry import MAX_COUNT, Geometry, Sweep
 from .conv_hopper import HopperConv
+from .conv_hopper_space import INTERLEAVED
 
 _TAPS, _CHANNELS = 3, 64
-_ROWS = ((64, 128, 6), (128, 64, 8))  # block_m, pixels a step, stages
+ROWS = ((64, 128, 6), (128, 64, 8))  # block_m, pixels a step, stages
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +21,11 @@ class HaloConv(HopperConv):
     entry: ClassVar[str] = "conv_halo"
 
     halo: bool = trait("halo")
+
+    @classmethod
+    def of(cls, spec: Conv, target: Target, block_m: int, block_k: int, stages: int, **traits: Any) -> Self:
+        traits |= {"block_m": block_m, "block_n": _TAPS * _CHANNELS, "block_k": block_k, **INTERLEAVED}
+        return cls(target=target, spec=spec, stages=stages, warps=block_m // 16, halo=True, **traits)
 
     @property
     def stage_bytes(self) -> int:
@@ -62,18 +68,5 @@ class HaloConv(HopperConv):
 
 
 def halo_convs(spec: Conv, target: Target) -> Iterator[HaloConv]:
-    if spec.direction != "backward_weight" or "wgmma" not in target.features:
-        return
-    for block_m, block_k, stages in _ROWS:
-        yield HaloConv(
-            target=target,
-            spec=spec,
-            block_m=block_m,
-            block_n=_TAPS * _CHANNELS,
-            block_k=block_k,
-            stages=stages,
-            warps=block_m // 16,
-            scheduler="interleaved",
-            store="parts",
-            halo=True,
-        )
+    if spec.direction == "backward_weight" and "wgmma" in target.features:
+        yield from (HaloConv.of(spec, target, *row) for row in ROWS)

@@ -25,7 +25,7 @@ Direction = Literal["forward", "backward_data", "backward_weight"]
 
 # The sides and strides that have instances compiled for them.
 STEM_FILTERS = ((7, 2), (3, 2), (3, 1))
-DEPTHWISE_FILTERS = ((3, 1), (3, 2), (5, 1), (5, 2), (7, 1))
+DEPTHWISE_FILTERS = ((3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (7, 2))
 
 _OUTPUT = {"forward": "y", "backward_data": "x", "backward_weight": "w"}
 _SHORTHANDS = ("filter", "stride", "pad", "dilation", "out_pad")
@@ -242,11 +242,12 @@ class Conv(Problem):
         from ..families.conv_depthwise import depthwise_convs
         from ..families.conv_halo import halo_convs
         from ..families.conv_hopper_space import hopper_convs
+        from ..families.conv_merged import merged_convs
         from ..families.conv_patch import patch_convs
 
         if not self._ours:
             return ()
-        families = (hopper_convs, halo_convs, tiled_convs, patch_convs, cell_convs, depthwise_convs)
+        families = (hopper_convs, halo_convs, tiled_convs, patch_convs, cell_convs, merged_convs, depthwise_convs)
         return [kernel for family in families for kernel in family(self, target)]
 
     def reference(self, target: Target) -> Kernel:
@@ -342,6 +343,8 @@ _PROBES: tuple[dict[str, Any], ...] = (
     {"n": 3, "c": 64, "h": 10, "w": 14, "k": 72, "filter": 3, "pad": 1, "stride": 2},
     {"n": 3, "c": 72, "h": 9, "w": 7, "k": 136},
     {"n": 3, "c": 24, "h": 9, "w": 11, "k": 24},
+    # Groups that merge.
+    {"n": 2, "c": 128, "h": 5, "w": 7, "k": 128, "groups": 32, "filter": 3, "pad": 1},
     # Stems and depthwise layers.
     *({"n": 2, "c": c, "h": 7, "w": 13, "k": c, "groups": c, "filter": 2, "pad": 1, "stride": 3} for c in (35, 72)),
     *(

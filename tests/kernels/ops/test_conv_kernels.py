@@ -40,7 +40,7 @@ def geometries(draw, dims):
             f"stride_{axis}": draw(st.sampled_from([1, 1, 2, 2, 3, 4])),
         }
     groups, c, k = draw(
-        st.sampled_from([(1, 3, 8), (1, 8, 24), (1, 72, 5), (3, 2, 5), (2, 64, 64), (8, 1, 1), (5, 1, 1)])
+        st.sampled_from([(1, 3, 8), (1, 8, 24), (1, 72, 5), (3, 2, 5), (2, 64, 64), (16, 8, 8), (8, 1, 1), (5, 1, 1)])
     )
     return fields | {"groups": groups, "c": groups * c, "k": groups * k}
 
@@ -98,7 +98,8 @@ def ways(kernel):
     if kernel.family == "depthwise":
         return {("depthwise", kernel.filter > 0), ("vector", kernel.vector == 1)}
     named = {
-        (name, traits.get(name)) for name in ("atom", "pipeline", "aligned", "stem", "cells", "scheduler", "store")
+        (name, traits.get(name))
+        for name in ("atom", "pipeline", "aligned", "stem", "cells", "merged", "scheduler", "store")
     }
     return named | {(kernel.family, kernel.split_k > 1)}
 

@@ -1,0 +1,122 @@
+"""Groups of a few channels, run several at a time as one; see conv/merged.hpp."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from ..device import Device
+from ..kernel import Kernel, trait
+from ..launch import WORKSPACE, Pointer, Step, ceil_div, reciprocal
+from ..ops.conv import Conv
+from ..targets import Target
+from .conv import REPACK_CHUNKS, ConvContraction, TiledConv, one_of_each_shape
+from .conv_geometry import divisor, is_depthwise
+from .conv_halo import ROWS, HaloConv
+from .conv_hopper import HopperConv
+from .conv_hopper_space import INTERLEAVED, PINGPONG, SCATTER, Row
+
+_MAX_FILTER_BYTES = 1 << 26
+_PIXEL_ROWS: list[Row] = [
+    ((64, 32, 64, 1, 54), {"merged": 32}),
+    ((64, 64, 128, 1, 64), {"merged": 64}),
+    ((128, 32, 64, 2, 160), PINGPONG | {"merged": 32}),
+    ((256, 32, 64, 2, 160), PINGPONG | {"merged": 32}),
+    ((128, 64, 128, 2, 192), PINGPONG | {"merged": 64}),
+    ((256, 64, 128, 2, 200), PINGPONG | {"merged": 64}),
+]
+_HOPPER_ROWS: dict[str, list[Row]] = {
+    "forward": _PIXEL_ROWS,
+    "backward_data": [*_PIXEL_ROWS, *(((256, n, 2 * n, 2, 200), SCATTER | {"merged": n}) for n in (32, 64))],
+    "backward_weight": [
+        *(((64, 64, 128, 1, 100), {"split_k": split_k, "merged": 64}) for split_k in (1, 2)),
+        ((64, 192, 128, 1, 224), INTERLEAVED | {"merged": 64}),
+    ],
+}
+
+
+@lru_cache(maxsize=256)
+def _merge(problem: Conv, channels: int) -> Conv:
+    """With as many groups in one as have at most that many channels. Merging it again changes nothing."""
+    most = channels * problem.groups // max(problem.c, problem.k)
+    count = next((count for count in range(most, 1, -1) if problem.groups % count == 0), 1)
+    return problem.replace(groups=problem.groups // count) if count > 1 else problem
+
+
+def _filter_bytes(problem: Conv) -> int:
+    return 2 * problem.k * problem.taps * problem.c // problem.groups
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergedConv(ConvContraction):
+    merged: int = trait("merged{}")  # channels of the groups together, at most
+
+    def tiles(self, problem: Conv) -> int:
+        return super().tiles(_merge(problem, self.merged))
+
+    def pointers(self, problem: Conv) -> dict[str, Pointer]:
+        return super().pointers(problem) | {"w": Pointer(WORKSPACE, super().workspace(problem))}
+
+    def workspace(self, problem: Conv) -> int:
+        merged = _merge(problem, self.merged)
+        return super().workspace(merged) + _filter_bytes(merged)
+
+    def limit(self, problem: Conv) -> str | None:
+        merged = _merge(problem, self.merged)
+        if merged == problem or is_depthwise(problem):
+            return f"it is for groups of which several fit {self.merged} channels, and not for depthwise layers"
+        return (
+            "the merged filter would take over 64 MiB"
+            if _filter_bytes(merged) > _MAX_FILTER_BYTES
+            else super().limit(merged)
+        )
+
+    def legal(self) -> bool:
+        # A gradient that is unpacked afterwards has no place for an epilogue.
+        return super().legal() and not (self.direction == "backward_weight" and self.fused.stages)
+
+    def headers(self) -> Sequence[str]:
+        return [*super().headers(), "conv/merged.hpp"]
+
+    def steps(self, problem: Conv, device: Device) -> Sequence[Step]:
+        merged = _merge(problem, self.merged)
+        elements, steps = _filter_bytes(merged) // 2, super().steps(merged, device)
+        arguments = {
+            "w": Pointer("w"),
+            "filter": self.pointers(merged)["w"],
+            "elements": elements,
+            "by_group_lines": reciprocal(problem.k // problem.groups * problem.taps),
+            **divisor("c", problem.c // problem.groups),
+            **divisor("merged", problem.groups // merged.groups),
+        }
+        copy = Step("conv_merge", (ceil_div(elements, REPACK_CHUNKS), 1, 1), self.repack_threads, arguments)
+        if self.direction == "backward_weight":
+            return self.after(steps[0], [*steps[1:], replace(copy, entry="conv_unmerge")])
+        return self.after(copy, steps)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TiledMergedConv(MergedConv, TiledConv):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class HopperMergedConv(MergedConv, HopperConv):
+    split_k: int = trait("k{}", default=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HaloMergedConv(MergedConv, HaloConv):
+    split_k: int = trait("k{}", default=1)
+
+
+def merged_convs(spec: Conv, target: Target) -> Iterator[Kernel]:
+    kernels: list[MergedConv] = []
+    if "wgmma" in target.features:
+        rows = _HOPPER_ROWS[spec.direction]
+        kernels += [HopperMergedConv.configure(spec, target, *shape, **traits) for shape, traits in rows]
+        if spec.direction == "backward_weight":
+            kernels.append(HaloMergedConv.of(spec, target, *ROWS[0], merged=64))
+    tiled = one_of_each_shape(TiledMergedConv.space(spec, target, merged=64), widths=(64,))
+    splits = (4, 16, 64) if spec.direction == "backward_weight" else (1,)
+    kernels += [replace(kernel, split_k=split_k) for kernel in tiled if kernel.block_m == 64 for split_k in splits]
+    return (kernel for kernel in kernels if kernel.legal())
