@@ -1,8 +1,8 @@
 """Where a command's data is: behind a running service, or in a database that it opens itself."""
 
 import os
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
 from functools import wraps
 from typing import Any
 
@@ -19,10 +19,7 @@ def chosen_url(url: str | None, db: str | None) -> str | None:
     return None if typed_db and url == os.environ.get("TILEPICK_URL") else url
 
 
-def connect(
-    url: str | None, token: str | None, db: str | None, *, timeout_s: float = 30, background: bool = False
-) -> Backend:
-    """`background` is for a command that keeps a database open for long; see `Service.open`."""
+def _open(url: str | None, token: str | None, db: str | None, timeout_s: float, background: bool) -> Backend:
     if url := chosen_url(url, db):
         from ..client.http import Client
 
@@ -33,7 +30,20 @@ def connect(
     return Service.open(db, background=background)
 
 
-def _connect(url: Url = None, token: Token = None, db: Db = None) -> Backend:
+@contextmanager
+def connect(
+    url: str | None, token: str | None, db: str | None, *, timeout_s: float = 30, background: bool = False
+) -> Iterator[Backend]:
+    """`background` is for a command that keeps a database open for long; see `Service.open`."""
+    try:
+        with closing(_open(url, token, db, timeout_s, background)) as service:
+            yield service
+    except ValidationError as error:
+        # A value from the command line or a file that one of the service's records refuses.
+        raise field_error(error.errors()[0]) from None
+
+
+def _connection(url: Url = None, token: Token = None, db: Db = None) -> AbstractContextManager[Backend]:
     return connect(url, token, db)
 
 
@@ -41,12 +51,8 @@ def takes_service(command: Callable[..., None]) -> Command:
     """Give a command --url, --token and --db in place of its parameter `service`, which is closed afterwards."""
 
     @wraps(command)
-    def closed(*, service: Backend, **values: Any) -> None:
-        try:
-            with closing(service):
-                command(service=service, **values)
-        except ValidationError as error:
-            # An option's value that one of the service's records refuses.
-            raise field_error(error.errors()[0]) from None
+    def connected(*, service: AbstractContextManager[Backend], **values: Any) -> None:
+        with service as opened:
+            command(service=opened, **values)
 
-    return option_group("service", _connect)(closed)
+    return option_group("service", _connection)(connected)

@@ -1,7 +1,6 @@
 """tilepick daemon."""
 
 import logging.config
-from contextlib import closing
 from typing import Annotated
 
 import typer
@@ -40,7 +39,7 @@ def daemon(
     devices = local_devices(device)
     with (
         stop_requests() as stop,
-        closing(connect(url, token, db, timeout_s=TIMEOUT_S, background=True)) as service,
+        connect(url, token, db, timeout_s=TIMEOUT_S, background=True) as service,
         node.workers(service, devices, Pace()) as workers,
         Crew(workers, exit_when_empty=exit_when_empty) as crew,
     ):

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import asdict
 from itertools import chain, count
 from pathlib import Path
@@ -83,7 +82,7 @@ def _from_files(files: Sequence[Path], device: Device | None) -> Snapshot:
 
 
 def _from_database(url: str | None, token: str | None, db: str | None, device: Device | None) -> list[Snapshot]:
-    with closing(connect(url, token, db)) as service:
+    with connect(url, token, db) as service:
         names = [device.name] if device else [status.name for status in service.devices()]
         return [fetch_snapshot(service, name, predicting=False) for name in names]
 

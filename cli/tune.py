@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from time import monotonic
 from typing import Annotated
 
@@ -52,7 +52,7 @@ def tune(
     require_problems(workload)
     asked, device, url = device, choose_device(device), chosen_url(url, db)
     devices = _devices_here(device) if wait and (here or not url) else []
-    with closing(connect(url, token, db, background=wait)) as service:
+    with connect(url, token, db, background=wait) as service:
         toolchain = None
         if devices:
             # The service decides which jobs are out of date from the toolchain of the workers that it knows.

@@ -1,10 +1,13 @@
 import json
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
 from rigs.cli import tilepick
+from rigs.service import serving
+from tilepick.api.service import Service
 from tilepick.cli.answers import instance_label
 from tilepick.cli.main import COMMANDS
 from tilepick.cli.terminal import print_table, progress_bar
@@ -98,6 +101,13 @@ def test_a_database_on_the_command_line_overrides_an_exported_service(tmp_path, 
     monkeypatch.setenv("TILEPICK_URL", "not-a-url")
     assert "error: url:" in tilepick("status", check=False).err
     assert "Queue:" in tilepick("status", "--db", f"sqlite:///{tmp_path}/t.db").out
+
+
+def test_a_value_that_the_service_would_refuse_gets_one_line(tmp_path):
+    (path := tmp_path / "calls").write_text(f"# tilepick workload 1\ngemm:m=1,n=2,k=3,dtype=bf16 {10**13}\n")
+    with closing(Service.open(f"sqlite:///{tmp_path}/t.db")) as service, serving(service) as url:
+        refused = tilepick("tune", path, "--no-wait", "--device", "gfx942-80", "--url", url, check=False)
+    assert refused.code == 1 and "error: calls: " in refused.err
 
 
 def test_a_name_cannot_drive_the_terminal():
