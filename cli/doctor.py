@@ -87,7 +87,8 @@ def _show_platform(name: Platform) -> None:
     try:
         found = platform_devices(name)
     except TilepickError as error:
-        return _line(_VENDORS[name], str(error))
+        _line(_VENDORS[name], str(error))
+        return
     driver = runtime_class(name).driver()
     for local in found:
         _line(_VENDORS[name], local.device.name + (f" at {local.bus_id}, {driver}" if driver else ""))
@@ -105,17 +106,16 @@ def _check_device(supervisor: Supervisor, problems: list[Problem], every: bool) 
     if not kernels:
         raise TilepickError("no instance to verify: name a problem that the bundle was built for")
     totals: dict[tuple[str, str], list[Kernel]] = defaultdict(list)
-    failed = []
+    failed = set()
     for checked in check_kernels(supervisor, kernels if every else cover(kernels, parts)):
         totals[checked.kernel.spec.op, checked.kernel.family].append(checked.kernel)
         if checked.failure:
-            failed.append(checked.kernel)
+            failed.add(checked.kernel)
             _line("FAILED", f"{checked.kernel.name}: {checked.failure[:1000]}")
     for (op, family), tried in totals.items():
         right = sum(kernel not in failed for kernel in tried)
-        _line(
-            "verified" if right == len(tried) else "FAILED", f"{op}, {family} family: {right} of {len(tried)} instances"
-        )
+        verdict = "verified" if right == len(tried) else "FAILED"
+        _line(verdict, f"{op}, {family} family: {right} of {len(tried)} instances")
     if sound := [kernel for tried in totals.values() for kernel in tried if kernel not in failed]:
         _check_timing(supervisor, sound)
     _line("took", f"{time.monotonic() - start_s:.0f} s")
@@ -128,7 +128,8 @@ def _check_timing(supervisor: Supervisor, kernels: list[Kernel]) -> None:
     try:
         timing = supervisor.screen(problem, KernelCandidate(kernel))
     except DeviceBusy as error:
-        return _line("timing", f"not checked, since {error}")
+        _line("timing", f"not checked, since {error}")
+        return
     if timing is None or not timing.samples_us:
         raise TilepickError(f"timing {kernel.name} failed: {timing.verdict.detail if timing else 'out of memory'}")
     _line("timing", f"ok: {min(timing.samples_us):.1f} us for {problem}")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
-from typing import IO, Annotated, Any
+from typing import IO, Annotated, Any, NamedTuple
 
 import typer
 
@@ -94,22 +94,28 @@ def _results(
     return made
 
 
+class _Place(NamedTuple):
+    merit: tuple[int, int, int]  # the problem's number, its ranking's, and the rank in that
+    sequence: int  # of the ranking's newest measurement
+
+
 def _order(snapshot: Snapshot, name: str, found: Sequence[Measurement]) -> tuple[list[Measurement], list[Measurement]]:
     """As selection ranks them, so without the barred, the revoked and the failed; and again with the newest first."""
     device = parse_device(name)
-    places: dict[tuple[object, ...], tuple[tuple[int, int, int], int]] = {}
+    places: dict[tuple[object, ...], _Place] = {}
     for position, problem in enumerate(dict.fromkeys(result.problem for result in found)):
-        for preference, ranking in enumerate(r for r in rankings(snapshot, device, problem) if r.device == name):
+        own = [ranking for ranking in rankings(snapshot, device, problem) if ranking.device == name]
+        for preference, ranking in enumerate(own):
             for rank, entry in enumerate(ranking.entries):
                 key = problem, entry.instance.id, ranking.protocol, ranking.toolchain, entry.stage
-                places.setdefault(key, ((position, preference, rank), -ranking.sequence))
-    placed = []
-    for result in reversed(found):
+                places.setdefault(key, _Place((position, preference, rank), ranking.sequence))
+    placed: list[tuple[_Place, Measurement]] = []
+    for result in reversed(found):  # of an instance's repeated results, the newest leads
         toolchain = Origin(result.outcome, result.stage, result.protocol, result.toolchain).node_toolchain
         if place := places.get((result.problem, result.instance.id, result.protocol, toolchain, result.stage)):
             placed.append((place, result))
-    best_first = sorted(placed, key=lambda pair: pair[0][0])
-    newest_first = sorted(placed, key=lambda pair: pair[0][1])
+    best_first = sorted(placed, key=lambda pair: pair[0].merit)
+    newest_first = sorted(placed, key=lambda pair: -pair[0].sequence)
     return [result for _, result in best_first], [result for _, result in newest_first]
 
 

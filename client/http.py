@@ -41,6 +41,7 @@ from ..dispatcher.records import (
 from ..dispatcher.refusals import Refused, Unavailable
 from ..kernels.device import parse_device
 from ..kernels.errors import FieldError
+from ..kernels.instance import Instance
 from ..kernels.measurement import Measurement
 from ..kernels.problem import Problem
 from . import wire
@@ -174,10 +175,12 @@ class Client:
 
     def measurements(self, query: MeasurementQuery) -> Iterator[Measurement]:
         after: int | None = 0
+        instances: dict[str, Instance] = {}  # shared, since copies of their traits would outweigh the results
         while after is not None:
             parameters = {**query.model_dump(exclude_none=True), "after": after, "limit": MAX_BATCH}
             page = MeasurementPage.model_validate_json(self._send("GET", "/v1/measurements", params=parameters).content)
-            yield from (result.plain() for result in page.measurements)
+            for result in page.measurements:
+                yield result.plain(instance=instances.setdefault(result.instance.id, result.instance.plain()))
             after = page.next
 
     def add(self, measurements: Iterable[Measurement], source: str = "") -> Stored:

@@ -34,7 +34,7 @@ class Contest:
 
     @property
     def speedup(self) -> float | None:
-        return self.ours_us and self.vendor_us and self.vendor_us / self.ours_us
+        return self.vendor_us / self.ours_us if self.ours_us and self.vendor_us else None
 
     @property
     def best_flops_per_us(self) -> float:
