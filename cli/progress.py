@@ -40,6 +40,7 @@ def follow(service: Backend, jobs: Sequence[Job], watch: Watch, stop: threading.
     latest = {job.id: job for job in jobs}
     pending = [job.id for job in jobs if job.state not in ENDED]
     said = ""
+    on_terminal = sys.stderr.isatty()  # asked before the bar puts its own stream in place
     with progress_bar("", len(latest)) as advance:
         while pending:
             if stop.is_set():
@@ -57,7 +58,7 @@ def follow(service: Backend, jobs: Sequence[Job], watch: Watch, stop: threading.
             latest.update((job.id, job) for job in found)
             pending = [job.id for job in found if job.state not in ENDED]
             ended = [job for job in found if job.state in ENDED]
-            if not sys.stderr.isatty():
+            if not on_terminal:
                 for count, job in enumerate(ended, len(latest) - len(pending) - len(ended) + 1):
                     tell(f"[{count}/{len(latest)}] {job.problem} {job.state}")
             running = next((job.problem.key for job in found if job.state == "running"), "")
