@@ -124,7 +124,7 @@ def test_a_child_killed_from_outside_costs_no_verdict(warm_tuner):
         if not results:
             os.kill(warm_tuner.supervisor.start().pid, signal.SIGKILL)
         results += group
-    assert {result.outcome for result in results} == {"ok"} and "final" in {result.stage for result in results}
+    assert {result.outcome for result in results} == {"ok"} and results[-1].stage == "final"
 
 
 def test_a_compile_error_is_a_result(tune):
