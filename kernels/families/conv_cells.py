@@ -10,9 +10,11 @@ from ..kernel import Kernel, trait
 from ..launch import WORKSPACE, Argument, Pointer, Step, ceil_div, round_up
 from ..ops.conv import Axis, Conv, Direction
 from ..targets import Target
-from .conv import REPACK_CHUNKS, STEM_CHANNELS, ConvContraction, TiledConv, one_of_each_shape
+from .conv import REPACK_CHUNKS, CopyingConv
 from .conv_geometry import Geometry, Sweep, divisor
 from .conv_hopper import HopperConv
+from .conv_stem import STEM_CHANNELS
+from .conv_tiled import TiledConv, one_of_each_shape
 
 _MAX_STRIDES = 4  # along a side of a cell
 _MAX_FILTER_BYTES = 1 << 24
@@ -42,7 +44,7 @@ def _geometry(problem: Conv, columns: int) -> Geometry:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CellConv(ConvContraction):
+class CellConv(CopyingConv):
     cells: bool = trait("cells")
 
     @property
@@ -70,7 +72,7 @@ class CellConv(ConvContraction):
         return super().limit(problem)
 
     def headers(self) -> Sequence[str]:
-        return [*super().headers(), "conv/cells.hpp"]
+        return [*super().headers(), "conv/cells.hpp"]  # type: ignore[safe-super]
 
     def _cell(self, problem: Conv) -> dict[str, Argument]:
         arguments = divisor("channels", problem.c)
@@ -89,8 +91,8 @@ class CellConv(ConvContraction):
         for own, cells in zip(Geometry.of(problem).sweeps, geometry.sweeps, strict=True):
             values = {**own.axis._asdict(), "window": cells.taps, "lowest": own.reach[0]}
             arguments |= {f"{name}_{own.name}": value for name, value in values.items()}
-        pack = Step("conv_cell_filter", (ceil_div(elements, REPACK_CHUNKS), 1, 1), self.repack_threads, arguments)
-        return self.after(pack, super().steps(problem, device))
+        pack = self.copy("conv_cell_filter", ceil_div(elements, REPACK_CHUNKS), arguments)
+        return self.chained(pack, *super().steps(problem, device))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,11 @@
-"""A convolution as the kernels see it: the arguments of conv/window.hpp and conv/repack.hpp."""
+"""A convolution as the kernels see it: the arguments of conv/window.hpp."""
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import gcd, prod
 from typing import NamedTuple
 
-from ..launch import Argument, Pointer, ceil_div, reciprocal, round_up
+from ..launch import Argument, ceil_div, reciprocal, round_up
 from ..ops.conv import Axis, Conv
 
 # Pixels and taps are counted in 32 bits, with room for a last tile's overhang. Addresses have 64.
@@ -58,28 +58,6 @@ class Sweep(NamedTuple):
         values = {**self.axis._asdict(), "out": self.out, "by_fewer_taps": reciprocal(max(self.taps - 1, 1))}
         values |= divisor("pixels", self.pixels) | divisor("taps", self.taps)
         return {f"{name}_{self.name}": value for name, value in values.items()}
-
-
-class Rows(NamedTuple):
-    """Rows of pixels, on one side of a Repack."""
-
-    pointer: Pointer
-    length: int
-    channels: int
-
-
-def repack(name: str, rows: int, source: Rows, destination: Rows, shift: int = 0) -> dict[str, Argument]:
-    return {
-        f"{name}_from": source.pointer,
-        f"{name}_from_length": source.length,
-        f"{name}_from_pixels": source.length // source.channels,
-        f"{name}_from_channels": source.channels,
-        f"{name}_to": destination.pointer,
-        f"{name}_elements": rows * destination.length,
-        f"{name}_shift": shift,
-        **divisor(f"{name}_length", destination.length),
-        **divisor(f"{name}_channels", destination.channels),
-    }
 
 
 @dataclass(frozen=True)

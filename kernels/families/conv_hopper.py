@@ -1,6 +1,6 @@
 """Convolution on Hopper, where TMA's im2col mode gathers the windows and reads the padding as zeros."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from math import gcd
@@ -14,6 +14,7 @@ from ..launch import WORKSPACE, Argument, Pointer, Step, TensorMap, ceil_div, ro
 from ..ops.conv import Conv
 from .conv import ConvContraction
 from .conv_geometry import CHUNK, MAX_COUNT, Geometry, Sweep, divisor
+from .conv_stem import StemConv
 from .hopper import MAX_UNITS, Hopper, matrix_map
 
 _MAX_STRIDE = 8
@@ -58,10 +59,6 @@ class HopperConv(ConvContraction, Hopper):
 
     def members(self) -> Mapping[str, Trait]:
         return {**super().members(), "reduce_threads": _REDUCE_THREADS}
-
-    def stem_layout(self, problem: Conv) -> tuple[int, int]:
-        # Each window has to start at a multiple of 16 bytes.
-        return round_up(problem.c, CHUNK // gcd(CHUNK, problem.stride_w)), self.granule
 
     def limit(self, problem: Conv) -> str | None:
         geometry = self.geometry(problem)
@@ -149,10 +146,10 @@ class HopperConv(ConvContraction, Hopper):
             arguments["out_map"] = matrix_map(Pointer(output.name), self.dtype, shape, output.shape[-1], columns, box)
         return arguments
 
-    def contraction_steps(self, problem: Conv, device: Device) -> list[Step]:
+    def steps(self, problem: Conv, device: Device) -> Sequence[Step]:
         if self.many_parts:
             return self._interleaved_steps(problem, device)
-        steps = super().contraction_steps(problem, device)
+        steps = super().steps(problem, device)
         if self.direction == "backward_weight":
             return steps
         (step,) = steps
@@ -177,3 +174,12 @@ class HopperConv(ConvContraction, Hopper):
             Step(self.entry, (tiles * parts, 1, 1), self.threads, arguments, self.shared_bytes),
             Step(f"{self.entry}_reduce", grid, _REDUCE_THREADS, arguments, shared_bytes, overlap=True),
         ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HopperStemConv(StemConv, HopperConv):
+    split_k: int = trait("k{}", default=1)
+
+    def stem_layout(self, problem: Conv) -> tuple[int, int]:
+        # Each window has to start at a multiple of 16 bytes.
+        return round_up(problem.c, CHUNK // gcd(CHUNK, problem.stride_w)), self.granule

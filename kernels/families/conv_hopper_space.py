@@ -1,21 +1,16 @@
 """Which of Hopper's convolution instances are worth timing."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from ..ops.conv import Conv
 from ..targets import Target
-from .conv_hopper import HopperConv
+from .conv_hopper import HopperConv, HopperStemConv
+from .hopper import ASYNC, PINGPONG, Row
 
-_ASYNC = {"scheduler": "persistent", "store": "async"}
-PINGPONG = {"scheduler": "pingpong", "store": "async"}
 _WHOLE_ROWS = {"scheduler": "pingpong", "store": "rows"}
 SCATTER = {"scheduler": "pingpong", "store": "scatter"}
 _STREAM = {"scheduler": "streamk", "store": "warp"}
 INTERLEAVED = {"scheduler": "interleaved", "store": "parts"}
-
-# block_m, block_n, bytes a step, warpgroups, KiB of stages; then the other traits.
-Row = tuple[tuple[int, int, int, int, int], dict[str, Any]]
 
 _PIXEL_ROWS: list[Row] = [
     *(((64, 32, 128, 1, 100), {"split_k": split_k}) for split_k in (1, 2, 4, 8)),
@@ -39,17 +34,17 @@ _PIXEL_ROWS: list[Row] = [
     ((256, 32, 128, 2, 150), _WHOLE_ROWS),
     ((128, 96, 32, 2, 42), _WHOLE_ROWS),
     ((64, 144, 64, 2, 40), _WHOLE_ROWS),
-    ((128, 192, 128, 2, 170), _ASYNC),
+    ((128, 192, 128, 2, 170), ASYNC),
     ((64, 128, 128, 2, 192), PINGPONG),
     ((128, 128, 128, 2, 160), PINGPONG),
-    ((128, 128, 128, 2, 192), _ASYNC),
-    ((128, 128, 128, 2, 192), _ASYNC | {"cluster_m": 2}),
-    ((192, 128, 128, 3, 200), _ASYNC),
-    ((256, 128, 128, 2, 192), _ASYNC),
-    ((256, 128, 64, 2, 192), _ASYNC),
-    ((128, 256, 64, 2, 192), _ASYNC),
-    ((128, 256, 128, 2, 192), _ASYNC),
-    ((128, 256, 128, 2, 192), _ASYNC | {"cluster_m": 2}),
+    ((128, 128, 128, 2, 192), ASYNC),
+    ((128, 128, 128, 2, 192), ASYNC | {"cluster_m": 2}),
+    ((192, 128, 128, 3, 200), ASYNC),
+    ((256, 128, 128, 2, 192), ASYNC),
+    ((256, 128, 64, 2, 192), ASYNC),
+    ((128, 256, 64, 2, 192), ASYNC),
+    ((128, 256, 128, 2, 192), ASYNC),
+    ((128, 256, 128, 2, 192), ASYNC | {"cluster_m": 2}),
 ]
 _FORWARD_ROWS: list[Row] = [
     ((128, 64, 64, 2, 90), {"stem": True}),
@@ -82,6 +77,9 @@ _ROWS = {
 
 
 def hopper_convs(spec: Conv, target: Target) -> Iterator[HopperConv]:
-    if "wgmma" in target.features:
-        kernels = (HopperConv.configure(spec, target, *shape, **traits) for shape, traits in _ROWS[spec.direction])
-        yield from filter(HopperConv.legal, kernels)
+    if "wgmma" not in target.features:
+        return
+    for shape, traits in _ROWS[spec.direction]:
+        kind = HopperStemConv if "stem" in traits else HopperConv
+        if (kernel := kind.configure(spec, target, *shape, **traits)).legal():
+            yield kernel

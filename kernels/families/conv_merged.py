@@ -9,11 +9,13 @@ from ..kernel import Kernel, trait
 from ..launch import WORKSPACE, Pointer, Step, ceil_div, reciprocal
 from ..ops.conv import Conv
 from ..targets import Target
-from .conv import REPACK_CHUNKS, ConvContraction, TiledConv, one_of_each_shape
+from .conv import REPACK_CHUNKS, CopyingConv
 from .conv_geometry import divisor, is_depthwise
 from .conv_halo import ROWS, HaloConv
 from .conv_hopper import HopperConv
-from .conv_hopper_space import INTERLEAVED, PINGPONG, SCATTER, Row
+from .conv_hopper_space import INTERLEAVED, SCATTER
+from .conv_tiled import TiledConv, one_of_each_shape
+from .hopper import PINGPONG, Row
 
 _MAX_FILTER_BYTES = 1 << 26
 _PIXEL_ROWS: list[Row] = [
@@ -47,7 +49,7 @@ def _filter_bytes(problem: Conv) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MergedConv(ConvContraction):
+class MergedConv(CopyingConv):
     merged: int = trait("merged{}")  # channels of the groups together, at most
 
     def tiles(self, problem: Conv) -> int:
@@ -70,12 +72,8 @@ class MergedConv(ConvContraction):
             else super().limit(merged)
         )
 
-    def legal(self) -> bool:
-        # A gradient that is unpacked afterwards has no place for an epilogue.
-        return super().legal() and not (self.direction == "backward_weight" and self.fused.stages)
-
     def headers(self) -> Sequence[str]:
-        return [*super().headers(), "conv/merged.hpp"]
+        return [*super().headers(), "conv/merged.hpp"]  # type: ignore[safe-super]
 
     def steps(self, problem: Conv, device: Device) -> Sequence[Step]:
         merged = _merge(problem, self.merged)
@@ -88,10 +86,10 @@ class MergedConv(ConvContraction):
             **divisor("c", problem.c // problem.groups),
             **divisor("merged", problem.groups // merged.groups),
         }
-        copy = Step("conv_merge", (ceil_div(elements, REPACK_CHUNKS), 1, 1), self.repack_threads, arguments)
+        blocks = ceil_div(elements, REPACK_CHUNKS)
         if self.direction == "backward_weight":
-            return self.after(steps[0], [*steps[1:], replace(copy, entry="conv_unmerge")])
-        return self.after(copy, steps)
+            return self.chained(*steps, self.copy("conv_unmerge", blocks, arguments))
+        return self.chained(self.copy("conv_merge", blocks, arguments), *steps)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from ..device import Device
 from ..dtypes import DTYPES
@@ -11,7 +11,7 @@ from ..kernel import Kernel, trait
 from ..launch import Argument, Pointer, Step, ceil_div
 from ..ops.grouped_gemm import GroupedGemm
 from ..targets import Target
-from .hopper import Hopper, matrix_map
+from .hopper import ASYNC, PINGPONG, Hopper, Row, matrix_map
 from .reference import PATCH_SIDE, Reference, patches
 from .tiled import Contraction, Tiled
 
@@ -91,25 +91,21 @@ class HopperGrouped(GroupedContraction, Hopper):
         return arguments
 
 
-_ASYNC = {"scheduler": "persistent", "store": "async"}
-_PINGPONG = {"scheduler": "pingpong", "store": "async"}
-
-# block_m, block_n, bytes a step, warpgroups, KiB of stages; then the other traits.
-_HOPPER_ROWS: list[tuple[tuple[int, int, int, int, int], dict[str, Any]]] = [
+_HOPPER_ROWS: list[Row] = [
     ((16, 64, 256, 1, 64), {"swap": True}),
     ((16, 128, 256, 1, 110), {"swap": True}),
     ((32, 128, 128, 1, 100), {"swap": True}),
-    ((64, 64, 256, 1, 200), _ASYNC),
-    ((64, 128, 128, 1, 200), _ASYNC),
-    ((64, 128, 256, 1, 200), _ASYNC),
-    ((64, 256, 128, 2, 200), _PINGPONG),
-    ((128, 128, 128, 2, 200), _PINGPONG),
-    ((128, 128, 128, 2, 200), _PINGPONG | {"cluster_n": 2}),
+    ((64, 64, 256, 1, 200), ASYNC),
+    ((64, 128, 128, 1, 200), ASYNC),
+    ((64, 128, 256, 1, 200), ASYNC),
+    ((64, 256, 128, 2, 200), PINGPONG),
+    ((128, 128, 128, 2, 200), PINGPONG),
+    ((128, 128, 128, 2, 200), PINGPONG | {"cluster_n": 2}),
     ((128, 256, 128, 2, 200), {"scheduler": "persistent", "store": "warp"}),
-    ((128, 256, 128, 2, 200), _ASYNC),
-    ((128, 256, 128, 2, 200), _ASYNC | {"cluster_m": 2}),
-    ((128, 256, 128, 2, 200), _ASYNC | {"cluster_n": 2}),
-    ((256, 128, 128, 2, 200), _ASYNC | {"cluster_n": 2}),
+    ((128, 256, 128, 2, 200), ASYNC),
+    ((128, 256, 128, 2, 200), ASYNC | {"cluster_m": 2}),
+    ((128, 256, 128, 2, 200), ASYNC | {"cluster_n": 2}),
+    ((256, 128, 128, 2, 200), ASYNC | {"cluster_n": 2}),
 ]
 
 

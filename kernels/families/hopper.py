@@ -24,6 +24,11 @@ STORES |= {"rows": "RowStore", "scatter": "ScatterStore", "parts": "NoStore"}
 # Workspace is sized before the device is known. No Hopper part has more multiprocessors.
 MAX_UNITS = 144
 
+# The arguments of `Hopper.configure`: block_m, block_n, bytes a step, warpgroups, KiB of stages; then the other traits.
+Row = tuple[tuple[int, int, int, int, int], dict[str, Any]]
+ASYNC = {"scheduler": "persistent", "store": "async"}
+PINGPONG = {"scheduler": "pingpong", "store": "async"}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Hopper(Contraction):

@@ -237,13 +237,13 @@ class Conv(Problem):
         return self._plain and channels_last and known and not biased_weights
 
     def space(self, target: Target) -> Iterable[Kernel]:
-        from ..families.conv import tiled_convs
         from ..families.conv_cells import cell_convs
         from ..families.conv_depthwise import depthwise_convs
         from ..families.conv_halo import halo_convs
         from ..families.conv_hopper_space import hopper_convs
         from ..families.conv_merged import merged_convs
         from ..families.conv_patch import patch_convs
+        from ..families.conv_tiled import tiled_convs
 
         if not self._ours:
             return ()
@@ -251,7 +251,7 @@ class Conv(Problem):
         return [kernel for family in families for kernel in family(self, target)]
 
     def reference(self, target: Target) -> Kernel:
-        from ..families.conv import ConvReference
+        from ..families.conv_reference import ConvReference
 
         if not self._ours:
             raise NotImplementedError
