@@ -58,7 +58,7 @@ class ConvContraction(Contraction):
     def tiles(self, problem: Conv) -> int:
         geometry = self.geometry(problem)
         down, across = self._grid(geometry)
-        return problem.groups * geometry.phases * down * across
+        return geometry.groups * geometry.phases * down * across
 
     def pointers(self, problem: Conv) -> dict[str, Pointer]:
         return {name: Pointer(name) for name in "xwy"}
@@ -104,7 +104,7 @@ class ConvContraction(Contraction):
             "k": geometry.k,
             "x_pitch": geometry.x_pitch,
             "w_pitch": geometry.taps * geometry.c,
-            "y_pitch": geometry.k * problem.groups,
+            "y_pitch": geometry.k * geometry.groups,
         }
 
     def steps(self, problem: Conv, device: Device) -> Sequence[Step]:

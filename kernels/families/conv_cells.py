@@ -40,7 +40,7 @@ def _geometry(problem: Conv, columns: int) -> Geometry:
         lowest, highest = sweep.reach
         window = Axis(sweep.out, highest - lowest + count, count, -lowest, 1)
         forward.append(Sweep(sweep.name, window, ceil_div(sweep.pixels, count), False))
-    return Geometry(tuple(forward), problem.n, problem.k, width(), problem.k, problem.k)
+    return Geometry(tuple(forward), problem.n, 1, problem.k, width(), problem.k, problem.k)
 
 
 @dataclass(frozen=True, kw_only=True)

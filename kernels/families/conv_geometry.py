@@ -64,6 +64,7 @@ class Sweep(NamedTuple):
 class Geometry:
     sweeps: tuple[Sweep, ...]  # width first
     images: int
+    groups: int
     c: int  # of a group, as the filter stores them
     k: int  # of a group
     x_channels: int  # that exist in a pixel of x, over all groups
@@ -75,9 +76,8 @@ class Geometry:
         backward = problem.direction == "backward_data"
         named = zip("whd"[: problem.dims], reversed(problem.axes), strict=False)
         sweeps = tuple(Sweep(name, axis, axis.out, backward) for name, axis in named)
-        return Geometry(
-            sweeps, problem.n, problem.c // problem.groups, problem.k // problem.groups, problem.c, problem.c
-        )
+        c, k = problem.c // problem.groups, problem.k // problem.groups
+        return Geometry(sweeps, problem.n, problem.groups, c, k, problem.c, problem.c)
 
     def folded(self, channels: int, granule: int) -> "Geometry":
         """Over a copy of x with stored padding and `channels` a pixel, in which a filter row is one wide tap."""
@@ -85,7 +85,7 @@ class Geometry:
         width = Sweep("w", Axis(out + (axis.filter - 1) // axis.stride, 1, 1, 0, 1), out, False)
         run = axis.filter * channels
         sweeps = (width, *self.sweeps[1:])
-        return Geometry(sweeps, self.images, round_up(run, granule), self.k, run, axis.stride * channels)
+        return Geometry(sweeps, self.images, 1, round_up(run, granule), self.k, run, axis.stride * channels)
 
     @cached_property
     def pixels(self) -> int:

@@ -51,9 +51,10 @@ class HaloConv(HopperConv):
     def limit(self, problem: Conv) -> str | None:
         if (problem.filter_w, problem.stride_w, problem.dilation_w) != (_TAPS, 1, 1):
             return f"it is for a filter of width {_TAPS}, with no stride or dilation along the width"
-        if problem.c // problem.groups % _CHANNELS:
+        geometry = self.geometry(problem)
+        if geometry.c % _CHANNELS:
             return f"it needs a group's channels to be a multiple of {_CHANNELS}"
-        if self.geometry(problem).pixels > MAX_COUNT - 1024:
+        if geometry.pixels > MAX_COUNT - 1024:
             return "it counts the pixels of lengthened rows in 31 bits"
         return super().limit(problem)
 

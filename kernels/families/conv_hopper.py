@@ -65,7 +65,7 @@ class HopperConv(ConvContraction, Hopper):
         if geometry.c % CHUNK or (geometry.k % CHUNK and (self.direction != "forward" or self.store == "async")):
             return f"TMA needs a group's channels to be a multiple of {CHUNK}"
         summed = {"forward": geometry.c, "backward_data": geometry.k}.get(self.direction, 0)
-        if problem.groups > 1 and summed % self.block_k:
+        if geometry.groups > 1 and summed % self.block_k:
             return f"a step of {self.block_k} channels would reach into the next group"
         if geometry.phases > 1 and self.store == "async":
             ragged = geometry.c % self.block_n or any(axis.size % axis.stride for axis in problem.axes)
@@ -73,7 +73,7 @@ class HopperConv(ConvContraction, Hopper):
                 return "to store with a stride, TMA needs whole strides, whole tiles of channels and a 31-bit image"
         if self.store == "rows":
             columns = geometry.k if self.direction == "forward" else geometry.c
-            if problem.groups > 1 or geometry.phases > 1 or columns > self.block_n or columns % CHUNK:
+            if geometry.groups > 1 or geometry.phases > 1 or columns > self.block_n or columns % CHUNK:
                 return f"it stores whole, adjacent pixels of up to {self.block_n} channels, in multiples of {CHUNK}"
         if self.many_parts and self.tiles(problem) > MAX_UNITS:
             return f"it splits at most {MAX_UNITS} tiles"
@@ -135,14 +135,14 @@ class HopperConv(ConvContraction, Hopper):
         if self.direction == "backward_weight":
             arguments["matrix_map"] = self.operand_map(0, pointers["y"], (problem.k, geometry.pixels, 1), problem.k, 0)
         else:
-            shape = (geometry.c, geometry.k * problem.groups, geometry.taps)
+            shape = (geometry.c, geometry.k * geometry.groups, geometry.taps)
             arguments["matrix_map"] = self.operand_map(1, pointers["w"], shape, geometry.taps * geometry.c, geometry.c)
         if self.store == "async" and geometry.phases > 1:
             arguments["out_map"] = self._phase_map(problem, geometry)
         elif self.store == "async":
             output = problem.tensors()[-1]
-            columns = output.shape[-1] // problem.groups
-            shape, box = (columns, geometry.pixels, problem.groups), (self.strip, 16)
+            columns = output.shape[-1] // geometry.groups
+            shape, box = (columns, geometry.pixels, geometry.groups), (self.strip, 16)
             arguments["out_map"] = matrix_map(Pointer(output.name), self.dtype, shape, output.shape[-1], columns, box)
         return arguments
 
@@ -160,7 +160,7 @@ class HopperConv(ConvContraction, Hopper):
         """For how many tiles a worker loads the filter. One that all share stays, if its steps divide the ring."""
         geometry = self.geometry(problem)
         steps = geometry.taps * self._padded(geometry) // self.block_k
-        one_filter = problem.groups == geometry.phases == self._grid(geometry)[1] == 1
+        one_filter = geometry.groups == geometry.phases == self._grid(geometry)[1] == 1
         return self.stages // steps if one_filter and self.stages % steps == 0 else MAX_COUNT
 
     def _interleaved_steps(self, problem: Conv, device: Device) -> list[Step]:

@@ -10,7 +10,7 @@ from ..launch import WORKSPACE, Pointer, Step, ceil_div, reciprocal
 from ..ops.conv import Conv
 from ..targets import Target
 from .conv import REPACK_CHUNKS, CopyingConv
-from .conv_geometry import divisor, is_depthwise
+from .conv_geometry import Geometry, divisor, is_depthwise
 from .conv_halo import ROWS, HaloConv
 from .conv_hopper import HopperConv
 from .conv_hopper_space import INTERLEAVED, SCATTER
@@ -37,54 +37,48 @@ _HOPPER_ROWS: dict[str, list[Row]] = {
 
 
 @lru_cache(maxsize=256)
-def _merge(problem: Conv, channels: int) -> Conv:
-    """With as many groups in one as have at most that many channels. Merging it again changes nothing."""
+def _count(problem: Conv, channels: int) -> int:
+    """The most groups that divide them all and together have at most that many channels."""
     most = channels * problem.groups // max(problem.c, problem.k)
-    count = next((count for count in range(most, 1, -1) if problem.groups % count == 0), 1)
-    return problem.replace(groups=problem.groups // count) if count > 1 else problem
-
-
-def _filter_bytes(problem: Conv) -> int:
-    return 2 * problem.k * problem.taps * problem.c // problem.groups
+    return next((count for count in range(most, 1, -1) if problem.groups % count == 0), 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MergedConv(CopyingConv):
     merged: int = trait("merged{}")  # channels of the groups together, at most
 
-    def tiles(self, problem: Conv) -> int:
-        return super().tiles(_merge(problem, self.merged))
+    def geometry(self, problem: Conv) -> Geometry:
+        given, count = super().geometry(problem), _count(problem, self.merged)
+        return replace(given, groups=given.groups // count, c=given.c * count, k=given.k * count)
+
+    def _filter_elements(self, problem: Conv) -> int:
+        return problem.k * problem.taps * (problem.c // problem.groups) * _count(problem, self.merged)
 
     def pointers(self, problem: Conv) -> dict[str, Pointer]:
         return super().pointers(problem) | {"w": Pointer(WORKSPACE, super().workspace(problem))}
 
     def workspace(self, problem: Conv) -> int:
-        merged = _merge(problem, self.merged)
-        return super().workspace(merged) + _filter_bytes(merged)
+        return super().workspace(problem) + 2 * self._filter_elements(problem)
 
     def limit(self, problem: Conv) -> str | None:
-        merged = _merge(problem, self.merged)
-        if merged == problem or is_depthwise(problem):
+        if _count(problem, self.merged) == 1 or is_depthwise(problem):
             return f"it is for groups of which several fit {self.merged} channels, and not for depthwise layers"
-        return (
-            "the merged filter would take over 64 MiB"
-            if _filter_bytes(merged) > _MAX_FILTER_BYTES
-            else super().limit(merged)
-        )
+        if 2 * self._filter_elements(problem) > _MAX_FILTER_BYTES:
+            return "the merged filter would take over 64 MiB"
+        return super().limit(problem)
 
     def headers(self) -> Sequence[str]:
         return [*super().headers(), "conv/merged.hpp"]  # type: ignore[safe-super]
 
     def steps(self, problem: Conv, device: Device) -> Sequence[Step]:
-        merged = _merge(problem, self.merged)
-        elements, steps = _filter_bytes(merged) // 2, super().steps(merged, device)
+        elements, steps = self._filter_elements(problem), super().steps(problem, device)
         arguments = {
             "w": Pointer("w"),
-            "filter": self.pointers(merged)["w"],
+            "filter": self.pointers(problem)["w"],
             "elements": elements,
             "by_group_lines": reciprocal(problem.k // problem.groups * problem.taps),
             **divisor("c", problem.c // problem.groups),
-            **divisor("merged", problem.groups // merged.groups),
+            **divisor("merged", _count(problem, self.merged)),
         }
         blocks = ceil_div(elements, REPACK_CHUNKS)
         if self.direction == "backward_weight":

@@ -208,6 +208,16 @@ def test_every_operation(op, device, tmp_path):
         assert not generated.assert_launchable(problem.replace(**doubled))[1]
 
 
+@pytest.mark.slow
+def test_merged_groups_serve_other_batches_too(tmp_path):
+    device = parse_device("gfx942-304-mi300x")
+    problem = parse_key("conv:n=8,c=128,h=14,w=14,k=128,groups=32,filter=3,pad=1,dtype=bf16")
+    merged = next(kernel for kernel in problem.kernels(device.target) if "merged" in kernel.traits)
+    winner = Measurement(device.name, problem, merged.instance, "ok", "final", "made-up", 1.0, toolchain=TOOLCHAIN)
+    generated = Generated(tmp_path, device, [problem], [*made_up_results(device, [problem]), winner])
+    assert generated.assert_launchable(problem.replace(n=11, h=17))[0] == merged.id
+
+
 def test_the_command_makes_a_launcher_that_runs_on_the_cpu(tmp_path):
     db, out, device = ["--db", f"sqlite:///{tmp_path}/t.db"], tmp_path / "out", parse_device("cpu")
     assert "see tilepick tune" in tilepick("codegen", "--device", "cpu", "--out", out, *db, check=False).err

@@ -108,3 +108,9 @@ def test_tma_refuses_what_its_descriptor_cannot_hold():
     assert families(filter=3, dilation=100, pad=100) == families(stride=8) == {"hopper", "tiled"}
     assert families(filter=3, dilation=130, pad=130) == families(stride=9) == families(groups=2, k=64) - {"hopper"}
     assert families(d=40, filter=3, dilation=17, pad=17) == {"tiled"}
+
+
+def test_a_filter_too_large_to_merge_is_refused():
+    problem = conv(n=1, h=3, w=3, c=1 << 30, k=1 << 30, groups=1 << 28, filter=3)
+    merged = [kernel for kernel in problem.kernels(TARGETS["sm90"]) if "merged" in kernel.traits]
+    assert {kernel.rejects(problem) for kernel in merged} == {"the merged filter would take over 64 MiB"}
