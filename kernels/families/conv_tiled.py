@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from ..ops.conv import Conv
 from ..targets import Target
@@ -30,6 +30,14 @@ class TiledConv(ConvContraction, Tiled):
             return shared
         pipeline = "async" if atom.name == "mma" else "prefetch"
         return [*shared, *(Tiling(*shape, 4, 1, pipeline, 2) for shape in _NARROW)]
+
+    @classmethod
+    def space(cls, spec: Conv, target: Target, **traits: Any) -> Iterator[Self]:
+        # On RDNA3 a weight gradient's unaligned loads spill, unless twice the waves share them.
+        crowded = "rdna3" in target.features and spec.direction == "backward_weight"
+        for kernel in super().space(spec, target, **traits):
+            spills = crowded and kernel.atom.startswith("wmma") and not kernel.aligned
+            yield replace(kernel, warps=2 * kernel.warps) if spills else kernel
 
     def legal(self) -> bool:
         forward = self.direction == "forward"

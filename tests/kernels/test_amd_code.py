@@ -9,6 +9,7 @@ from rigs.covers import pairwise
 from rigs.simulator import AMD_TARGETS
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.compiler import find_compiler
+from tilepick.kernels.ops.conv import Conv
 from tilepick.kernels.ops.gemm import Gemm
 from tilepick.kernels.problem import operations
 from tilepick.kernels.program import TILES
@@ -75,6 +76,14 @@ def test_a_pairwise_cover_of_gemm(arch):
 def test_each_part_of_the_other_operations(arch):
     examples = [example for kind in operations().values() if kind is not Gemm for example in kind.examples()]
     assert_sound(cover([kernel for example in examples for kernel in example.kernels(TARGETS[arch])], parts))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dims", [2, 3])
+@pytest.mark.parametrize("direction", ["backward_data", "backward_weight"])
+def test_rdna3_has_the_registers_for_unaligned_gradients(direction, dims):
+    kernels = Conv(n=1, c=8, k=8, w=8, dims=dims, dtype="bf16", direction=direction).kernels(TARGETS["gfx1100"])
+    assert_sound([kernel for kernel in kernels if kernel.traits.get("aligned") is False])
 
 
 @pytest.mark.slow
