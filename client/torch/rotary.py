@@ -16,6 +16,7 @@ from .launching import Call, dtype_name
 from .operators import Operator
 
 Function = Callable[..., Any]
+_Global = tuple[dict[str, Any], str, Function]  # a module's globals, a name among them, and its value
 
 _PURE_ATTRIBUTES = {"shape", "chunk", "cat", "unsqueeze"}
 _PURE_INSTRUCTIONS = (
@@ -84,11 +85,27 @@ def _rotary_by_slices(x: Any, cos: Any, sin: Any) -> Any:
 @cache
 def with_rotary(function: Function) -> Function | None:
     """A copy of the function that calls `rotary`, if it spells that out in one of the usual ways."""
-    if not _is_straight(function):
+    helpers: list[_Global] = []
+    if not _is_straight(function, helpers) or (copy := _edited(function)) is None:
         return None
+
+    def rotating(*arguments: Any, **keywords: Any) -> Any:
+        # The copy has the helpers' bodies in it, and so misses a later patch of one.
+        for scope, name, helper in helpers:
+            if scope.get(name) is not helper:
+                return function(*arguments, **keywords)
+        return copy(*arguments, **keywords)
+
+    return rotating
+
+
+def _edited(function: Function) -> Function | None:
     try:
         graph = _trace(function)
-    except (TypeError, fx.proxy.TraceError):  # it needs the value of an argument
+    except Exception:  # it needs the value of an argument, and may fail in any way without
+        return None
+    # The instructions do not show these effects: calling an argument, and writing to a tensor.
+    if any(node.target == "__call__" or "out" in node.kwargs for node in graph.nodes):
         return None
     found = [(node, call) for node in graph.nodes if (call := _match(node))]
     if not found:
@@ -97,6 +114,7 @@ def with_rotary(function: Function) -> Function | None:
         node.target, node.args = call
     graph.eliminate_dead_code()
     copy: Function = fx.GraphModule({}, graph).forward
+    copy.__func__.__defaults__ = function.__defaults__  # type: ignore[attr-defined]
     return copy
 
 
@@ -104,24 +122,32 @@ def _trace(function: Function) -> fx.Graph:
     """Unlike `fx.symbolic_trace` it patches nothing, so other threads may go on running models."""
     graph = fx.Graph()
     tracer = fx.proxy.GraphAppendingTracer(graph)
-    parameters = inspect.signature(function).parameters.values()
-    inputs = [fx.Proxy(graph.placeholder(each.name, default_value=each.default), tracer) for each in parameters]
+    code = function.__code__
+    inputs = [fx.Proxy(graph.placeholder(name), tracer) for name in code.co_varnames[: code.co_argcount]]
     graph.output(tracer.create_arg(function(*inputs)))
     return graph
 
 
-def _is_straight(function: Any, depth: int = 2) -> bool:
-    """Whether a trace sees all that it does: it has no branch or state, and calls only its like and a few operators."""
+def _is_straight(function: Any, helpers: list[_Global], depth: int = 2) -> bool:
+    """Whether a trace sees all that it does: it has no branch or state, and calls only its like and a few operators.
+
+    Those like it are added to `helpers`.
+    """
     if not inspect.isfunction(function) or function.__closure__ or not depth:
         return False
     code = function.__code__
     if code.co_kwonlyargcount or code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR):
         return False
+    if "self" in code.co_varnames:  # the copy is a method, which has that name already
+        return False
     for each in dis.get_instructions(code):
         if each.opname == "LOAD_GLOBAL":
-            value = function.__globals__.get(each.argval)
-            if value is not torch and not _is_straight(value, depth - 1):
+            value: Any = function.__globals__.get(each.argval)
+            if value is torch:
+                continue
+            if not _is_straight(value, helpers, depth - 1):
                 return False
+            helpers.append((function.__globals__, each.argval, value))
         elif each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             if each.argval not in _PURE_ATTRIBUTES:
                 return False

@@ -10,6 +10,7 @@ torch = pytest.importorskip("torch")
 
 CALLS = []
 SIGN = -1
+TWO = torch.tensor(2.0)
 
 
 @pytest.fixture(autouse=True)
@@ -99,6 +100,28 @@ def branches(x, cos, sin):
     return x if cos is None else x * cos + half_turn(x) * sin
 
 
+def calls_an_argument(x, cos, sin, effect=CALLS.append):
+    _ = effect(None)
+    return x * cos + half_turn(x) * sin
+
+
+def writes_to_its_input(x, cos, sin):
+    _ = torch.cat((-x,), out=x)
+    return x * cos + half_turn(x) * sin
+
+
+def looks_up_an_argument(x, cos, sin, sign="+"):
+    return x * cos + half_turn(x) * {"+": sin, "-": -sin}[sign]
+
+
+def looks_like_a_method(self, cos, sin):
+    return self * cos + half_turn(self) * sin
+
+
+def with_a_tensor_default(x, cos, sin, factor=TWO):
+    return (x * cos + half_turn(x) * sin) * factor
+
+
 embed = by_chunks
 
 
@@ -107,13 +130,16 @@ class Layer(torch.nn.Module):
         return embed(x.transpose(1, 2), cos, sin=sin)
 
 
-RECOGNISED = (by_chunks, by_slices, with_an_option)
+RECOGNISED = (by_chunks, by_slices, with_an_option, with_a_tensor_default)
+EFFECTS = (has_an_effect, calls_an_argument)
+OTHERS = (
+    backwards, turns_another, reads_a_global, changes_its_input, writes_to_its_input, branches, looks_up_an_argument,
+    looks_like_a_method,
+)  # fmt: skip
 
 
 @pytest.mark.parametrize("size", [8, 7])
-@pytest.mark.parametrize(
-    "function", [*RECOGNISED, backwards, turns_another, has_an_effect, reads_a_global, changes_its_input, branches]
-)
+@pytest.mark.parametrize("function", [*RECOGNISED, *EFFECTS, *OTHERS])
 def test_only_a_plain_rotation_is_replaced(function, size, monkeypatch, recwarn):
     from tilepick.client.torch.rewriting import rewrite
 
@@ -124,7 +150,7 @@ def test_only_a_plain_rotation_is_replaced(function, size, monkeypatch, recwarn)
     layer, given, plain = Layer(), x.clone(), x.clone()
     with tp.record(layer) as calls:
         output = layer(given, cos, sin)
-    assert len(calls) == (function in RECOGNISED and size == 8) and len(CALLS) == (function is has_an_effect)
+    assert len(calls) == (function in RECOGNISED and size == 8) and len(CALLS) == (function in EFFECTS)
     assert torch.equal(output, layer(plain, cos, sin)) and torch.equal(given, plain)
 
 
@@ -135,3 +161,16 @@ def test_a_function_that_is_patched_after_the_switch_is_called(monkeypatch):
     layer, x, (cos, sin) = tp.switch(Layer()), draw(2, 4, 3, 8), draw(2, 4, 8)
     monkeypatch.setitem(globals(), "embed", backwards)
     assert torch.equal(layer(x, cos, sin), backwards(x.transpose(1, 2), cos, sin))
+
+
+def test_a_helper_that_is_patched_after_the_switch_is_called(monkeypatch):
+    from tilepick.client.torch.rewriting import rewrite
+
+    monkeypatch.setitem(globals(), "embed", by_slices)
+    rewrite.cache_clear()
+    layer, x, (cos, sin) = tp.switch(Layer()), draw(2, 4, 3, 8), draw(2, 4, 8)
+    compiled = torch.compile(layer, backend="eager", fullgraph=True)
+    assert torch.equal(compiled(x, cos, sin), by_slices(x.transpose(1, 2), cos, sin))
+    monkeypatch.setitem(globals(), "half_turn", lambda x: x.flip(-1))
+    for run in (layer, compiled):
+        assert torch.equal(run(x, cos, sin), by_slices(x.transpose(1, 2), cos, sin))
