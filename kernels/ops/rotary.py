@@ -136,7 +136,9 @@ class Pairwise(Kernel):
     def limit(self, problem: Rotary) -> str | None:
         if any(size % self.width for size in (problem.head_dim // 2, *problem.tensors()[0].strides[:3])):
             return f"it needs half a head and the strides of x to be multiples of {self.width}"
-        return "it counts its threads in 31 bits" if self._items(problem) > _MAX_ITEMS else None
+        if max(self._items(problem), problem.head_dim // 2) > _MAX_ITEMS:
+            return "it counts its threads, and the places in half a head, in 31 bits"
+        return None
 
     def steps(self, problem: Rotary, device: Device) -> Sequence[Step]:
         items, runs = self._items(problem), problem.head_dim // 2 // self.width

@@ -42,6 +42,14 @@ def test_bad_fields_are_named(field, value):
         make_problem("rotary", {"heads": 4, "tokens": 3, "head_dim": 64, "dtype": "bf16", field: value})
 
 
+def test_half_a_head_counts_in_31_bits():
+    def supported(head_dim):
+        problem = Rotary(heads=1, tokens=1, head_dim=head_dim, dtype="bf16")
+        return any(kernel.supports(problem) for kernel in problem.kernels(TARGETS["gfx942"]))
+
+    assert supported(1 << 31) and not supported((1 << 33) + 16)
+
+
 @seeded
 @given(problems)
 def test_the_reference_turns_pairs_as_complex_numbers(problem):
