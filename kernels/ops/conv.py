@@ -219,9 +219,8 @@ class Conv(Problem):
 
     def probes(self) -> Sequence[Self]:
         compiled = {name: getattr(self, name) for name in self.compiled}
-        depth: dict[str, Any] = {"d": 3, "filter_d": 2, "pad_d": 1, "stride_d": 2} if self.dims == 3 else {}
-        unstrided = {**depth, "stride_d": 1} if depth else {}
-        return [type(self)(**shape, **compiled, **(depth if "stride" in shape else unstrided)) for shape in _PROBES]
+        shapes = [*_PROBES, *_GRADIENT_PROBES.get(self.direction, ())]
+        return [type(self)(**shape, **compiled, **(_depth(shape) if self.dims == 3 else {})) for shape in shapes]
 
     @property
     def _plain(self) -> bool:
@@ -333,6 +332,14 @@ def _take_adjoint(values: dict[str, Any]) -> None:
     )
 
 
+def _depth(shape: Mapping[str, int]) -> dict[str, Any]:
+    """A third axis that keeps a probe on its path: as odd as its height, and with a window or stride if it has one."""
+    depth = {"d": 4 - shape["h"] % 2}
+    if "filter" in shape:
+        depth |= {"filter_d": 2, "pad_d": 1, "stride_d": 2 if "stride" in shape else 1}
+    return depth
+
+
 _PROBES: tuple[dict[str, Any], ...] = (
     # Odd everything.
     {"n": 2, "c": 10, "h": 7, "w": 9, "k": 14, "groups": 2, "filter": 3, "pad": 1, "stride_h": 2, "dilation_w": 2},
@@ -342,7 +349,9 @@ _PROBES: tuple[dict[str, Any], ...] = (
     # Whole strides, and no window at all.
     {"n": 3, "c": 64, "h": 10, "w": 14, "k": 72, "filter": 3, "pad": 1, "stride": 2},
     {"n": 3, "c": 72, "h": 9, "w": 7, "k": 136},
+    # Narrow pixels, without a window and with one.
     {"n": 3, "c": 24, "h": 9, "w": 11, "k": 24},
+    {"n": 3, "c": 24, "h": 9, "w": 11, "k": 24, "filter": 3, "pad": 1},
     # Groups that merge.
     {"n": 2, "c": 128, "h": 5, "w": 7, "k": 128, "groups": 32, "filter": 3, "pad": 1},
     # Stems and depthwise layers.
@@ -356,3 +365,13 @@ _PROBES: tuple[dict[str, Any], ...] = (
         for side, stride in DEPTHWISE_FILTERS
     ),
 )  # fmt: skip
+
+_GRADIENT_PROBES: dict[str, tuple[dict[str, Any], ...]] = {
+    # Whole strides, into channels that are whole tiles of every width, and into groups that merge.
+    "backward_data": (
+        {"n": 3, "c": 3840, "h": 4, "w": 6, "k": 8, "filter": 3, "pad": 1, "stride": 2},
+        {"n": 2, "c": 128, "h": 6, "w": 10, "k": 128, "groups": 32, "filter": 3, "pad": 1, "stride": 2},
+    ),
+    # One row of taps and no padding, under which `halo` reads x as a plain matrix.
+    "backward_weight": ({"n": 3, "c": 64, "h": 7, "w": 11, "k": 40, "filter_w": 3},),
+}

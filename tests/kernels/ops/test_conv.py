@@ -89,6 +89,21 @@ def test_every_instance_has_a_probe_and_a_name_of_its_own(arch, depth, direction
     assert [kernel.name for kernel in kernels if not any(map(kernel.supports, probes))] == []
 
 
+@pytest.mark.parametrize("depth", [1, 4])
+@pytest.mark.parametrize("direction", ["forward", "backward_data", "backward_weight"])
+def test_probes_reach_each_way_in_which_tma_reads_and_writes(depth, direction):
+    problem = conv(d=depth, direction=direction)
+    probes = problem.probes()
+    for kernel in problem.kernels(TARGETS["sm90"]):
+        if kernel.family != "hopper":
+            continue
+        geometries = [kernel.geometry(probe) for probe in probes if kernel.supports(probe)]
+        if not {"merged", "cells"} & kernel.traits.keys():
+            assert {geometry.pointwise for geometry in geometries} == {False, True}, kernel.name
+        if kernel.direction == "backward_data" and kernel.store != "rows":
+            assert {geometry.phases > 1 for geometry in geometries} == {False, True}, kernel.name
+
+
 @pytest.mark.parametrize("arch", ["gfx942", "sm90"])
 @pytest.mark.parametrize("example", Conv.examples(), ids=str)
 def test_pixels_count_in_31_bits_and_elements_in_64(arch, example):

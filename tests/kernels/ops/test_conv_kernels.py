@@ -130,8 +130,24 @@ def test_every_instance_passes_its_probes(device, example):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dims", [2, 3])
 @pytest.mark.parametrize("direction", DIRECTIONS)
-@pytest.mark.parametrize("fields", [{"c": 24, "k": 24}, {"c": 64, "k": 64, "filter": 3, "pad": 1}], ids=str)
+def test_hopper_passes_the_probes_of_each_direction(direction, dims):
+    on, problem = runtime("gpu"), Conv(n=1, c=8, w=8, k=8, dims=dims, dtype="bf16", direction=direction)
+    if not (kernels := [kernel for kernel in problem.kernels(on.target) if kernel.family == "hopper"]):
+        pytest.skip("needs Hopper")
+    for probe in problem.probes():
+        if any(kernel.supports(probe) for kernel in kernels):
+            assert_right(probe, kernels, on)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize(
+    "fields",
+    [{"c": 8, "k": 8}, {"c": 24, "k": 24}, {"c": 32, "k": 32, "groups": 8}, {"c": 64, "k": 64, "filter": 3, "pad": 1}],
+    ids=str,
+)
 def test_many_tiles_a_worker(direction, fields):
     """Enough for the filter to stay in the ring, and for each part of a weight gradient to take several steps."""
     assert_right(Conv(n=160, h=55, w=57, dtype="bf16", direction=direction, **fields), on=runtime("gpu"))
