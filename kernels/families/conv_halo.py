@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 from ..kernel import trait
-from ..launch import Argument, Pointer, ceil_div
+from ..launch import Argument, ceil_div
 from ..ops.conv import Axis, Conv
 from ..targets import Target
 from .conv_geometry import MAX_COUNT, Geometry, Sweep
@@ -62,9 +62,8 @@ class HaloConv(HopperConv):
         geometry = self.geometry(problem)
         pairs = zip(Geometry.of(problem).sweeps, geometry.sweeps, strict=True)
         over_y = tuple(Sweep(own.name, Axis(own.out, 1, 1, 0, 1), grid.pixels, False) for own, grid in pairs)
-        y_map = self.window_map(
-            replace(geometry, sweeps=over_y), Pointer("y"), problem.k, problem.k, (64, self.block_k)
-        )
+        y, k = self.pointers(problem)["y"], self.stored(problem.k)
+        y_map = self.window_map(replace(geometry, sweeps=over_y), y, k, k, (64, self.block_k))
         return {**super().arguments(problem), "matrix_map": y_map}
 
 

@@ -85,6 +85,10 @@ class HopperConv(ConvContraction, Hopper):
                 return f"TMA takes strides up to {_MAX_STRIDE}, and filters and padding that reach under {span // 2}"
         return super().limit(problem)
 
+    def stored(self, channels: int) -> int:
+        """How many elements a pixel of y, or a tap of w, takes where the kernel reads it."""
+        return channels
+
     def _window_box(self) -> tuple[int, int]:
         """The channels and pixels of one copy."""
         return (self.panel(0), self.block_m) if self.k_major[0] else (self.panel(1), self.block_k)
@@ -128,15 +132,16 @@ class HopperConv(ConvContraction, Hopper):
         geometry, pointers = self.geometry(problem), self.pointers(problem)
         arguments = {**super().arguments(problem), "pointwise": int(geometry.pointwise)}
         arguments |= {f"lower_{sweep.name}": sweep.reach[0] for sweep in geometry.sweeps}
+        c, k = self.stored(geometry.c), self.stored(problem.k)
         source = (pointers["x"], geometry.x_channels, geometry.x_pitch)
         if self.direction == "backward_data":
-            source = (pointers["y"], problem.k, problem.k)
+            source = (pointers["y"], k, k)
         arguments["window_map"] = self.window_map(geometry, *source, self._window_box())
         if self.direction == "backward_weight":
-            arguments["matrix_map"] = self.operand_map(0, pointers["y"], (problem.k, geometry.pixels, 1), problem.k, 0)
+            arguments["matrix_map"] = self.operand_map(0, pointers["y"], (k, geometry.pixels, 1), k, 0)
         else:
-            shape = (geometry.c, geometry.k * geometry.groups, geometry.taps)
-            arguments["matrix_map"] = self.operand_map(1, pointers["w"], shape, geometry.taps * geometry.c, geometry.c)
+            shape = (c, geometry.k * geometry.groups, geometry.taps)
+            arguments["matrix_map"] = self.operand_map(1, pointers["w"], shape, geometry.taps * c, c)
         if self.store == "async" and geometry.phases > 1:
             arguments["out_map"] = self._phase_map(problem, geometry)
         elif self.store == "async":

@@ -23,7 +23,7 @@ class Rows(NamedTuple):
     channels: int
 
 
-def _repack(name: str, rows: int, source: Rows, destination: Rows, shift: int = 0) -> dict[str, Argument]:
+def repack(name: str, rows: int, source: Rows, destination: Rows, shift: int = 0) -> dict[str, Argument]:
     return {
         f"{name}_from": source.pointer,
         f"{name}_from_length": source.length,
@@ -83,9 +83,9 @@ class StemConv(CopyingConv):
         x_blocks = ceil_div(x_rows * x.length, CHUNK * REPACK_CHUNKS)
         w_blocks = ceil_div(w_rows * w.length, CHUNK * REPACK_CHUNKS) if w != given_w else 0
         forward = self.direction == "forward"
-        packing = _repack("x", x_rows, given_x, x, problem.pad_w) | _repack("w", w_rows, given_w, w)
+        packing = repack("x", x_rows, given_x, x, problem.pad_w) | repack("w", w_rows, given_w, w)
         pack = self.copy("conv_pack", x_blocks + forward * w_blocks, packing | {"x_blocks": x_blocks})
         steps = [pack, *super().steps(problem, device)]
         if not forward and w_blocks:
-            steps.append(self.copy("conv_unpack", w_blocks, _repack("w", w_rows, w, given_w)))
+            steps.append(self.copy("conv_unpack", w_blocks, repack("w", w_rows, w, given_w)))
         return self.chained(*steps)

@@ -240,14 +240,15 @@ class Conv(Problem):
         from ..families.conv_depthwise import depthwise_convs
         from ..families.conv_halo import halo_convs
         from ..families.conv_hopper_space import hopper_convs
+        from ..families.conv_lined import lined_convs
         from ..families.conv_merged import merged_convs
         from ..families.conv_patch import patch_convs
         from ..families.conv_tiled import tiled_convs
 
         if not self._ours:
             return ()
-        families = (hopper_convs, halo_convs, tiled_convs, patch_convs, cell_convs, merged_convs, depthwise_convs)
-        return [kernel for family in families for kernel in family(self, target)]
+        families = (hopper_convs, halo_convs, lined_convs, tiled_convs, patch_convs, cell_convs, merged_convs)
+        return [kernel for family in (*families, depthwise_convs) for kernel in family(self, target)]
 
     def reference(self, target: Target) -> Kernel:
         from ..families.conv_reference import ConvReference

@@ -19,7 +19,14 @@ template <class T> struct Repack {
     if (index >= ceil_div<u32>(elements, WIDTH)) return;
     u32 row = index * WIDTH, along = length.take(row), pixel = along, channel = channels.take(pixel);
     int count = lesser<u32>(WIDTH, u32(elements) - index * WIDTH);
-    Vector<T, WIDTH> values;
+    Vector<T, WIDTH> values{};
+    if ((u32(from_channels) | channels.value | length.value) % WIDTH == 0) {
+      u32 source = pixel - u32(shift);
+      auto chunks = static_cast<const Vector<T, WIDTH>*>(from);
+      if (source < u32(from_pixels) && channel < u32(from_channels)) values = chunks[(row * u32(from_length) + source * u32(from_channels) + channel) / WIDTH];
+      static_cast<Vector<T, WIDTH>*>(to)[index] = values;
+      return;
+    }
     TP_UNROLL for (int i = 0; i < WIDTH; ++i) {
       u32 source = pixel - u32(shift);
       bool exists = i < count && source < u32(from_pixels) && channel < u32(from_channels);
