@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from ..client.backend import Backend
 from ..dispatcher.physics import element_bytes
+from ..dispatcher.ranking import MEANINGS
 from ..dispatcher.records import MeasurementQuery
 from ..dispatcher.roofs import roof_of
 from ..kernels.device import parse_device
@@ -14,14 +15,6 @@ from .answers import Answer, instance_label, source_label
 from .terminal import print_table, printable
 
 SHOWN_FAILURES = 10
-
-SOURCES = {
-    "measured": "verified and timed on this device, with the current toolchain",
-    "imported": "another tool's timing",
-    "stale": "timed under an older toolchain or source; a retune is queued",
-    "predicted": "from a model of other results; queued for tuning",
-    "default": "from an analytical model, as nothing has been learned yet; queued for tuning",
-}
 
 
 def show_explanation(service: Backend, device: str, problem: Problem, answer: Answer) -> None:
@@ -47,7 +40,8 @@ def _facts(device: str, problem: Problem, answer: Answer) -> Iterator[tuple[str,
     evidence, time_us = dict(answer["evidence"]), answer["time_us"]
     yield "instance", instance_label(answer["instance"])
     yield "traits", " ".join(f"{name}={value}" for name, value in answer["instance"]["traits"].items())
-    yield "source", f"{source_label(answer)}: {SOURCES[answer['source']]}"
+    queued = "" if answer["source"] in ("measured", "imported") else "; queued for tuning"
+    yield "source", f"{source_label(answer)}: {MEANINGS[answer['source']]}{queued}"
     tflops, gigabytes = problem.flops / time_us / 1e6, problem.traffic_bytes / time_us / 1e3
     yield "time", f"{time_us:.2f} us, {tflops:.3g} TFLOP/s, {gigabytes:.4g} GB/s"
     (peak,), bandwidth, published = roof_of(parse_device(device), [element_bytes(problem)])

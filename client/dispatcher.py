@@ -253,8 +253,7 @@ def _constraints(device: Device, options: Mapping[str, Any]) -> Constraints:
         if not manifests:
             raise FieldError("bundles", f"none is built for {device.arch}")
         toolchain = toolchain or manifests[0].toolchain
-        if not code.can_compile(device.target):
-            launchable = frozenset(instance.id for manifest in manifests for instance in manifest.instances)
+        launchable = code.launchable(device.target)
     libraries = frozenset([library] if isinstance(library, str) else library) if library else None
     return Constraints(
         libraries, toolchain, options.get("deterministic", False), options.get("max_workspace"), launchable

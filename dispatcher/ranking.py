@@ -14,7 +14,14 @@ from .catalogue import Catalogue, catalogue
 from .snapshot import Snapshot
 
 Source = Literal["measured", "imported", "stale", "predicted", "default"]
-SOURCES: tuple[Source, ...] = ("measured", "imported", "stale", "predicted", "default")
+MEANINGS: dict[Source, str] = {
+    "measured": "verified and timed on this device, with the current toolchain",
+    "imported": "timed by another tool",
+    "stale": "timed under an older toolchain or source",
+    "predicted": "chosen by a model of other results",
+    "default": "chosen by an analytical model, as nothing has been learned yet",
+}
+SOURCES = tuple(MEANINGS)  # the preferred first
 
 # A challenger has to win by this many standard errors, and by the least gain. The samples of one round share its
 # clocks and its buffers, so they understate how far two rounds differ; the least gain covers that.

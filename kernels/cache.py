@@ -43,6 +43,13 @@ class CodeCache:
             names.append(self.compiler(target).toolchain)
         return "+".join(dict.fromkeys(names))
 
+    def launchable(self, target: Target) -> frozenset[str] | None:
+        """The ids of the instances that it has code for, or None if it can compile any."""
+        if self.can_compile(target):
+            return None
+        manifests = [bundle.manifest for bundle in self.bundles if bundle.manifest.target == target.arch]
+        return frozenset(instance.id for manifest in manifests for instance in manifest.instances)
+
     def offers(self, program: Program) -> bool:
         """Whether `get` has a way to this program's code."""
         return any(program.id in b.manifest.programs for b in self.bundles) or self.can_compile(program.target)

@@ -14,6 +14,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from ...dispatcher.ranking import MEANINGS
 from .. import errors, guard
 
 # With no script allowed, a name that slipped past escaping could still do nothing.
@@ -47,6 +48,7 @@ def times(ratio: float) -> str:
 _templates = Environment(
     loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
 )
+_templates.globals["meanings"] = MEANINGS
 _templates.filters |= {"figure": figure, "duration": duration, "ago": ago, "times": times, "commas": "{:,}".format}
 
 

@@ -35,10 +35,8 @@ class Chooser:
         self.snapshot = snapshot
         self.device = device
         self.cache = cache
-        self._constraints = Constraints(frozenset([OWN_LIBRARY]), cache.toolchain(device.target))
-        if not cache.can_compile(device.target):
-            bundled = frozenset(each.id for bundle in cache.bundles for each in bundle.manifest.instances)
-            self._constraints = replace(self._constraints, launchable=bundled)
+        toolchain, launchable = cache.toolchain(device.target), cache.launchable(device.target)
+        self._constraints = Constraints(frozenset([OWN_LIBRARY]), toolchain, launchable=launchable)
 
     def tables(self, only: Collection[Problem] = ()) -> dict[Variant, list[Row]]:
         """Rows for the tuned problems, by default all, then fallbacks. A variant with none tuned has no table."""
