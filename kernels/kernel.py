@@ -15,6 +15,11 @@ from .program import Program
 from .targets import Target
 
 
+def field_label(name: str, value: object) -> str:
+    """How a problem's field shows in a name."""
+    return value if isinstance(value, str) else name if value is True else f"{name}{value}"
+
+
 def trait(label: str, *, compiled: bool = True, **options: Any) -> Any:
     """Declare a trait. `label` formats it in the name; a flag shows its label when set; a default is left out.
 
@@ -70,10 +75,7 @@ class Kernel(ABC):
 
     @cached
     def name(self) -> str:
-        compiled = [(name, self.spec.fields[name]) for name in self.spec.compiled if name in self.spec.fields]
-        labels = [
-            value if isinstance(value, str) else name if value is True else f"{name}{value}" for name, value in compiled
-        ]
+        labels = [field_label(name, self.spec.fields[name]) for name in self.spec.compiled if name in self.spec.fields]
         return "_".join([self.spec.op, *labels, self.configuration])
 
     @cached

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 
 from ...kernels.device import Device
-from ...kernels.kernel import Kernel
+from ...kernels.kernel import Kernel, field_label
 from ...kernels.launch import WORKSPACE
 from ...kernels.problem import Problem
 from .choices import Row
@@ -34,12 +34,7 @@ def struct_names(variants: Iterable[Variant]) -> dict[Variant, str]:
 
 
 def _plain_name(variant: Variant) -> str:
-    words = [variant.op]
-    for name, value in variant.fixed:
-        if isinstance(value, str):
-            words.append(value)
-        else:
-            words.append(name if value is True else f"{name}{value}")
+    words = [variant.op, *(field_label(name, value) for name, value in variant.fixed)]
     return re.sub(r"\W+", "_", "_".join(words), flags=re.ASCII)
 
 

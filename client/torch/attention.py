@@ -9,7 +9,7 @@ from ...kernels.errors import FieldError
 from ...kernels.families.attention import has_kernels
 from ...kernels.ops.attention import Attention as AttentionProblem
 from ...kernels.problem import make_problem
-from .launching import Call, dtype_name
+from .launching import Call, dtype_name, layout_name
 from .operators import Operator
 
 
@@ -96,7 +96,7 @@ class Attention(Operator):
     def output(self, *arguments: Any) -> torch.Tensor:
         q, _, v, *_ = arguments
         batch, heads, queries, _ = q.shape
-        if _layout(q) == "bhsd":
+        if layout_name(q) == "bhsd":  # it follows Q's, as PyTorch's does
             return q.new_empty(batch, heads, queries, v.shape[3])
         width = v.shape[3]
         return q.new_empty_strided((batch, heads, queries, width), (queries * heads * width, width, heads * width, 1))
@@ -106,7 +106,7 @@ class Attention(Operator):
         views = {name: tensor.transpose(1, 2) for name, tensor in {"q": q, "k": k, "v": v, "out": output}.items()}
         fields: dict[str, Any] = dict(zip(("batch", "heads", "seq_q", "head_dim"), q.shape, strict=True))
         fields |= {"kv_heads": k.shape[1], "seq_kv": k.shape[2], "v_dim": v.shape[3], "dtype": dtype_name(q.dtype)}
-        fields |= {"causal": causal, "window": window, "scale": scale, "layout": _layout(q)}
+        fields |= {"causal": causal, "window": window, "scale": scale, "layout": layout_name(q)}
         for name in "qkv":
             axes = zip(("batch", "token", "head"), views[name].stride(), strict=False)
             fields |= {f"{name}_{axis}_stride": stride for axis, stride in axes}
@@ -125,11 +125,6 @@ class Attention(Operator):
         problem = make_problem("attention", fields)
         assert isinstance(problem, AttentionProblem)
         return Call(problem, views) if has_kernels(problem) else None
-
-
-def _layout(q: torch.Tensor) -> str:
-    """The output's, which follows Q's as PyTorch's does."""
-    return "bshd" if q.stride(1) < q.stride(2) else "bhsd"
 
 
 ATTENTION = Attention()

@@ -23,6 +23,11 @@ def dtype_name(dtype: torch.dtype) -> str | None:
     return _DTYPE_NAMES.get(dtype)
 
 
+def layout_name(tensor: torch.Tensor) -> str:
+    """Of a tensor indexed by batch, head, token and dimension."""
+    return "bshd" if tensor.stride(1) < tensor.stride(2) else "bhsd"
+
+
 @dataclass(frozen=True, slots=True)
 class Call:
     """A call seen as a problem."""

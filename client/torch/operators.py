@@ -6,7 +6,7 @@ calls go round both, since PyTorch's dispatcher would double their host time.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, ClassVar
 
 import torch
@@ -27,6 +27,7 @@ from .plans import STATE, Plan, TorchCall
 MAX_PLANS = 1 << 14
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
+Function = Callable[..., Any]
 Tensors = tuple[Any, ...]
 Options = tuple[Any, ...]
 

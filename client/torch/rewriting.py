@@ -8,7 +8,7 @@ import ast
 import dis
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial, reduce, update_wrapper
 from types import CellType, FunctionType
@@ -21,15 +21,14 @@ from torch.nn import functional
 from .attention import scaled_dot_product_attention
 from .layers import inferring, kind, run_joined, unobserved
 from .linear import MAX_JOINED
-from .rotary import with_rotary
+from .operators import Function
+from .rotary_tracing import with_rotary
 
 _ATTENTION = "scaled_dot_product_attention"
 # In Transformers' models this variable holds the back end that the configuration names.
 _BACK_END = "attention_interface"
 _SHAPING = {"view", "reshape", "unflatten"}
 _PERMUTING = {"transpose", "permute"}
-
-Function = Callable[..., Any]
 
 
 @dataclass(frozen=True)

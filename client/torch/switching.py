@@ -11,8 +11,9 @@ from torch import nn
 from ..dispatcher import Dispatcher
 from .fusion import fuse
 from .layers import CONVOLUTIONS, join, joinable, kind, run_conv, run_linear, separate, zero_padded
+from .operators import Function
 from .plans import use
-from .rewriting import Function, rewrite
+from .rewriting import rewrite
 from .tracing import trace
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 
 from ..device import Device
 from ..kernel import Kernel, trait
-from ..launch import WORKSPACE, Argument, Pointer, Step, ceil_div, round_up
+from ..launch import WORKSPACE, Argument, Pointer, Step, round_up
 from ..ops.conv import Conv
 from ..targets import Target
-from .conv import REPACK_CHUNKS, CopyingConv
-from .conv_geometry import CHUNK, Geometry
+from .conv import CopyingConv
+from .conv_geometry import Geometry
 from .conv_halo import ROWS, HaloConv
 from .conv_hopper import HopperConv
 from .conv_hopper_space import INTERLEAVED, SCATTER
-from .conv_stem import Rows, repack
+from .conv_stem import Rows, repack, repack_blocks
 from .hopper import ASYNC, PINGPONG, Row
 from .tiled import MAX_WORKSPACE_BYTES
 
@@ -75,18 +75,15 @@ class LinedConv(CopyingConv, HopperConv):
 
     def steps(self, problem: Conv, device: Device) -> Sequence[Step]:
         copies = self._copies(problem)[0]
-
-        def blocks(count: int, source: Rows, destination: Rows) -> int:
-            return ceil_div(count * destination.length, CHUNK * REPACK_CHUNKS) if source != destination else 0
-
         first, second = (copies[name] for name in _INPUTS[self.direction])
-        packing: dict[str, Argument] = repack("x", *first) | repack("w", *second) | {"x_blocks": blocks(*first)}
-        steps = [self.copy("conv_pack", blocks(*first) + blocks(*second), packing), *super().steps(problem, device)]
+        x_blocks, w_blocks = repack_blocks(*first), repack_blocks(*second)
+        packing: dict[str, Argument] = repack("x", *first) | repack("w", *second) | {"x_blocks": x_blocks}
+        steps = [self.copy("conv_pack", x_blocks + w_blocks, packing), *super().steps(problem, device)]
         if self.direction == "backward_weight":
             count, given, used = copies["w"]
             # Every launch has the same steps, so with nothing to copy one block leaves at once.
             unpacking = repack("w", count if given != used else 0, used, given)
-            steps.append(self.copy("conv_unpack", max(blocks(count, used, given), 1), unpacking))
+            steps.append(self.copy("conv_unpack", max(repack_blocks(count, used, given), 1), unpacking))
         return self.chained(*steps)
 
 

@@ -37,6 +37,11 @@ def repack(name: str, rows: int, source: Rows, destination: Rows, shift: int = 0
     }
 
 
+def repack_blocks(rows: int, source: Rows, destination: Rows) -> int:
+    """Zero for rows that are used where they lie."""
+    return ceil_div(rows * destination.length, CHUNK * REPACK_CHUNKS) if source != destination else 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class StemConv(CopyingConv):
     def stem_layout(self, problem: Conv) -> tuple[int, int]:
@@ -80,8 +85,7 @@ class StemConv(CopyingConv):
         x_rows, w_rows = problem.in_pixels // problem.w, problem.k * problem.taps // problem.filter_w
         given_x = Rows(Pointer("x"), problem.w * problem.c, problem.c)
         given_w = Rows(Pointer("w"), problem.filter_w * problem.c, problem.c)
-        x_blocks = ceil_div(x_rows * x.length, CHUNK * REPACK_CHUNKS)
-        w_blocks = ceil_div(w_rows * w.length, CHUNK * REPACK_CHUNKS) if w != given_w else 0
+        x_blocks, w_blocks = repack_blocks(x_rows, given_x, x), repack_blocks(w_rows, given_w, w)
         forward = self.direction == "forward"
         packing = repack("x", x_rows, given_x, x, problem.pad_w) | repack("w", w_rows, given_w, w)
         pack = self.copy("conv_pack", x_blocks + forward * w_blocks, packing | {"x_blocks": x_blocks})
