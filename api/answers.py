@@ -16,9 +16,9 @@ from ..kernels.device import Device, parse_device
 from ..kernels.errors import FieldError
 from ..kernels.problem import Problem
 from .misses import Miss, Misses, unserved_stake_us
+from .refit import limits_pending
 from .replica import Replica
 from .tuned import latest_keys
-from .upkeep import limits_pending
 
 CACHE_BYTES = 80 << 20
 MAX_PREPARED = 16_000

@@ -7,7 +7,7 @@ import time
 from ..dispatcher.refusals import Unavailable
 from ..tuning_db import feed, fleet, leases
 from ..tuning_db.database import Database
-from . import upkeep
+from . import refit
 from .answers import Answers
 from .misses import Misses
 from .replica import Replica
@@ -28,7 +28,7 @@ class Chores:
         self._answers = answers
         self._misses = misses
         self._settings = settings
-        self._upkeep = upkeep.Child(database)
+        self._refit = refit.Child(database)
         self._writable_since = time.monotonic()
         self._served = replica.snapshot(None)
         self._preparing = answers.prepare(self._served)
@@ -39,7 +39,7 @@ class Chores:
     def stop(self) -> None:
         self._stopping.set()
         self._thread.join(5)
-        self._upkeep.stop()
+        self._refit.stop()
 
     def _run(self) -> None:
         while not self._stopping.wait(TICK_S):
@@ -71,7 +71,7 @@ class Chores:
 
     def _tend(self) -> None:
         if self._settings.refit:
-            self._upkeep.tend(self._replica.live)
+            self._refit.tend(self._replica.live)
 
     def _prepare(self) -> None:
         """Only while no results are arriving, which would outdate the answers again."""

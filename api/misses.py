@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from ..dispatcher import physics
+from ..dispatcher.predictor import cost_model
 from ..dispatcher.records import MAX_BATCH
 from ..dispatcher.refusals import Unavailable
 from ..dispatcher.results import RECORD
@@ -25,7 +25,7 @@ Miss = tuple[str, str | None, str]  # device, toolchain and problem key
 
 def unserved_stake_us(problem: Problem, device: Device) -> float:
     """Of one call of a problem that no known instance runs. A daemon may yet have a library that does."""
-    return physics.floor_us(problem, device) * EXPECTED_GAIN["default"]
+    return cost_model.floor_us(problem, device) * EXPECTED_GAIN["default"]
 
 
 def stake_us(snapshot: Snapshot, device: Device, problem: Problem, toolchain: str | None) -> float:

@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tilepick.kernels.manifest import Bundle
+from tilepick.kernels.toolchain.manifest import Bundle
 
 
 def build(target, folder):

@@ -18,7 +18,7 @@ from statistics import median
 import numpy as np
 
 from tilepick.client import Dispatcher
-from tilepick.dispatcher.fitting import refit
+from tilepick.dispatcher.predictor.fitting import refit
 from tilepick.dispatcher.results import ROW, Origin, Results
 from tilepick.dispatcher.snapshot import Snapshot
 from tilepick.dispatcher.storage import dump_snapshot, load_snapshot

@@ -84,7 +84,7 @@ def questions(shape, seed):
 
 def made_up(shape, count):
     """Every instance passes its probe, and some of the best-looking ones are timed on each problem."""
-    from tilepick.dispatcher.scoring import Scorer
+    from tilepick.dispatcher.predictor.scoring import Scorer
 
     device, chance = parse_device(DEVICE), random.Random(0)
     problems = [make_problem(shape.__name__, fields) for fields in known(shape, count)]
@@ -104,7 +104,7 @@ def made_up(shape, count):
 def prepare(url, count, models):
     """Fill the database, and fit `models` to it if there are none yet. Returns a token."""
     from tilepick.api.service import Service
-    from tilepick.dispatcher.fitting import refit
+    from tilepick.dispatcher.predictor.fitting import refit
     from tilepick.tuning_db.feed import store_model
 
     store(url, (measurement for shape in SHAPES for measurement in made_up(shape, count)))

@@ -13,7 +13,7 @@ from itertools import count
 from pathlib import Path
 from statistics import mean
 
-from tilepick.dispatcher.fitting import refit
+from tilepick.dispatcher.predictor.fitting import refit
 from tilepick.dispatcher.results import Results
 from tilepick.dispatcher.selection import select
 from tilepick.dispatcher.snapshot import Snapshot

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tilepick.dispatcher.evaluation import evaluate
-from tilepick.dispatcher.examples import examples
-from tilepick.dispatcher.fitting import refit
+from tilepick.dispatcher.predictor.evaluation import evaluate
+from tilepick.dispatcher.predictor.examples import examples
+from tilepick.dispatcher.predictor.fitting import refit
 from tilepick.dispatcher.results import Results
 from tilepick.dispatcher.selection import select
 from tilepick.dispatcher.snapshot import Snapshot

@@ -24,7 +24,7 @@ sys.path.insert(0, str(ROOT / "tests"))
 from rigs.processes import TILEPICK, Background, Server, wait_until  # noqa: E402
 from tilepick.client.http import Client  # noqa: E402
 from tilepick.dispatcher.records import MeasurementQuery  # noqa: E402
-from tilepick.kernels.manifest import Bundle  # noqa: E402
+from tilepick.kernels.toolchain.manifest import Bundle  # noqa: E402
 
 LAYERS = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 LLAMA = [f"{m}x{n}x{k}" for n, k in LAYERS for m in (1, 16, 64, 256, 1024, 4096)]

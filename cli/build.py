@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from ..kernels.bundle import build_bundle, choose_kernels
 from ..kernels.cache import CodeCache
 from ..kernels.dtypes import DTYPES
 from ..kernels.errors import FieldError, TilepickError
+from ..kernels.toolchain.bundle import build_bundle, choose_kernels
 from .specialisations import TARGET_HELP, Operations, Selection, read_target, selected_problems, takes_selection
 from .terminal import progress_bar
 

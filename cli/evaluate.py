@@ -9,10 +9,10 @@ from typing import Annotated
 
 import typer
 
-from ..dispatcher.evaluation import HoldOut, Quality
-from ..dispatcher.evaluation import evaluate as score
-from ..dispatcher.examples import Example, examples
-from ..dispatcher.fitting import sample
+from ..dispatcher.predictor.evaluation import HoldOut, Quality
+from ..dispatcher.predictor.evaluation import evaluate as score
+from ..dispatcher.predictor.examples import Example, examples
+from ..dispatcher.predictor.fitting import sample
 from ..dispatcher.results import Results
 from ..dispatcher.snapshot import Snapshot
 from ..formats.options import Options

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ..client.backend import Backend
-from ..dispatcher.physics import element_bytes
+from ..dispatcher.predictor.cost_model import element_bytes
 from ..dispatcher.ranking import MEANINGS
 from ..dispatcher.records import MeasurementQuery
 from ..dispatcher.roofs import roof_of

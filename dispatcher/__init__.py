@@ -1,1 +1,1 @@
-"""Selection as pure functions over an immutable snapshot, and the predictor."""
+"""Selection as pure functions over an immutable snapshot."""

@@ -11,9 +11,9 @@ from ..kernels.instance import OWN_LIBRARY, Instance
 from ..kernels.kernel import Kernel
 from ..kernels.problem import Problem
 from .catalogue import catalogue
-from .model import Model, Range
-from .physics import Traits
-from .scoring import Scorer
+from .predictor.cost_model import Traits
+from .predictor.model import Model, Range
+from .predictor.scoring import Scorer
 from .snapshot import Snapshot
 
 MAX_CACHED = 1024  # callers choose constraints, and so how many pools there are

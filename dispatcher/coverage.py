@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from ..kernels.device import Device
 from ..kernels.problem import Problem
-from . import physics
+from .predictor import cost_model
 from .ranking import SOURCES, Source
 from .selection import EXPECTED_GAIN, NoInstance, select
 from .snapshot import Snapshot
@@ -30,7 +30,7 @@ def standings(snapshot: Snapshot, device: Device, calls: Mapping[Problem, int]) 
                 Standing(problem, count, answer.source, answer.time_us, count * answer.stake_us, answer.is_miss)
             )
         except NoInstance:
-            time_us = physics.floor_us(problem, device)
+            time_us = cost_model.floor_us(problem, device)
             found.append(Standing(problem, count, "none", time_us, count * time_us * EXPECTED_GAIN["default"], True))
     return sorted(found, key=lambda standing: -standing.stake_us)
 

@@ -23,7 +23,7 @@ from ..kernels.errors import FieldError
 from ..kernels.instance import Instance
 from ..kernels.measurement import Measurement, Outcome, Stage
 from ..kernels.problem import Problem, find_operation, make_problem, parse_key
-from ..kernels.program import TILES
+from ..kernels.toolchain.program import TILES
 
 MAX_BATCH = 10_000  # problems or results in one request
 MAX_SAMPLES = 1_000

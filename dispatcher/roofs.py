@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ..kernels.device import Device
-from . import physics
+from .predictor import cost_model
 
 # The vendors' dense 16-bit TFLOP/s, which 8-bit operands double, and memory TB/s.
 PUBLISHED = {
@@ -26,6 +26,6 @@ def roof_of(device: Device, operand_bytes: Collection[float]) -> Roof:
     if device.name in PUBLISHED and set(operand_bytes) <= {1, 2}:
         tflops, terabytes_per_s = PUBLISHED[device.name]
         return Roof(sorted(tflops * 2 / width for width in operand_bytes), terabytes_per_s, True)
-    units = [physics.rates(device.target, width) for width in operand_bytes]
+    units = [cost_model.rates(device.target, width) for width in operand_bytes]
     peaks = sorted({unit.flops_per_us * device.units / 1e6 for unit in units})
     return Roof(peaks, units[0].memory_bytes_per_us * device.units / 1e6, False)

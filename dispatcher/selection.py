@@ -12,10 +12,10 @@ from ..kernels.errors import TilepickError
 from ..kernels.instance import OWN_LIBRARY, Instance
 from ..kernels.kernel import Kernel
 from ..kernels.problem import Problem
-from . import physics, scoring
 from .candidates import Candidate, Constraints, Pool, models_for, pools
 from .catalogue import catalogue
-from .model import Range
+from .predictor import cost_model, scoring
+from .predictor.model import Range
 from .ranking import Entry, Findings, Ranking, Source, findings
 from .records import write_problem
 from .results import rounded
@@ -252,7 +252,7 @@ def _runs(kernel: Kernel, problem: Problem, constraints: Constraints) -> bool:
 def _predicted(pool: Pool, problem: Problem, guesses: Sequence[Alternative]) -> Selection:
     source: Source = "predicted"
     if pool.model is None or not pool.model.fitted:
-        floor_us = physics.floor_us(problem, pool.device)
+        floor_us = cost_model.floor_us(problem, pool.device)
         source, guesses = "default", [each._replace(time_us=max(each.time_us, floor_us)) for each in guesses]
     instance, time_us, kernel = guesses[0]
     return Selection(pool.device, problem, instance, source, time_us, pool.verified, kernel, guesses[1:], True, pool)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ..kernels.device import Device, parse_device
 from ..kernels.instance import OWN_LIBRARY, Instance
-from .model import Model
+from .predictor.model import Model
 from .results import RECORD, Origin, Records, Results, merged, stripped
 
 _MASK = (1 << 64) - 1

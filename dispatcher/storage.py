@@ -6,7 +6,7 @@ import numpy as np
 
 from ..kernels.instance import Instance
 from .archive import instance_to_plain, pack, unpacked
-from .model import Model
+from .predictor.model import Model
 from .results import RECORD, Origin
 from .snapshot import Policy, Snapshot, Table
 

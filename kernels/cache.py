@@ -8,13 +8,13 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from .code import Code
-from .compiler import SUFFIXES, CompileError, Compiler, MissingCompiler, find_compiler, has_compiler
 from .errors import TilepickError
-from .manifest import Bundle
-from .program import Program
 from .runtimes.host import usable_cores
 from .targets import Target
+from .toolchain.code import Code
+from .toolchain.compiler import SUFFIXES, CompileError, Compiler, MissingCompiler, find_compiler, has_compiler
+from .toolchain.manifest import Bundle
+from .toolchain.program import Program
 
 
 class CodeCache:

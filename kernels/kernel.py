@@ -11,8 +11,8 @@ from .errors import FieldError
 from .instance import OWN_LIBRARY, Instance, Trait, content_id
 from .launch import Step
 from .problem import Problem
-from .program import Program
 from .targets import Target
+from .toolchain.program import Program
 
 
 def field_label(name: str, value: object) -> str:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from typing import Any, TypeVar
 
-from .code import Code
 from .errors import FieldError
 from .instance import Instance, Trait
 from .kernel import Kernel
 from .problem import Problem
-from .resources import read_resources
+from .toolchain.code import Code
+from .toolchain.resources import read_resources
 
 K = TypeVar("K", Kernel, Instance)
 

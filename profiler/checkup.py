@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ..kernels.compiler import CompileError
 from ..kernels.kernel import Kernel
 from ..kernels.problem import Problem
 from ..kernels.support import support
+from ..kernels.toolchain.compiler import CompileError
 from .providers.own import KernelCandidate
 from .supervisor import Supervisor
 

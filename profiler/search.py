@@ -13,7 +13,7 @@ from ..dispatcher.snapshot import Snapshot
 from ..kernels.device import Device
 from ..kernels.instance import Instance
 from ..kernels.problem import Problem
-from .belief import Belief, prior
+from .surrogate import Surrogate, prior
 
 # A first sample this many times slower than the best is a clear loser, and needs no second.
 CUTOFF = 1.3
@@ -83,10 +83,10 @@ def search(
 
 
 class _Screening:
-    def __init__(self, candidates: Sequence[Instance], runner: Runner, belief: Belief) -> None:
+    def __init__(self, candidates: Sequence[Instance], runner: Runner, surrogate: Surrogate) -> None:
         self.candidates = candidates
         self.runner = runner
-        self.belief = belief
+        self.surrogate = surrogate
         self.tried = np.zeros(len(candidates), bool)
         self.times_us: dict[int, float] = {}
 
@@ -112,42 +112,42 @@ class _Screening:
         return [index for index in indices if index in self.times_us]
 
     def everything(self) -> None:
-        order = np.argsort(self.belief.mean, kind="stable").tolist()
+        order = np.argsort(self.surrogate.mean, kind="stable").tolist()
         self.run(order[:1])
         for start in range(1, len(order), EXHAUSTIVE_BATCH):
             self.run(order[start : start + EXHAUSTIVE_BATCH])
 
     def guided(self) -> None:
         count = len(self.candidates)
-        budget = max(INFORMED_BUDGET if self.belief.informed else COLD_BUDGET, isqrt(count) * 19 // 20)
+        budget = max(INFORMED_BUDGET if self.surrogate.informed else COLD_BUDGET, isqrt(count) * 19 // 20)
         if budget > 2 * COLD_BUDGET:
-            self._follow_belief(budget * 2 // 5)
+            self._follow_surrogate(budget * 2 // 5)
             self._tour_tiles(budget // 4)
-        self._follow_belief(budget, may_spare=self.belief.informed)
-        self.belief.update(self.times_us)
+        self._follow_surrogate(budget, may_spare=self.surrogate.informed)
+        self.surrogate.update(self.times_us)
         # Callers who cannot take the winner still deserve a good answer.
         for members in _constituencies(self.candidates):
             for _ in range(3):
-                best = int(np.where(members, self.belief.mean, np.inf).argmin())
+                best = int(np.where(members, self.surrogate.mean, np.inf).argmin())
                 if not members.any() or best in self.times_us:
                     break
                 self.run([best])
                 members[best] = best in self.times_us
 
-    def _follow_belief(self, budget: int, *, may_spare: bool = False) -> None:
+    def _follow_surrogate(self, budget: int, *, may_spare: bool = False) -> None:
         # Failures teach nothing about speed, so they do not use up the budget.
         while (left := budget - len(self.times_us)) > 0 and not self.tried.all():
-            self.belief.update(self.times_us)
-            batch, gain = self.belief.propose(~self.tried, min(BATCH, left))
+            self.surrogate.update(self.times_us)
+            batch, gain = self.surrogate.propose(~self.tried, min(BATCH, left))
             if may_spare and gain < NEGLIGIBLE_GAIN and left <= MOST_SPARED:
                 break
             self.run(batch)
 
     def _tour_tiles(self, count: int) -> None:
         """Try the most promising of each tile. One that was first met with poor settings gets no other chance."""
-        self.belief.update(self.times_us)
+        self.surrogate.update(self.times_us)
         leaders: dict[tuple[object, ...], int] = {}
-        for index in np.argsort(self.belief.mean, kind="stable").tolist():
+        for index in np.argsort(self.surrogate.mean, kind="stable").tolist():
             leaders.setdefault(tuple(self.candidates[index].traits.get(name) for name in TILE), index)
         self.run(list(leaders.values())[:count])
 

@@ -11,14 +11,14 @@ from typing import Self
 
 from ..dispatcher.results import joint_toolchain
 from ..dispatcher.snapshot import Snapshot
-from ..kernels.bundle import spread
 from ..kernels.cache import CodeCache
-from ..kernels.compiler import CompileError
 from ..kernels.instance import OWN_LIBRARY, Instance
 from ..kernels.measurement import Measurement, Stage
 from ..kernels.problem import Problem
 from ..kernels.runtimes import LocalDevice
 from ..kernels.support import find_reference, support
+from ..kernels.toolchain.bundle import spread
+from ..kernels.toolchain.compiler import CompileError
 from .errors import NotInstalled, Stopped
 from .providers import Candidate, Provider, Site, installed_providers
 from .search import search

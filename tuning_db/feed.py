@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select, union_all, update
 
-from ..dispatcher.model import Model
+from ..dispatcher.predictor.model import Model
 from ..dispatcher.results import ROW, Origin, Results
 from ..dispatcher.snapshot import Policy, Snapshot
 from ..dispatcher.storage import dump_snapshot, load_snapshot

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
-from ...dispatcher import physics
+from ...dispatcher.predictor import cost_model
 from ...dispatcher.roofs import Roof, roof_of
 from ...kernels.device import Device
 from . import charts
@@ -24,7 +24,7 @@ def roofline(device: Device, others: Sequence[Answered], link: Links, focus: Ans
     timed = [each for each in (*others, focus) if each and each.timed and each.problem.flops]
     if not timed:
         return None
-    roof = roof_of(device, {physics.element_bytes(each.problem.specialisation) for each in timed})
+    roof = roof_of(device, {cost_model.element_bytes(each.problem.specialisation) for each in timed})
     peaks, bandwidth, _ = roof
     # Wide enough to show the ridge, wherever the problems lie.
     reach = [each.intensity for each in timed] + [peaks[0] / bandwidth / 8, peaks[-1] / bandwidth * 4]

@@ -7,13 +7,13 @@ from typing import Self
 
 from sqlalchemy import Connection
 
-from ...dispatcher.fitting import due
+from ...dispatcher.predictor.fitting import due
 from ...dispatcher.refusals import Unavailable
 from ...dispatcher.snapshot import Snapshot
 from ...kernels.device import parse_device
 from ...tuning_db import feed
 from ...tuning_db.database import Database
-from .. import upkeep
+from .. import refit
 from ..answers import Answers
 from ..chores import Chores
 from ..copies import Copies
@@ -62,7 +62,7 @@ class Core:
             self.flush_misses()
             if self._stored_results and self._chores is None:
                 self._stored_results = False
-                upkeep.checkpoint_if_due(self.database, feed.Follower(self.database))
+                refit.checkpoint_if_due(self.database, feed.Follower(self.database))
         except Unavailable as error:
             log.warning("the last misses were not queued, or no checkpoint was written: %s", error)
         finally:
@@ -88,7 +88,7 @@ class Core:
             for device, op in due(self.replica.live):
                 if op in ops and device in _teachers(self.replica.live, devices, op):
                     log.warning("Fitting the predictor of %s on %s to the new results...", op, device)
-                    upkeep.store_refit(self.database, self.replica.live, device, op)
+                    refit.store_refit(self.database, self.replica.live, device, op)
                     self.replica.refresh()
 
 

@@ -19,7 +19,7 @@ from ...dispatcher.records import (
 )
 from ...kernels.measurement import Measurement
 from ...tuning_db import archive, results
-from .. import comparison, upkeep
+from .. import comparison, refit
 from ..tuned import tuned_keys
 from .core import SETTLE_S, Core
 
@@ -83,9 +83,9 @@ class ResultCalls(Core):
         reading = read_results(file, Options(**told, progress=progress), name=name)
         stored = self.add_checked(reading, Path(name).name)
         report = reading.report
-        if self.settings.refit and 0 < stored.added <= upkeep.QUICK_ROWS:
+        if self.settings.refit and 0 < stored.added <= refit.QUICK_ROWS:
             self.replica.catch_up(SETTLE_S)
-            upkeep.store_limits(self.database, self.replica.live, report.devices, report.ops)
+            refit.store_limits(self.database, self.replica.live, report.devices, report.ops)
             self._settle()
         copied = {field: getattr(report, field) for field in Imported.model_fields if hasattr(report, field)}
         return Imported(**dict(stored), **copied, summary=report.lines())

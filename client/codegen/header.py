@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ...kernels.cache import CodeCache
-from ...kernels.compiler import SUFFIXES
 from ...kernels.device import Device
 from ...kernels.errors import FieldError, TilepickError
 from ...kernels.files import write_whole
 from ...kernels.kernel import Kernel
+from ...kernels.toolchain.compiler import SUFFIXES
 from .choices import Row
 from .recipes import Variant
 from .structs import Struct, literal, struct_names

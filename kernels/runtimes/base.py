@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from ..code import Code
 from ..device import Device
 from ..errors import TilepickError
 from ..launch import Pointer, Step, TensorMap
+from ..toolchain.code import Code
 
 if TYPE_CHECKING:
     from ..cache import CodeCache

@@ -7,8 +7,8 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ..code import Code
 from ..launch import Step
+from ..toolchain.code import Code
 from .base import DeviceError, Runtime, Work
 
 if TYPE_CHECKING:

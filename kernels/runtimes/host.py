@@ -13,11 +13,11 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..code import Code
 from ..device import Device
 from ..launch import Step, ceil_div, round_up
-from ..program import Program
 from ..targets import Target
+from ..toolchain.code import Code
+from ..toolchain.program import Program
 from .base import DeviceError, MissingDevice, OutOfMemory, Runtime, Work, in_order, model_name
 
 if TYPE_CHECKING:

@@ -15,12 +15,12 @@ from ...dispatcher.records import Ending, Job, Lease, Worker, WorkerState
 from ...dispatcher.refusals import LeaseLost, NotFound, Unavailable
 from ...dispatcher.snapshot import Snapshot
 from ...dispatcher.storage import load_snapshot
-from ...kernels.compiler import MissingCompiler
 from ...kernels.errors import TilepickError
 from ...kernels.measurement import Measurement
 from ...kernels.problem import Problem
+from ...kernels.toolchain.compiler import MissingCompiler
 from ..errors import DeviceBusy, NodeFault, NotInstalled, Stopped
-from .courier import REJECTIONS, Courier
+from .reporter import REJECTIONS, Reporter
 from .spool import Spool
 
 log = logging.getLogger(__name__)
@@ -160,7 +160,7 @@ class DeviceWorker:
     def _work(self, lease: Lease) -> None:
         started = monotonic()
         self._spool.begin(lease)
-        with closing(Courier(self._service, self._spool, self._abandon, self._pace.gather_s)):
+        with closing(Reporter(self._service, self._spool, self._abandon, self._pace.gather_s)):
             ending, reason = self._attempt(lease.job)
             self._spool.end(ending, reason)
         self._abandon.clear()

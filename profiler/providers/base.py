@@ -10,9 +10,9 @@ from ...kernels.cache import CodeCache
 from ...kernels.instance import Instance
 from ...kernels.measurement import Measurement
 from ...kernels.problem import Problem
-from ...kernels.program import Program
 from ...kernels.runtimes import LocalDevice
 from ...kernels.runtimes.base import Runtime, Work
+from ...kernels.toolchain.program import Program
 
 
 class Unsupported(Exception):

@@ -9,7 +9,7 @@ import pytest
 from rigs.service import DEVICE, SETTINGS, gemm, instance, result, tune, worker
 from tilepick.api.service import Service
 from tilepick.api.settings import Settings
-from tilepick.dispatcher.fitting import due
+from tilepick.dispatcher.predictor.fitting import due
 from tilepick.dispatcher.records import Filters, ImportOptions, MeasurementQuery, Revocation
 from tilepick.dispatcher.refusals import Conflict, Forbidden, NotFound
 from tilepick.dispatcher.storage import load_snapshot

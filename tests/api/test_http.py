@@ -11,10 +11,10 @@ import pytest
 from sqlalchemy import event, select
 
 from rigs.service import DEVICE, SETTINGS, eventually, gemm, instance, result, serving, tune
-from tilepick.api import answers, chores, guard, replica, upkeep
+from tilepick.api import answers, chores, guard, refit, replica
 from tilepick.api.service import Service
 from tilepick.client.http import Client
-from tilepick.dispatcher import fitting
+from tilepick.dispatcher.predictor import fitting
 from tilepick.dispatcher.records import MAX_BATCH, Filters
 from tilepick.dispatcher.refusals import Conflict, Unauthorized
 from tilepick.kernels.errors import FieldError
@@ -287,7 +287,7 @@ def test_after_a_large_import_a_new_shape_is_put_off_and_then_answered_before_th
         return real(*arguments)
 
     meanwhile = []
-    monkeypatch.setattr(upkeep, "QUICK_ROWS", 1)
+    monkeypatch.setattr(refit, "QUICK_ROWS", 1)
     monkeypatch.setattr(chores.Chores, "_tend", lambda _: None)
     monkeypatch.setattr(fitting, "_trained", trained)
     service = Service.open(new_database("sqlite"), settings=SETTINGS.model_copy(update={"refit": True}))
@@ -297,7 +297,7 @@ def test_after_a_large_import_a_new_shape_is_put_off_and_then_answered_before_th
         assert (ask().status_code, ask().headers["Retry-After"]) == (503, "1")
         assert ask(snapshot="unfitted").status_code == 404
         assert service.select(DEVICE, [gemm(32)])[0]["retry"]
-        upkeep.perform(service.database)
+        refit.perform(service.database)
         service.replica.catch_up()
         assert [*meanwhile, ask().json()["source"]] == ["default", "predicted"]
         assert ask(dtype="complex64").status_code == 404

@@ -16,7 +16,7 @@ from tilepick.api.service import Service
 from tilepick.client.http import Client
 from tilepick.dispatcher.records import Filters
 from tilepick.dispatcher.refusals import Unavailable
-from tilepick.tuning_db import duties
+from tilepick.tuning_db import leader
 
 
 @contextmanager
@@ -67,12 +67,12 @@ def test_a_silent_workers_job_passes_to_another(url):
         assert (second.job.id, second.job.reason) == (first.job.id, "the lease ran out on w1")
 
 
-def test_a_duty_has_one_holder_until_it_runs_out(service):
+def test_a_leader_lease_has_one_holder_until_it_runs_out(service):
     with service.database.write() as connection:
-        assert duties.take(connection, "refit", "a", 1000)
-        assert not duties.take(connection, "refit", "b", 1000)
-        assert duties.take(connection, "refit", "a", -1)
-        assert duties.take(connection, "refit", "b", 1000)
+        assert leader.take(connection, "refit", "a", 1000)
+        assert not leader.take(connection, "refit", "b", 1000)
+        assert leader.take(connection, "refit", "a", -1)
+        assert leader.take(connection, "refit", "b", 1000)
 
 
 @pytest.mark.slow

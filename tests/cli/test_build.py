@@ -6,11 +6,11 @@ import pytest
 from rigs.cli import tilepick
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.errors import TilepickError
-from tilepick.kernels.manifest import Bundle
 from tilepick.kernels.ops.gemm import Gemm
 from tilepick.kernels.problem import operations
 from tilepick.kernels.runtimes import local_devices
 from tilepick.kernels.targets import TARGETS
+from tilepick.kernels.toolchain.manifest import Bundle
 from tilepick.profiler.providers import installed_providers
 from tilepick.profiler.tuner import Tuner
 

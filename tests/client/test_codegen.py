@@ -21,13 +21,13 @@ from tilepick.dispatcher.records import Filters
 from tilepick.dispatcher.results import Results
 from tilepick.dispatcher.snapshot import Snapshot
 from tilepick.kernels.cache import CodeCache
-from tilepick.kernels.code import Code
-from tilepick.kernels.compiler import Compiler
 from tilepick.kernels.device import parse_device
 from tilepick.kernels.launch import Pointer, TensorMap
 from tilepick.kernels.measurement import Measurement
 from tilepick.kernels.ops.gemm import Gemm
 from tilepick.kernels.problem import operations, parse_key
+from tilepick.kernels.toolchain.code import Code
+from tilepick.kernels.toolchain.compiler import Compiler
 
 pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 

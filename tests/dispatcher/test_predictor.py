@@ -9,14 +9,14 @@ import pytest
 
 from rigs.cli import tilepick
 from rigs.selecting import DEVICE, TILES, added, gemm, imported, other, result, shapes, snapshot_of, times_of
-from tilepick.dispatcher import fitting, model
-from tilepick.dispatcher.evaluation import splits
-from tilepick.dispatcher.examples import examples
-from tilepick.dispatcher.fitting import due, refit
-from tilepick.dispatcher.scoring import Scorer
+from tilepick.dispatcher.predictor import fitting, model
+from tilepick.dispatcher.predictor.evaluation import splits
+from tilepick.dispatcher.predictor.examples import examples
+from tilepick.dispatcher.predictor.fitting import due, refit
+from tilepick.dispatcher.predictor.scoring import Scorer
+from tilepick.dispatcher.predictor.training import Corpus, Recipe, Trainer
 from tilepick.dispatcher.selection import select
 from tilepick.dispatcher.snapshot import Policy
-from tilepick.dispatcher.training import Corpus, Recipe, Trainer
 
 SCOPE = DEVICE.name, "gemm"
 SEEN, UNSEEN = shapes(random.Random(0), 110), shapes(random.Random(1), 60)

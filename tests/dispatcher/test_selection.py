@@ -7,7 +7,7 @@ from statistics import median
 import pytest
 
 from rigs.selecting import DEVICE, added, gemm, other, result, snapshot_of
-from tilepick.dispatcher.fitting import refit
+from tilepick.dispatcher.predictor.fitting import refit
 from tilepick.dispatcher.results import joint_toolchain
 from tilepick.dispatcher.selection import Constraints, NoInstance, select
 from tilepick.dispatcher.snapshot import Policy, Snapshot

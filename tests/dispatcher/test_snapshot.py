@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rigs.selecting import DEVICE, added, gemm, other, result, snapshot_of
-from tilepick.dispatcher.fitting import refit
+from tilepick.dispatcher.predictor.fitting import refit
 from tilepick.dispatcher.ranking import rankings
 from tilepick.dispatcher.results import Results
 from tilepick.dispatcher.selection import select

@@ -8,15 +8,15 @@ import pytest
 from rigs.covers import pairwise
 from rigs.simulator import AMD_TARGETS
 from tilepick.kernels.cache import CodeCache
-from tilepick.kernels.compiler import find_compiler
 from tilepick.kernels.ops.conv import Conv
 from tilepick.kernels.ops.gemm import Gemm
 from tilepick.kernels.problem import operations
-from tilepick.kernels.program import TILES
 from tilepick.kernels.reflection import filter_kernels
-from tilepick.kernels.resources import amd_metadata, read_resources
 from tilepick.kernels.support import support
 from tilepick.kernels.targets import TARGETS
+from tilepick.kernels.toolchain.compiler import find_compiler
+from tilepick.kernels.toolchain.program import TILES
+from tilepick.kernels.toolchain.resources import amd_metadata, read_resources
 from tilepick.profiler.checkup import cover, parts
 
 

@@ -3,14 +3,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tilepick.kernels import compiler, program
 from tilepick.kernels.cache import CodeCache
-from tilepick.kernels.code import Code
-from tilepick.kernels.compiler import CompileError, MissingCompiler, has_compiler
 from tilepick.kernels.errors import TilepickError
-from tilepick.kernels.program import Program
 from tilepick.kernels.support import support
 from tilepick.kernels.targets import TARGETS
+from tilepick.kernels.toolchain import compiler, program
+from tilepick.kernels.toolchain.code import Code
+from tilepick.kernels.toolchain.compiler import CompileError, MissingCompiler, has_compiler
+from tilepick.kernels.toolchain.program import Program
 
 HOST = TARGETS["x86v3"]
 SMALL = Program(HOST, "int answer() { return 42; }\n")

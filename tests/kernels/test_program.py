@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from tilepick.kernels import program
 from tilepick.kernels.ops.gemm import Gemm
 from tilepick.kernels.targets import TARGETS
+from tilepick.kernels.toolchain import program
 
 KERNEL = Gemm.examples()[0].kernels(TARGETS["x86v3"])[0]
 

@@ -13,15 +13,15 @@ import numpy as np
 import pytest
 
 from rigs.simulator import assert_simulated, simulator
-from tilepick.kernels.compiler import find_compiler
 from tilepick.kernels.dtypes import DTYPES
 from tilepick.kernels.families.gemm import TiledGemm
 from tilepick.kernels.kernel import Kernel
 from tilepick.kernels.launch import Pointer, Step
 from tilepick.kernels.ops.gemm import Gemm
-from tilepick.kernels.program import TILES, Program
 from tilepick.kernels.reflection import filter_kernels
 from tilepick.kernels.runtimes.base import DeviceError
+from tilepick.kernels.toolchain.compiler import find_compiler
+from tilepick.kernels.toolchain.program import TILES, Program
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,10 +17,10 @@ from tilepick.api.settings import Settings
 from tilepick.client.http import Client
 from tilepick.dispatcher.records import Job, Lease, MeasurementQuery
 from tilepick.dispatcher.refusals import Unauthorized, Unavailable
-from tilepick.kernels.compiler import MissingCompiler
 from tilepick.kernels.device import parse_device
 from tilepick.kernels.errors import TilepickError
 from tilepick.kernels.runtimes import LocalDevice
+from tilepick.kernels.toolchain.compiler import MissingCompiler
 from tilepick.profiler.daemon.crew import Crew
 from tilepick.profiler.daemon.node import Node
 from tilepick.profiler.daemon.spool import HEADER, Spool, SpoolTaken

@@ -4,7 +4,7 @@ from statistics import mean
 import pytest
 
 from rigs.selecting import DEVICE, TILES, added, gemm, other, result, shapes, snapshot_of, times_of
-from tilepick.dispatcher.fitting import refit
+from tilepick.dispatcher.predictor.fitting import refit
 from tilepick.dispatcher.selection import Constraints, select
 from tilepick.dispatcher.snapshot import Snapshot
 from tilepick.profiler.replay import ReplayRunner

@@ -20,8 +20,8 @@ from tilepick.kernels.instance import foreign_instance
 from tilepick.kernels.measurement import Measurement
 from tilepick.kernels.ops.gemm import Gemm
 from tilepick.kernels.problem import operations
-from tilepick.kernels.program import Program
 from tilepick.kernels.runtimes import local_devices
+from tilepick.kernels.toolchain.program import Program
 from tilepick.profiler.errors import NodeFault, Stopped
 from tilepick.profiler.providers import Provider, installed_providers
 from tilepick.profiler.providers.own import OwnProvider

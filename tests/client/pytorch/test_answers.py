@@ -9,9 +9,9 @@ import pytest
 from rigs.pytorch import assert_close, device_of, draw, kernel_for, snapshot_for, tp, tuned
 from tilepick.client import Dispatcher
 from tilepick.dispatcher.snapshot import Policy, Snapshot
-from tilepick.kernels.bundle import build_bundle
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.problem import parse_key
+from tilepick.kernels.toolchain.bundle import build_bundle
 
 torch = pytest.importorskip("torch")
 PROBLEM = parse_key("gemm:m=4,n=16,k=512,dtype=bf16")

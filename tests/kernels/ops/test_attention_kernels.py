@@ -13,8 +13,8 @@ from rigs.simulator import AMD_TARGETS, assert_simulated
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.families.attention import HEAD_SIZES, TiledAttention
 from tilepick.kernels.ops.attention import Attention
-from tilepick.kernels.resources import read_resources
 from tilepick.kernels.targets import TARGETS
+from tilepick.kernels.toolchain.resources import read_resources
 from tilepick.profiler.memory import Memory
 from tilepick.profiler.providers.pytorch import VendorCandidate
 from tilepick.profiler.verify import Verifier, check

@@ -10,15 +10,15 @@ import pytest
 
 import rigs
 from tilepick.kernels.cache import CodeCache
-from tilepick.kernels.program import Program
 from tilepick.kernels.runtimes import local_gpus
 from tilepick.kernels.runtimes.host import host_device
+from tilepick.kernels.toolchain.program import Program
 
 SCRIPT = """
 import sys
 from pathlib import Path
 from tilepick.kernels.cache import CodeCache
-from tilepick.kernels.code import Code
+from tilepick.kernels.toolchain.code import Code
 from tilepick.kernels.launch import Pointer, Step, TensorMap
 from tilepick.kernels.runtimes import local_devices
 from tilepick.kernels.runtimes.base import OutOfMemory

@@ -9,8 +9,8 @@ from functools import cache
 from pathlib import Path
 
 from tilepick.kernels.cache import CodeCache
-from tilepick.kernels.compiler import Compiler, find_compiler
-from tilepick.kernels.program import TILES
+from tilepick.kernels.toolchain.compiler import Compiler, find_compiler
+from tilepick.kernels.toolchain.program import TILES
 
 HERE = Path(__file__).parent
 

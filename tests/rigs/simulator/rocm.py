@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 from rigs.simulator.build import SimulatorCache, library, machine_library
-from tilepick.kernels.compiler import find_compiler
-from tilepick.kernels.program import Program
 from tilepick.kernels.targets import TARGETS
+from tilepick.kernels.toolchain.compiler import find_compiler
+from tilepick.kernels.toolchain.program import Program
 
 BANNER = "AMD clang version 22.0.0git (https://github.com/RadeonOpenCompute/llvm-project roc-7.2.0 26014 0000000)"
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 
-from .instance import content_id
-from .targets import Target
+from ..instance import content_id
+from ..targets import Target
 
-TILES = Path(__file__).parent / "tiles"
+TILES = Path(__file__).parents[1] / "tiles"
 
 _INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
 

@@ -1,4 +1,4 @@
-"""Work that one process does for all replicas. A duty is leased, so that its holder's death frees it."""
+"""Leader leases: one process does some work for all replicas, and its death frees the lease."""
 
 from sqlalchemy import Connection, delete, or_, select
 
@@ -7,7 +7,7 @@ from .schema import duties
 
 
 def take(connection: Connection, name: str, holder: str, lease_s: float) -> bool:
-    """Take the duty or keep it for longer, unless another holds it."""
+    """Take the lease or keep it for longer, unless another holds it."""
     values = {"holder": holder, "expires_at": Now() + lease_s}
     free = or_(duties.c.holder == holder, duties.c.expires_at < Now())
     statement = upsert(connection, duties).values(name=name, **values)

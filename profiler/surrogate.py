@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..dispatcher.candidates import model_of
-from ..dispatcher.features import labelled, trait_places
-from ..dispatcher.scoring import Scorer
+from ..dispatcher.predictor.features import labelled, trait_places
+from ..dispatcher.predictor.scoring import Scorer
 from ..dispatcher.snapshot import Snapshot
 from ..kernels.device import Device
 from ..kernels.instance import Instance
@@ -32,7 +32,7 @@ REACH = 8.0  # the squared distance between instances that differ in every trait
 LEASH = 1.0  # the precision of each setting's logarithm about its usual value
 
 
-class Belief:
+class Surrogate:
     def __init__(self, log_times: Doubles, places: Doubles, spread: float, *, informed: bool) -> None:
         self.informed = informed
         self._prior = _compressed(log_times)
@@ -130,12 +130,12 @@ def _expected_gain(lead: Doubles, variance: Doubles) -> Doubles:
     return gain
 
 
-def prior(snapshot: Snapshot, device: Device, problem: Problem, candidates: Sequence[Instance]) -> Belief:
+def prior(snapshot: Snapshot, device: Device, problem: Problem, candidates: Sequence[Instance]) -> Surrogate:
     model, protocol = model_of(snapshot, device, problem.specialisation, candidates)
     network = model.network if model else None
     log_times = Scorer(candidates, problem.specialisation, device, network, protocol)(problem).astype(np.float64)
     places = trait_places([labelled(each) for each in candidates])
     if network is None:
-        return Belief(log_times, places, COLD_SPREAD, informed=False)
+        return Surrogate(log_times, places, COLD_SPREAD, informed=False)
     spread = min(LEAST_SPREAD + 1.5 * network.loss, COLD_SPREAD)
-    return Belief(log_times, places, spread, informed=network.loss < INFORMED_LOSS)
+    return Surrogate(log_times, places, spread, informed=network.loss < INFORMED_LOSS)

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ..kernels.device import Device
-from ..kernels.instance import OWN_LIBRARY, Instance
-from ..kernels.problem import Problem
+from ...kernels.device import Device
+from ...kernels.instance import OWN_LIBRARY, Instance
+from ...kernels.problem import Problem
+from ..ranking import Entry, findings
+from ..records import read_key
+from ..snapshot import Snapshot
 from .model import Network, Range
-from .ranking import Entry, findings
-from .records import read_key
 from .scoring import Scorer
-from .snapshot import Snapshot
 
 # No kernel asks for more alignment than this, so a size that is a multiple of it says nothing against another.
 MAX_MULTIPLE = 1024

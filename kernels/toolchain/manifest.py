@@ -5,9 +5,9 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, ValidationError
 
+from ..errors import TilepickError
+from ..instance import Trait
 from .code import Code
-from .errors import TilepickError
-from .instance import Trait
 
 MANIFEST = "manifest.json"
 VERSION = 1

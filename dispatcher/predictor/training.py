@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..kernels.device import Device
-from . import physics
+from ...kernels.device import Device
+from . import cost_model
+from .cost_model import BASIS, Floats
 from .examples import Example
 from .features import Vocabulary, identity, labelled
 from .model import Network
-from .physics import BASIS, Floats
 
 Integers = NDArray[np.int64]
 
@@ -47,9 +47,9 @@ class Recipe:
 
 
 # The joint layers' inputs, as rows over the basis and the analytical cost.
-_INPUTS = np.zeros((len(BASIS) + len(physics.RATIOS) + 1, len(BASIS) + 1), np.float32)
+_INPUTS = np.zeros((len(BASIS) + len(cost_model.RATIOS) + 1, len(BASIS) + 1), np.float32)
 _INPUTS[: len(BASIS) + 1] = np.eye(len(BASIS) + 1)
-_INPUTS[len(BASIS) + 1 :, :-1] = physics.RATIOS
+_INPUTS[len(BASIS) + 1 :, :-1] = cost_model.RATIOS
 
 
 class Corpus:
@@ -57,7 +57,7 @@ class Corpus:
 
     def __init__(self, examples: Sequence[Example], device: Device) -> None:
         identities: dict[str, int] = {}
-        traits: list[physics.Traits] = []
+        traits: list[cost_model.Traits] = []
         places: dict[tuple[str, float], int] = {}
         owners: list[int] = []
         described: list[list[float]] = []
@@ -66,7 +66,7 @@ class Corpus:
         shared: dict[tuple[int, float], int] = {}
         for example in examples:
             spec = example.problem.specialisation
-            operand_bytes = physics.element_bytes(spec)
+            operand_bytes = cost_model.element_bytes(spec)
             start = len(columns)
             for entry in example.entries:
                 instance = entry.instance
@@ -77,7 +77,7 @@ class Corpus:
                     column = places[instance.id, operand_bytes] = shared.setdefault((owner, operand_bytes), len(owners))
                     if column == len(owners):
                         owners.append(owner)
-                        described.append(physics.describe(instance.traits, device, operand_bytes))
+                        described.append(cost_model.describe(instance.traits, device, operand_bytes))
                 columns.append(column)
             pools.setdefault(example.scope, {}).update(dict.fromkeys(columns[start:]))
         problems = [example.problem for example in examples]
@@ -103,7 +103,7 @@ class Corpus:
     def basis(self, chosen: Integers, columns: Integers) -> Floats:
         """The basis and the analytical cost, for each slot of each chosen example."""
         described = self.described[columns.ravel()].T
-        basis, fill = physics.prepare_basis(described, np.repeat(self.sizes[chosen], columns.shape[1], axis=0).T)
+        basis, fill = cost_model.prepare_basis(described, np.repeat(self.sizes[chosen], columns.shape[1], axis=0).T)
         fill()
         return basis
 

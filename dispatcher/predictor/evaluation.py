@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from ..kernels.device import Device
+from ...kernels.device import Device
 from .examples import Example, Field, Judge, place
 from .fitting import fit
 from .model import Model

@@ -13,7 +13,7 @@ from .spool import Spool
 REJECTIONS = (FieldError, Forbidden, Conflict, TooLarge)
 
 
-class Courier:
+class Reporter:
     """Reports the spool's results and keeps its lease alive, until closed. Sets `abandon` if the service refuses."""
 
     def __init__(self, service: Backend, spool: Spool, abandon: threading.Event, gather_s: float) -> None:

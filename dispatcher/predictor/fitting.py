@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
-from ..kernels.device import Device, parse_device
-from ..kernels.instance import OWN_LIBRARY, content_id
-from ..kernels.problem import operations
+from ...kernels.device import Device, parse_device
+from ...kernels.instance import OWN_LIBRARY, content_id
+from ...kernels.problem import operations
+from ..snapshot import Snapshot, Table
 from .examples import Coverage, Example, Field, Judge, examples, place
 from .features import identity
 from .model import Model, Network, Ranges
-from .snapshot import Snapshot, Table
 from .training import Corpus, Recipe, Trainer
 
 GROWTH = 1.1  # of the measurements, between fits

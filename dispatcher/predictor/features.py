@@ -10,9 +10,9 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ..kernels.instance import OWN_LIBRARY, Trait, content_id
-from ..kernels.problem import Extents, Problem
-from .physics import Floats, Traits
+from ...kernels.instance import OWN_LIBRARY, Trait, content_id
+from ...kernels.problem import Extents, Problem
+from .cost_model import Floats, Traits
 
 MAX_WORDS = 256
 MAX_TRAITS = 64

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..kernels.device import Device
-from ..kernels.dtypes import DTYPES
-from ..kernels.instance import Trait
-from ..kernels.problem import Extents, Problem
-from ..kernels.targets import Target
+from ...kernels.device import Device
+from ...kernels.dtypes import DTYPES
+from ...kernels.instance import Trait
+from ...kernels.problem import Extents, Problem
+from ...kernels.targets import Target
 
 Floats = NDArray[np.float32]
 Traits = Mapping[str, Trait]

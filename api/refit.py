@@ -14,16 +14,16 @@ from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
-from ..dispatcher.fitting import due, foreign_instances, limits, refit
-from ..dispatcher.model import Model, Ranges
+from ..dispatcher.predictor.fitting import due, foreign_instances, limits, refit
+from ..dispatcher.predictor.model import Model, Ranges
 from ..dispatcher.refusals import Unavailable
 from ..dispatcher.snapshot import Snapshot
 from ..kernels.device import Device
-from ..tuning_db import duties, feed
+from ..tuning_db import feed, leader
 from ..tuning_db.database import Database
 
-DUTY = "upkeep"
-DUTY_S = 120
+LEASE = "upkeep"
+LEASE_S = 120
 CHECKPOINT_ROWS = 50_000  # fewer than this are read from the tables in a moment
 PAUSE_S = 2
 QUICK_ROWS = 150_000  # the limits of a device with no more measurements than this take a second or two
@@ -37,7 +37,7 @@ def perform(database: Database) -> None:
 
     def hold() -> bool:
         with database.write() as connection:
-            return duties.take(connection, DUTY, holder, DUTY_S)
+            return leader.take(connection, LEASE, holder, LEASE_S)
 
     if not hold():
         return
@@ -51,7 +51,7 @@ def perform(database: Database) -> None:
             store_refit(database, snapshot, device, op)
     finally:
         with database.write() as connection:
-            duties.give_up(connection, DUTY, holder)
+            leader.give_up(connection, LEASE, holder)
 
 
 def store_refit(database: Database, snapshot: Snapshot, device: str, op: str) -> None:
@@ -109,13 +109,13 @@ class Child:
             if (status := self._process.poll()) is None:
                 return
             took_s = now - self._started_at
-            log.log(logging.ERROR if status else logging.INFO, "upkeep took %.1f s, with status %d", took_s, status)
+            log.log(logging.ERROR if status else logging.INFO, "the refit took %.1f s, with status %d", took_s, status)
             self._process, self._next_at = None, now + (60 if status else min(took_s, 60))
         if now < self._next_at:
             return
         self._next_at = now + PAUSE_S
         with self._database.read() as connection:
-            if duties.is_held(connection, DUTY):
+            if leader.is_held(connection, LEASE):
                 return
         if any(due(snapshot)) or _checkpoint_due(self._database):
             # The URL may hold a password, so it stays off the command line.
@@ -134,7 +134,7 @@ class Child:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that the duty is given up
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that the leader lease is given up
     os.nice(10)
     try:
         perform(Database(os.environ["TILEPICK_DB"]))

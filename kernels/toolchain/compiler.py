@@ -11,9 +11,9 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from .errors import TilepickError
+from ..errors import TilepickError
+from ..targets import Platform
 from .program import TILES, Program
-from .targets import Platform
 
 DEADLINE_S = 300
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..kernels.instance import Instance
-from ..kernels.problem import Problem
-from .archive import instance_to_plain, pack, unpacked
+from ...kernels.instance import Instance
+from ...kernels.problem import Problem
+from ..archive import instance_to_plain, pack, unpacked
+from .cost_model import Floats
 from .features import Named, Vocabulary, labelled
-from .physics import Floats
 
 # Raise this when the features, the analytical cost or the layers change. Weights of another form are left unused.
 FORM = 1

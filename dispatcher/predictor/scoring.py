@@ -6,12 +6,12 @@ from math import exp
 
 import numpy as np
 
-from ..kernels.device import Device
-from ..kernels.problem import Extents, Problem
-from . import physics
+from ...kernels.device import Device
+from ...kernels.problem import Extents, Problem
+from . import cost_model
+from .cost_model import BASIS, Floats
 from .features import Named, identity
 from .model import Network
-from .physics import BASIS, Floats
 
 _Pass = Callable[[Problem, Extents], Floats]
 
@@ -22,7 +22,7 @@ class Scorer:
     def __init__(
         self, named: Sequence[Named], spec: Problem, device: Device, network: Network | None = None, protocol: str = ""
     ) -> None:
-        described = physics.columns([each.traits for each in named], device, physics.element_bytes(spec))
+        described = cost_model.columns([each.traits for each in named], device, cost_model.element_bytes(spec))
         self.contenders: list[int] = []
         if network is None:
             self._everyone = _Passes(lambda: _analytical(described))
@@ -82,7 +82,7 @@ class _Passes:
 
 def _analytical(described: Floats) -> _Pass:
     sizes = np.empty((4, 1), np.float32)
-    basis, fill = physics.prepare_basis(described, sizes)
+    basis, fill = cost_model.prepare_basis(described, sizes)
 
     def forward(_: Problem, extents: Extents) -> Floats:
         sizes[:, 0] = extents
@@ -107,7 +107,7 @@ def _learned(described: Floats, embeddings: Floats, network: Network, protocol: 
     tower1 = tower1_and_one[:-1]
 
     # Below the basis and its cost come the embedding and a row of ones, whose weights are the tower's to set.
-    basis, fill = physics.prepare_basis(described, vector[-4:, None], len(embeddings) + 1)
+    basis, fill = cost_model.prepare_basis(described, vector[-4:, None], len(embeddings) + 1)
     basis[len(BASIS) + 1 : -1], basis[-1] = embeddings, 1
     first = weights["first"].copy()
     heads = np.empty(len(weights["heads"]), np.float32)

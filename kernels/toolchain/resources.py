@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import msgpack
 from elftools.elf.elffile import ELFFile
 
+from ..kernel import Kernel
+from ..launch import Step, ceil_div, round_up
+from ..targets import KIB, Target
 from .code import Code
-from .kernel import Kernel
-from .launch import Step, ceil_div, round_up
-from .targets import KIB, Target
 
 _AMDGPU_METADATA = 32  # the type of the ELF note
 _NV_SIZED_RECORD, _NV_FRAME_BYTES, _NV_REGISTERS = 0x04, 0x11, 0x2F
