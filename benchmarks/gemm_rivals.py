@@ -5,7 +5,7 @@ from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from functools import cache
 
 from tilepick.kernels.instance import foreign_instance
-from tilepick.profiler.providers.base import Candidate
+from tilepick.kernels.provider import Candidate
 from tilepick.profiler.providers.pytorch import VendorCandidate
 
 WORKSPACE_BYTES = 64 << 20

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 from ..kernels.cache import CodeCache
 from ..kernels.errors import TilepickError
 from ..kernels.problem import Problem
+from ..kernels.provider import Candidate
 from ..kernels.runtimes import LocalDevice
 from ..kernels.runtimes.base import DeviceError, MissingDevice, OutOfMemory
 from .child import Child, Crashed, Killed, TimedOut
 from .errors import DeviceBusy, NodeFault, NotEnoughMemory, Stopped
-from .providers.base import Candidate
 from .verify import Verdict
 from .workbench import FINAL_ROUNDS, Timing, Workbench
 

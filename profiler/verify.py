@@ -7,11 +7,11 @@ from ..kernels.kernel import Kernel
 from ..kernels.launch import WORKSPACE, round_up
 from ..kernels.measurement import Outcome
 from ..kernels.problem import Problem
+from ..kernels.provider import Candidate, Unsupported
 from ..kernels.runtimes.base import Runtime
 from ..kernels.support import LINE_BYTES, REPORT, painted_checksum, support
 from .errors import NodeFault, NotEnoughMemory
 from .memory import Memory
-from .providers.base import Candidate, Unsupported
 from .providers.own import KernelCandidate
 from .trial import GUARD_BYTES, Finding, Region, Trial, recipes, trial_bytes
 

@@ -7,11 +7,11 @@ from functools import cached_property, partial
 from ..kernels.kernel import Kernel
 from ..kernels.launch import WORKSPACE
 from ..kernels.problem import Problem
+from ..kernels.provider import Candidate
 from ..kernels.runtimes.base import Runtime, Work
 from ..kernels.support import REPORT, painted_checksum
 from .errors import NodeFault
 from .memory import Memory
-from .providers.base import Candidate
 from .timing import Stopwatch, launches_per_sample, rotate
 from .verify import Verdict, Verifier
 

@@ -1,14 +1,14 @@
 """Providers of candidates."""
 
 from collections.abc import Collection
-from importlib.metadata import entry_points
 
 from ...kernels.errors import FieldError
-from .base import Candidate, Provider, Site, Unsupported
+from ...kernels.provider import Candidate, Provider, Site, Unsupported, added_providers
+from ...kernels.torch_candidate import TorchCandidate
 from .ck import CkProvider
 from .hipblaslt import HipblasltProvider
 from .own import OwnProvider
-from .pytorch import TorchCandidate, VendorProvider
+from .pytorch import VendorProvider
 
 __all__ = ["Candidate", "Provider", "Site", "TorchCandidate", "Unsupported", "installed_providers"]
 
@@ -17,7 +17,7 @@ BUILT_IN: tuple[type[Provider], ...] = (OwnProvider, VendorProvider, CkProvider,
 
 def installed_providers(libraries: Collection[str] | None = None) -> list[Provider]:
     """The built-in ones and those of the entry point group `tilepick.providers`; all, or these libraries'."""
-    kinds = [*BUILT_IN, *(point.load() for point in entry_points(group="tilepick.providers"))]
+    kinds = [*BUILT_IN, *added_providers()]
     known = [kind.library for kind in kinds]
     for library in libraries or ():
         if library not in known:

@@ -11,7 +11,7 @@ from ...formats.ckprofiler import FAILED, PROTOCOL, runs
 from ...formats.format import measured
 from ...kernels.measurement import Measurement
 from ...kernels.problem import Problem
-from .base import Provider, Site
+from ...kernels.provider import Provider, Site
 from .programs import find_program, rotating_mib, run_program, warn_unfinished
 
 PROGRAM = "ckProfiler"

@@ -16,7 +16,7 @@ from ...kernels.errors import FieldError
 from ...kernels.instance import Instance
 from ...kernels.measurement import Measurement, Stage
 from ...kernels.problem import Problem
-from .base import Provider, Site
+from ...kernels.provider import Provider, Site
 from .programs import find_program, rotating_mib, run_program, warn_unfinished
 
 log = logging.getLogger(__name__)

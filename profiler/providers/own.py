@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from ...kernels.instance import OWN_LIBRARY
 from ...kernels.kernel import Kernel
 from ...kernels.problem import Problem
+from ...kernels.provider import Candidate, Provider, Site
 from ...kernels.runtimes.base import Runtime, Work, in_order
-from .base import Candidate, Provider, Site
 
 
 class KernelCandidate(Candidate):

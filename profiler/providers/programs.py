@@ -12,8 +12,8 @@ from time import monotonic
 from typing import NamedTuple
 
 from ...kernels.errors import FieldError
+from ...kernels.provider import Site
 from ..errors import Stopped
-from .base import Site
 
 log = logging.getLogger(__name__)
 

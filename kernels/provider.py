@@ -1,18 +1,19 @@
-"""Where candidates come from. Our kernels, the vendor's default, other tools and users' kernels all use this."""
+"""One interface to any library's kernels: the profiler times a Candidate, and a client launches the winner."""
 
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib.metadata import entry_points
 from typing import ClassVar
 
-from ...kernels.cache import CodeCache
-from ...kernels.instance import Instance
-from ...kernels.measurement import Measurement
-from ...kernels.problem import Problem
-from ...kernels.runtimes import LocalDevice
-from ...kernels.runtimes.base import Runtime, Work
-from ...kernels.toolchain.program import Program
+from .cache import CodeCache
+from .instance import Instance
+from .measurement import Measurement
+from .problem import Problem
+from .runtimes import LocalDevice
+from .runtimes.base import Runtime, Work
+from .toolchain.program import Program
 
 
 class Unsupported(Exception):
@@ -21,7 +22,7 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True)
 class Site:
-    """Where a problem is being tuned."""
+    """Where a problem is tuned or run."""
 
     local: LocalDevice  # .device, and .ordinal among the visible ones
     cache: CodeCache
@@ -29,7 +30,7 @@ class Site:
 
 
 class Candidate(ABC):
-    """An instance that tilepick verifies and times. It is pickled to a child process, where `bind` runs."""
+    """An instance that can be run. The profiler pickles it to a child process, where `bind` runs."""
 
     instance: Instance
     toolchain: str = ""  # of a candidate with no `program`: whatever its speed depends on
@@ -73,3 +74,8 @@ class Provider:
     def measures(self, problem: Problem, site: Site) -> bool:
         """Whether `measure` has anything to run: the tool is installed, and knows this device and problem."""
         return False
+
+
+def added_providers() -> list[type[Provider]]:
+    """Those that installed packages offer."""
+    return [point.load() for point in entry_points(group="tilepick.providers")]
