@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ..kernels.kernel import Kernel
-from ..kernels.problem import Problem
 from ..kernels.support import support
 from ..kernels.toolchain.compiler import CompileError
+from .probing import Prober
 from .providers.own import KernelCandidate
 from .supervisor import Supervisor
 
@@ -50,18 +50,17 @@ def check_kernels(supervisor: Supervisor, kernels: Sequence[Kernel]) -> Iterator
     supervisor.start()
     built = {program.id: code for program, code in cache.build(kernel.program for kernel in (*judges, *kernels))}
     for spec in specs:
-        probes = spec.probes()
-        supervisor.keep(probes)
+        prober = Prober(supervisor, spec)
+        prober.keep()
         for kernel in (kernel for kernel in kernels if kernel.spec == spec):
             code = built[kernel.program.id]
-            yield Checked(kernel, str(code) if isinstance(code, CompileError) else _failure(supervisor, kernel, probes))
+            yield Checked(kernel, str(code) if isinstance(code, CompileError) else _failure(prober, kernel))
 
 
-def _failure(supervisor: Supervisor, kernel: Kernel, probes: Sequence[Problem]) -> str:
-    for probe in filter(kernel.supports, probes):
-        verdict = supervisor.verify(probe, KernelCandidate(kernel))
-        if verdict is None:
-            return f"not enough device memory for {probe}"
-        if verdict.outcome != "ok":
-            return f"{verdict.outcome} on {probe}: {verdict.detail}"
-    return ""
+def _failure(prober: Prober, kernel: Kernel) -> str:
+    results = prober.run(KernelCandidate(kernel))
+    if results is None:
+        return "not enough device memory for its probes"
+    return next(
+        (f"{verdict.outcome} on {probe}: {verdict.detail}" for probe, verdict in results if verdict.outcome != "ok"), ""
+    )

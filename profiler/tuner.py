@@ -20,6 +20,7 @@ from ..kernels.support import find_reference, support
 from ..kernels.toolchain.bundle import spread
 from ..kernels.toolchain.compiler import CompileError
 from .errors import NotInstalled, Stopped
+from .probing import Prober
 from .providers import Candidate, Provider, Site, installed_providers
 from .search import search
 from .supervisor import DEADLINE_S, PATIENCE_S, Supervisor
@@ -133,7 +134,7 @@ class Tuner:
             search(problem, self.local.device, [each.instance for each in candidates], runner, snapshot, exhaustive)
             if self.probe_all:
                 runner.probe_compiled(candidate for group in offered for candidate in group)
-            self.supervisor.keep(problem.probes())
+            runner.prober.keep()
         elif not tools:
             where = "" if self.cache.can_compile(self.local.device.target) else ", which has only its bundles"
             raise NotInstalled(f"no instance can run {problem} on {self.local.device.name}{where}")
@@ -156,12 +157,12 @@ class LiveRunner:
         self._problem = problem
         self._candidates = {candidate.instance.id: candidate for candidate in candidates}
         self._report = report
-        self._probes = problem.probes()
+        self.prober = Prober(tuner.supervisor, problem)
         self._passed = snapshot.passed(tuner.local.device.name, tuner.toolchain)
         self._barred = snapshot.barred
         self._begun = False
         self._supervisor.start()
-        self._supervisor.keep(self._probes)
+        self.prober.keep()
 
     def screen(self, instances: Sequence[Instance], cutoff_us: float | None) -> Sequence[float | None]:
         candidates = [self._candidates[instance.id] for instance in instances]
@@ -211,16 +212,13 @@ class LiveRunner:
     def _probe(self, candidate: Candidate) -> bool:
         key = (self._problem.specialisation.key, candidate.instance.id)
         if self._unproven(candidate):
-            results = []
-            for probe in filter(candidate.supports, self._probes):
-                if (verdict := self._supervisor.verify(probe, candidate)) is None:
-                    return False
-                results.append(self._measurement(probe, candidate, "probe", Timing(verdict)))
-                if verdict.outcome not in ("ok", "unsupported"):
-                    break
-            self._tuner.probed[key] = all(result.outcome in ("ok", "unsupported") for result in results)
+            if (results := self.prober.run(candidate)) is None:
+                return False
+            self._tuner.probed[key] = not any(result.failed for result in results)
             if results:
-                self._report(results)
+                self._report(
+                    [self._measurement(each.probe, candidate, "probe", Timing(each.verdict)) for each in results]
+                )
         return self._tuner.probed.get(key, True)
 
     def _record(
