@@ -3,27 +3,23 @@
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic_core import to_json
 
-from ..dispatcher.records import Filters, read_key, read_problem, write_problem
+from ..dispatcher.records import Filters, read_problem, write_problem
 from ..dispatcher.selection import Constraints, NoInstance, select
 from ..dispatcher.snapshot import Snapshot
-from ..kernels.device import Device, parse_device
+from ..kernels.device import Device
 from ..kernels.errors import FieldError
 from ..kernels.problem import Problem
 from .misses import Miss, Misses, unserved_stake_us
 from .refit import limits_pending
 from .replica import Replica
-from .tuned import latest_keys
 
 CACHE_BYTES = 80 << 20
-MAX_PREPARED = 16_000
-LATEST_PREPARED = 3000  # of a database with more problems, which leaves room for a POST of 10,000 others
-PREPARED_SHARE = 0.9  # of the cache, past which they would soon push out what callers have asked for
 _OVERHEAD_BYTES = 1500  # of an entry, beside its body
 
 
@@ -53,13 +49,12 @@ class Answers:
     """Entries are found by the question as it was spelt, so a repeat is not even parsed."""
 
     def __init__(self, replica: Replica, misses: Misses, *, refit: bool) -> None:
-        self.eager = False  # whether `prepare` does anything: a command that asks a few questions has no use for it
         self._replica = replica
         self._misses = misses
         self._refit = refit
         self._known: OrderedDict[Hashable, Answer] = OrderedDict()
         self._bytes = 0
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
 
     def recall(self, spelling: Hashable) -> Answer | None:
         """A remembered answer, unless it is from a snapshot asked for by name, which may have to be read first."""
@@ -94,32 +89,10 @@ class Answers:
                     problem = read_problem(given)
                 except FieldError as error:
                     raise FieldError(f"problems.{index}.{error.field}", error.reason) from None
-                answer = self._forget(_plain_spelling(context, problem))
-                if answer is None or not answer.holds(snapshot):
-                    answer = self._work_out(snapshot, device, problem, filters)
+                answer = self._work_out(snapshot, device, problem, filters)
                 self._remember(spelling, answer)
             answers.append(answer)
         return [self._counted(answer) for answer in answers] if filters.count_miss else answers
-
-    def prepare(self, snapshot: Snapshot) -> Iterator[None]:
-        """Work out the default answers of the problems measured last, a step at a time, in the room that is free.
-
-        An engine asks for thousands as it starts, and each takes 30 times as long the first time.
-        """
-        if not self.eager:
-            return
-        filters = Filters()
-        contexts = {name: _context(parse_device(name), filters) for name in snapshot.devices}
-        known = sum(len(snapshot.keys(name)) for name in snapshot.devices)
-        for name, key in latest_keys(snapshot, known if known <= MAX_PREPARED else LATEST_PREPARED):
-            if problem := read_key(key):
-                spelling = _plain_spelling(contexts[name], problem)
-                answer = self._known.get(spelling)
-                if answer is None and self._bytes > PREPARED_SHARE * CACHE_BYTES:
-                    return
-                if answer is None or not answer.holds(snapshot):
-                    self._remember(spelling, self._work_out(snapshot, parse_device(name), problem, filters))
-            yield
 
     def _work_out(self, snapshot: Snapshot, device: Device, problem: Problem, filters: Filters) -> Answer:
         constraints = Constraints(
@@ -170,18 +143,11 @@ class Answers:
             while self._bytes > CACHE_BYTES:
                 self._forget(next(iter(self._known)))
 
-    def _forget(self, spelling: Hashable) -> Answer | None:
-        with self._lock:
-            if (answer := self._known.pop(spelling, None)) is not None:
-                self._bytes -= len(answer.body) + _OVERHEAD_BYTES
-        return answer
+    def _forget(self, spelling: Hashable) -> None:
+        if (answer := self._known.pop(spelling, None)) is not None:
+            self._bytes -= len(answer.body) + _OVERHEAD_BYTES
 
 
 def _context(device: Device, filters: Filters) -> str:
     """All that an answer depends on, but for its problem."""
     return device.name + filters.model_dump_json(include=Filters.model_fields.keys() - {"count_miss"})
-
-
-def _plain_spelling(context: str, problem: Problem) -> Hashable:
-    given = write_problem(problem)
-    return context, *given, *given.values()

@@ -32,7 +32,6 @@ def create_app(service: Service, *, open_reads: bool = False) -> FastAPI:
 
     app = FastAPI(title="tilepick", version="1", lifespan=lifespan, docs_url=None, redoc_url=None)
     app.state.service, app.state.open_reads, app.state.metrics = service, open_reads, Metrics(service)
-    service.answers.eager = True
     errors.install(app)
     for module in MODULES:
         for router in module.ROUTERS:

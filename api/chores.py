@@ -8,7 +8,6 @@ from ..dispatcher.refusals import Unavailable
 from ..tuning_db import feed, fleet, leases
 from ..tuning_db.database import Database
 from . import refit
-from .answers import Answers
 from .misses import Misses
 from .replica import Replica
 from .settings import Settings
@@ -20,18 +19,13 @@ log = logging.getLogger("tilepick.service")
 
 
 class Chores:
-    def __init__(
-        self, database: Database, replica: Replica, answers: Answers, misses: Misses, settings: Settings
-    ) -> None:
+    def __init__(self, database: Database, replica: Replica, misses: Misses, settings: Settings) -> None:
         self._database = database
         self._replica = replica
-        self._answers = answers
         self._misses = misses
         self._settings = settings
         self._refit = refit.Child(database)
         self._writable_since = time.monotonic()
-        self._served = replica.snapshot(None)
-        self._preparing = answers.prepare(self._served)
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tilepick-chores", daemon=True)
         self._thread.start()
@@ -43,7 +37,7 @@ class Chores:
 
     def _run(self) -> None:
         while not self._stopping.wait(TICK_S):
-            for chore in (self._reap, self._queue_misses, self._number, self._tend, self._prepare):
+            for chore in (self._reap, self._queue_misses, self._number, self._tend):
                 try:
                     chore()
                 except Unavailable:
@@ -72,14 +66,3 @@ class Chores:
     def _tend(self) -> None:
         if self._settings.refit:
             self._refit.tend(self._replica.live)
-
-    def _prepare(self) -> None:
-        """Only while no results are arriving, which would outdate the answers again."""
-        if (served := self._replica.snapshot(None)) is not self._served:
-            self._served, self._preparing = served, self._answers.prepare(served)
-            return
-        deadline = time.monotonic() + 2 * TICK_S
-        for _ in self._preparing:
-            time.sleep(0)  # lets a request have the interpreter now
-            if time.monotonic() > deadline:
-                break

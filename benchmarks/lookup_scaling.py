@@ -3,8 +3,7 @@
 python benchmarks/lookup_scaling.py [--problems 500] [--cpu]
 
 The problems are drawn at random for each operation. The instances are our own for an H100, and their times are the
-analytical cost with noise. Both databases get the smaller one's predictors. The service works out the answers of the
-problems measured last ahead of time: all of the smaller database's, and a part of the larger one's. Needs Linux.
+analytical cost with noise. Both databases get the smaller one's predictors. Needs Linux.
 """
 
 import argparse
@@ -172,7 +171,6 @@ def selecting(watch, server, client, count):
         get(f"/v1/select/{op}?{urlencode(options | next(drawn(shape, 'first')))}")
         for kind, asked in questions(shape, "get").items():
             watch.each(f"GET {op}, {kind}", get, [f"/v1/select/{op}?{urlencode(options | each)}" for each in asked])
-        # With more alternatives than by default, no answer has been worked out ahead.
         for kind, asked in {**questions(shape, "post"), "known": known(shape, count)}.items():
             name = f"POST {op}, all known, top=4" if kind == "known" else f"POST {op}, {ASKED} {kind}, top=4"
             watch.once(name, get, "/v1/select", body(op, asked, top=4))

@@ -52,7 +52,7 @@ class Core:
     def start(self) -> None:
         if self._chores is None:
             self.replica.start()
-            self._chores = Chores(self.database, self.replica, self.answers, self.misses, self.settings)
+            self._chores = Chores(self.database, self.replica, self.misses, self.settings)
 
     def close(self) -> None:
         if self._chores is not None:

@@ -240,33 +240,6 @@ def test_metrics(web):
         assert line in text
 
 
-def test_known_problems_are_answered_ahead_of_the_first_request(web, running, monkeypatch):
-    running.add([result("a", 1.0, gemm(77))])
-    eventually(lambda: gemm(77).key in [answer.key for answer in list(running.answers._known.values())])
-    monkeypatch.setattr(answers, "select", None)
-    reordered = {**gemm(77).fields, "op": "gemm"}
-    for count_miss in (True, False):
-        body = {"device": DEVICE, "count_miss": count_miss, "problems": [reordered]}
-        assert web.post("/v1/select", json=body).json()["selections"][0]["source"] == "measured"
-
-
-def test_only_the_latest_are_answered_ahead_and_only_in_free_room(new_database, monkeypatch):
-    def prepared():
-        list(service.answers.prepare(service.replica.live))
-        return [answer.key for answer in service.answers._known.values()]
-
-    monkeypatch.setattr(answers, "MAX_PREPARED", 2)
-    monkeypatch.setattr(answers, "LATEST_PREPARED", 2)
-    with closing(Service.open(new_database("sqlite"), settings=SETTINGS)) as service:
-        service.answers.eager = True
-        service.add(result("a", time_us, gemm(m)) for time_us, m in enumerate((1, 2, 3, 1), 1))
-        service.select(DEVICE, [gemm(9)])
-        with monkeypatch.context() as full:
-            full.setattr(answers, "CACHE_BYTES", service.answers._bytes)
-            assert prepared() == [gemm(9).key]
-        assert prepared() == [gemm(m).key for m in (9, 1, 3)]
-
-
 def test_callers_share_an_answer_but_not_whether_it_counts_as_a_miss(web, running):
     for count_miss in (False, True, False):
         options = {"device": DEVICE, "count_miss": count_miss}
