@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..kernels.problem import Problem
-from .providers.base import Candidate
+from ..kernels.provider import Candidate
 from .supervisor import Supervisor
 from .verify import Verdict
 
