@@ -1,10 +1,14 @@
 """The way in: any supported file, recognised from its content, as results or as a workload."""
 
 import io
+import pickle
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from itertools import islice
+from operator import attrgetter
 from os import PathLike
 from pathlib import Path
 from typing import IO
@@ -50,6 +54,8 @@ FORMATS = (
 File = str | PathLike[str] | IO[bytes]
 _NO_OPTIONS = Options()
 _DATABASE = '{"format": "tilepick database"'
+_STAGED_ROWS = 10_000
+_FIELDS = attrgetter(*(field.name for field in fields(Measurement)))  # tuples pickle several times as fast
 
 
 class Results:
@@ -61,6 +67,17 @@ class Results:
 
     def __iter__(self) -> Iterator[Measurement]:
         return self._measurements
+
+    @contextmanager
+    def staged(self) -> Iterator[Iterator[Measurement]]:
+        """Read the whole file now, into a temporary one, from which the measurements then stream with no errors."""
+        with tempfile.TemporaryFile() as stage:
+            batches = 0
+            while batch := [_FIELDS(measurement) for measurement in islice(self._measurements, _STAGED_ROWS)]:
+                pickle.dump(batch, stage)
+                batches += 1
+            stage.seek(0)
+            yield (Measurement(*row) for _ in range(batches) for row in pickle.load(stage))
 
     def _read(self, file: File, options: Options) -> Iterator[Measurement]:
         report = self.report

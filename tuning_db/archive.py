@@ -10,19 +10,26 @@ import zlib
 from base64 import b64decode, b64encode
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from math import inf
 from types import SimpleNamespace
 from typing import IO, Any
 
 from sqlalchemy import Connection, LargeBinary, Table, select
 
 from ..dispatcher.records import Imported, Stored
-from ..dispatcher.refusals import Refused
+from ..dispatcher.refusals import Refused, TooLarge
 from ..kernels.measurement import Measurement
 from . import results, schema
 from .database import Database, continue_ids, copy_in, exclude_others, upsert
 
 _MAGIC = b'{"format": "tilepick database"'
-_LINE_ROWS = 10_000
+_LINE_ROWS = 1000  # few enough that the widest rows stay within the limits below
+# A line is parsed whole, so these bound the memory that an import takes.
+MAX_LINE_BYTES = 64 << 20
+MAX_SNAPSHOT_LINE_BYTES = 512 << 20  # some ten million measurements
+MAX_LINE_VALUES = 3_000_000
+_SNAPSHOT_LINE = b'{"table": "snapshots"'
+_BLOCK_BYTES = 1 << 20
 # In an order in which nothing refers ahead. The other two are rebuilt by themselves.
 _TABLES = {name: table for name, table in schema.metadata.tables.items() if name not in ("checkpoints", "duties")}
 # These mean the same in any database.
@@ -74,10 +81,11 @@ def _unpacked(file: IO[bytes]) -> IO[bytes] | gzip.GzipFile:
     return gzip.GzipFile(fileobj=file, mode="rb") if packed else file
 
 
-def read(database: Database, file: IO[bytes], name: str, with_tokens: bool) -> Imported:
+def read(database: Database, file: IO[bytes], name: str, with_tokens: bool, max_bytes: float = inf) -> Imported:
     """An empty database becomes a copy. Any other gains the results, revocations and snapshots that it lacks."""
     counts: Counter[str] = Counter()
-    lines = ((table, rows) for table, rows in _lines(file, counts) if with_tokens or table is not schema.tokens)
+    tables = _tables(_bounded_lines(file, name, max_bytes), counts)
+    lines = ((table, rows) for table, rows in tables if with_tokens or table is not schema.tokens)
     notes = []
     try:
         with database.write(long=True) as connection:
@@ -100,8 +108,27 @@ def read(database: Database, file: IO[bytes], name: str, with_tokens: bool) -> I
     )
 
 
-def _lines(file: IO[bytes], counts: Counter[str]) -> Iterator[tuple[Table, Rows]]:
-    lines = map(json.loads, _unpacked(file))
+def _bounded_lines(file: IO[bytes], name: str, max_bytes: float) -> Iterator[Any]:
+    """Each line's JSON. A line is refused as soon as it passes a limit, before any of it is parsed."""
+    unpacked, line = _unpacked(file), bytearray()
+    total_bytes = values = 0
+    while block := unpacked.readline(_BLOCK_BYTES):
+        line += block
+        total_bytes += len(block)
+        values += sum(map(block.count, (b",", b"[", b"{")))
+        most = MAX_SNAPSHOT_LINE_BYTES if line.startswith(_SNAPSHOT_LINE) else MAX_LINE_BYTES
+        if len(line) > most or values > MAX_LINE_VALUES:
+            raise TooLarge(f"{name} has a line over the limit of {most >> 20} MiB or {MAX_LINE_VALUES:,} values")
+        if total_bytes > max_bytes:
+            raise TooLarge(f"{name} is larger than the limit of {max_bytes:,} bytes, uncompressed")
+        if block.endswith(b"\n"):
+            yield json.loads(line.decode("ascii"))
+            line, values = bytearray(), 0
+    if line:
+        yield json.loads(line.decode("ascii"))
+
+
+def _tables(lines: Iterator[Any], counts: Counter[str]) -> Iterator[tuple[Table, Rows]]:
     if (version := next(lines)["schema"]) != schema.VERSION:
         raise Refused(f"this export is from a newer release (schema {version!s:.20}); upgrade tilepick")
     for line in lines:
@@ -111,8 +138,8 @@ def _lines(file: IO[bytes], counts: Counter[str]) -> Iterator[tuple[Table, Rows]
                 raise ValueError("its rows are not those that it counts")
             return
         table, rows = _TABLES[line["table"]], line["rows"]
-        if line["columns"] != table.columns.keys() or any(len(row) != len(table.columns) for row in rows):
-            raise ValueError(f"the columns of {table.name} are wrong")
+        if line["columns"] != table.columns.keys() or not rows or any(len(row) != len(table.columns) for row in rows):
+            raise ValueError(f"the rows or columns of {table.name} are wrong")
         for index, column in enumerate(table.columns):
             if isinstance(column.type, LargeBinary):
                 for row in rows:

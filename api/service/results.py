@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from math import inf
 from pathlib import Path
 from typing import IO
 
@@ -17,6 +18,7 @@ from ...dispatcher.records import (
     Stored,
     storable,
 )
+from ...formats.options import MAX_BYTES, Options
 from ...kernels.measurement import Measurement
 from ...tuning_db import archive, results
 from .. import comparison, refit
@@ -66,22 +68,30 @@ class ResultCalls(Core):
                 pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(pipe, file)
                 file.seek(0)
-            return self.import_stream(file, str(path), options or ImportOptions(), progress)
+            return self.import_stream(file, str(path), options or ImportOptions(), progress, uploaded=False)
 
     def import_stream(
-        self, file: IO[bytes], name: str, options: ImportOptions, progress: Callable[[int], None] | None = None
+        self,
+        file: IO[bytes],
+        name: str,
+        options: ImportOptions,
+        progress: Callable[[int], None] | None = None,
+        *,
+        uploaded: bool = True,
     ) -> Imported:
         if archive.recognise(file):
-            imported = archive.read(self.database, file, name, options.with_tokens)
+            # A backup of any size can be restored from a local file.
+            imported = archive.read(self.database, file, name, options.with_tokens, MAX_BYTES if uploaded else inf)
             self._stored_results = True
             self._settle()
             return imported
-        from ...formats.options import Options
         from ...formats.reading import read_results
 
         told = options.model_dump(include=set(ImportOptions.model_fields) - {"with_tokens"})
         reading = read_results(file, Options(**told, progress=progress), name=name)
-        stored = self.add_checked(reading, Path(name).name)
+        # Reading a file may take minutes, and other writers must not wait for that.
+        with reading.staged() as measurements:
+            stored = self.add_checked(measurements, Path(name).name)
         report = reading.report
         if self.settings.refit and 0 < stored.added <= refit.QUICK_ROWS:
             self.replica.catch_up(SETTLE_S)

@@ -1,5 +1,6 @@
 import gzip
 import io
+import tracemalloc
 from contextlib import closing
 
 import pytest
@@ -9,7 +10,9 @@ from hypothesis import strategies as st
 from rigs.service import DEVICE, SETTINGS, gemm, instance, result, tune, worker
 from tilepick.api.service import Service
 from tilepick.dispatcher.records import ImportOptions, MeasurementQuery, Revocation
+from tilepick.dispatcher.refusals import Refused, TooLarge
 from tilepick.kernels.errors import TilepickError
+from tilepick.tuning_db import archive
 
 
 def fill(service):
@@ -80,3 +83,52 @@ def test_a_damaged_export_imports_nothing(service, new_database):
         assert list(service.measurements(MeasurementQuery())) == service.snapshots() == []
 
     check()
+
+
+HEADER = b'{"format": "tilepick database", "schema": "0001"}\n'
+
+
+@pytest.mark.parametrize(
+    ("start", "filler", "refusal"),
+    [
+        (b"", b" ", "over the limit of 64 MiB"),
+        (b'{"table": "snapshots", "rows": [', b"[],", "3,000,000 values"),
+        (b"", b"\n", "damaged"),
+    ],
+    ids=["one long line", "many values", "blank lines"],
+)
+def test_a_small_file_that_unpacks_to_gigabytes_is_refused_in_little_memory(new_database, start, filler, refusal):
+    bomb = gzip.compress(HEADER + start) + gzip.compress(filler * (1 << 20)) * 5000
+    with closing(Service.open(new_database("sqlite"), settings=SETTINGS)) as service:
+        tracemalloc.start()
+        try:
+            with pytest.raises(Refused, match=refusal):
+                load(service, bomb)
+            assert tracemalloc.get_traced_memory()[1] < 100 << 20
+        finally:
+            tracemalloc.stop()
+
+
+def test_a_snapshots_line_may_be_longer_and_only_an_upload_has_a_limit_in_all(new_database, monkeypatch, tmp_path):
+    source, target = (Service.open(new_database("sqlite"), settings=SETTINGS) for _ in range(2))
+    with closing(source), closing(target):
+        source.add(result("a", 1.0, gemm(m)) for m in range(1, 200))
+        source.create_snapshot("large")
+        monkeypatch.setattr(archive, "_LINE_ROWS", 10)
+        monkeypatch.setattr(archive, "MAX_LINE_BYTES", 2000)
+        monkeypatch.setattr("tilepick.api.service.results.MAX_BYTES", 10_000)
+        (tmp_path / "export").write_bytes(exported(source))
+        with pytest.raises(TooLarge, match="10,000 bytes"):
+            load(target, exported(source))
+        assert target.import_file(tmp_path / "export").added == 199
+        assert target.snapshot(DEVICE, "large") == source.snapshot(DEVICE, "large")
+
+
+def test_others_can_write_while_an_imported_file_is_being_read(service):
+    def write_meanwhile(_):
+        written.append(service.add([result("b", 1.0, gemm(len(written) + 1))]).added)
+
+    written = []
+    table = io.BytesIO(b"m,n,k,dtype,instance,time_us\n1,1,1,bf16,a,1\n" + b"\n" * 5000)
+    assert service.import_stream(table, "a.csv", ImportOptions(device=DEVICE), write_meanwhile).added == 1
+    assert written == [1, 1]
