@@ -14,6 +14,7 @@ from ..dispatcher.refusals import Unavailable
 from .service import Service
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"  # where several worker processes add up their counters
+ANSWERING_S = 5
 
 
 class Metrics:
@@ -53,15 +54,19 @@ class _Fleet(Collector):
 
     def collect(self) -> Iterator[Metric]:
         service, replica = self._service, self._service.replica
+        age_s = time.monotonic() - replica.refreshed_at
         for name, text, value in (
-            ("database_up", "Whether the database answers", replica.connected_at is not None),
-            ("snapshot_age_seconds", "Since the database was last read", time.monotonic() - replica.refreshed_at),
+            ("database_up", "Whether the database can be read and written", not service.database_trouble),
+            ("snapshot_age_seconds", "Since the database was last read", age_s),
             ("measurements", "Measurements in memory", replica.live.count),
             ("misses_dropped", "Missed shapes that this process found no room for", service.misses.dropped),
         ):
             yield _gauge(name, text, [], [([], value)])
+        # A query to a database that hangs would hang the scrape, and with it the alert.
+        if replica.connected_at is None or age_s > ANSWERING_S:
+            return
         try:
-            queues, workers = (service.queue(), service.workers()) if replica.connected_at else ([], [])
+            queues, workers = service.queue(), service.workers()
         except Unavailable:
             return
         states = ("queued", "running", "done", "parked")

@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from time import sleep
+from time import monotonic, sleep
 
 from ..client.backend import Backend
 from ..dispatcher.records import Job
@@ -17,6 +17,8 @@ from .terminal import print_table, progress_bar, tell
 ENDED = ("done", "parked")
 POLL_S = 0.2
 POLL_S_PER_JOB = 0.001  # a long list costs the service more to look up
+LOCAL_OUTAGE_S = 15
+REMOTE_OUTAGE_S = 300  # a service has operators, and its daemons carry on when it is back
 
 # Says what is holding the jobs up, if anything, or raises if they will never end.
 Watch = Callable[[], str]
@@ -35,21 +37,27 @@ def watch_crew(crew: Crew) -> str:
     return troubles
 
 
-def follow(service: Backend, jobs: Sequence[Job], watch: Watch, stop: threading.Event) -> list[Job]:
-    """The jobs as they ended."""
+def follow(
+    service: Backend, jobs: Sequence[Job], watch: Watch, stop: threading.Event, *, remote: bool = False
+) -> list[Job]:
+    """The jobs as they ended. An outage that lasts ends the wait, with its cause."""
     latest = {job.id: job for job in jobs}
     pending = [job.id for job in jobs if job.state not in ENDED]
-    said = ""
+    said, working_at = "", monotonic()
     on_terminal = sys.stderr.isatty()  # asked before the bar puts its own stream in place
     with progress_bar("", len(latest)) as advance:
         while pending:
             if stop.is_set():
                 raise Interrupted(f"stopped with {len(pending)} problems still queued; the results so far are kept")
             try:
+                service.check_writes()
                 holdup = watch()
                 sleep(POLL_S + POLL_S_PER_JOB * len(pending))
                 found = service.jobs(pending)
+                working_at = monotonic()
             except Unavailable as error:
+                if monotonic() - working_at > (REMOTE_OUTAGE_S if remote else LOCAL_OUTAGE_S):
+                    raise TilepickError(f"{error}. {len(pending)} problems stay queued; run this again") from None
                 holdup, found = f"{error}; retrying", [latest[job] for job in pending]
                 sleep(5 * POLL_S)
             if holdup and holdup != said:

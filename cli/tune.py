@@ -69,7 +69,7 @@ def tune(
             tell(f"Tuning on {device_label(device, asked)}")
         with stop_requests() as stop, ExitStack() as stack:
             watch = _work_here(service, node, devices, jobs, stack) if devices else _watch_fleet(service, device)
-            jobs = follow(service, jobs, watch, stop)
+            jobs = follow(service, jobs, watch, stop, remote=bool(url))
         done = [job.problem for job in jobs if job.state == "done"]
         answers = service.select(device, done, Filters(snapshot="live", toolchain=toolchain, count_miss=False))
     if as_json:

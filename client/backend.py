@@ -79,6 +79,9 @@ class Backend(Protocol):
 
     def queue(self) -> list[QueueStatus]: ...
 
+    def check_writes(self) -> None:
+        """Raise Unavailable, with the cause, if the database is known to take no writes."""
+
     def announce(self, worker: Worker) -> None:
         """Say that a worker is alive, and in what state. Claims and heartbeats do so too."""
 

@@ -137,6 +137,9 @@ class Client:
     def queue(self) -> list[QueueStatus]:
         return [QueueStatus(**status) for status in self._send("GET", "/v1/queue").json()]
 
+    def check_writes(self) -> None:
+        self._send("GET", "/v1/database")
+
     def announce(self, worker: Worker) -> None:
         self._post("/v1/workers", worker)
 

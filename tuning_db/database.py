@@ -65,6 +65,7 @@ class Database:
     def __init__(self, url: str | None = None) -> None:
         self.url = _read_url(url or os.environ.get("TILEPICK_DB"))
         self.name = self.url.set(query={}).render_as_string(hide_password=True)
+        self.write_failure = ""  # why the last write to fail did, until whoever watches this clears it
         self._sqlite = self.url.get_backend_name() == "sqlite"
         # SQLite's own waiting is a sleep and retry, under which a busy process starves some of its threads.
         self._writer = threading.Lock()
@@ -112,11 +113,19 @@ class Database:
     @contextmanager
     def write(self, *, long: bool = False) -> Iterator[Connection]:
         """A transaction. A `long` one may wait for others, and pause between its statements."""
-        if self._sqlite and not self._writer.acquire(timeout=WAIT_S):
-            raise Unavailable(f"the database {self.name} is busy")
         try:
-            with self._transaction("BEGIN IMMEDIATE" if self._sqlite else "BEGIN", long) as connection:
+            with self._turn(), self._transaction("BEGIN IMMEDIATE" if self._sqlite else "BEGIN", long) as connection:
                 yield connection
+        except Unavailable as error:
+            self.write_failure = str(error)
+            raise
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        if self._sqlite and not self._writer.acquire(timeout=WAIT_S):
+            raise Unavailable(f"the database {self.name} is busy: another writer has held its lock for {WAIT_S} s")
+        try:
+            yield
         finally:
             if self._sqlite:
                 self._writer.release()

@@ -1,10 +1,11 @@
 """Tokens, health and metrics."""
 
 import time
+from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from ...client import wire
 from ...dispatcher.records import Name, NewToken, TokenInfo
@@ -14,11 +15,9 @@ from ..guard import TheService, router
 public, reads, admin = APIRouter(tags=["operations"]), router("read", "operations"), router("admin", "operations")
 ROUTERS = [public, reads, admin]
 
-HUNG_S = 30
-
 
 class Health(BaseModel):
-    database: bool
+    database: Annotated[bool, Field(description="Whether it can be read and written")]
     snapshot_age_s: float
 
 
@@ -26,16 +25,22 @@ class Health(BaseModel):
 async def health(service: TheService) -> Health:
     """200 once the service can select. It goes on doing so from memory while the database is away."""
     age_s = time.monotonic() - service.replica.refreshed_at
-    return Health(database=service.replica.connected_at is not None and age_s < HUNG_S, snapshot_age_s=round(age_s, 3))
+    return Health(database=not service.database_trouble, snapshot_age_s=round(age_s, 3))
 
 
 @public.get("/readyz")
 async def readiness(service: TheService, writes: bool = False) -> Health:
-    """Likewise, so that an outage takes no replica out of service. With `writes`, 503 while the database is away."""
-    state = await health(service)
-    if writes and not state.database:
-        raise Unavailable("the database is away")
-    return state
+    """Likewise, so that an outage takes no replica out of service. With `writes`, 503 while writes would fail."""
+    if writes and service.database_trouble:
+        # The cause may say where the database is, and this route needs no token.
+        raise Unavailable("the database takes no writes; /v1/database and the log say why")
+    return await health(service)
+
+
+@reads.get("/v1/database", status_code=204)
+async def check_writes(service: TheService) -> None:
+    """503, with the cause, while writes would fail."""
+    service.check_writes()
 
 
 @reads.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})

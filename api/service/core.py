@@ -1,6 +1,7 @@
 """What the service's calls share: the database, what is kept in memory, and the threads that keep it current."""
 
 import logging
+import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Self
@@ -17,11 +18,13 @@ from .. import refit
 from ..answers import Answers
 from ..chores import Chores
 from ..copies import Copies
+from ..health import WriteMonitor
 from ..misses import Misses
 from ..replica import Replica
 from ..settings import Settings
 
 SETTLE_S = 60  # how long a write waits for this replica's own answers to show it
+UNREAD_S = 30  # a database that has not been read for this long hangs
 
 log = logging.getLogger("tilepick.service")
 
@@ -35,6 +38,7 @@ class Core:
         self.misses = Misses()
         self.answers = Answers(self.replica, self.misses, refit=self.settings.refit)
         self.copies = Copies(self.replica)
+        self._writes = WriteMonitor(database)
         self._chores: Chores | None = None
         self._stored_results = False
 
@@ -52,11 +56,13 @@ class Core:
     def start(self) -> None:
         if self._chores is None:
             self.replica.start()
+            self._writes.start()
             self._chores = Chores(self.database, self.replica, self.misses, self.settings)
 
     def close(self) -> None:
         if self._chores is not None:
             self._chores.stop()
+            self._writes.stop()
             self.replica.stop()
         try:
             self.flush_misses()
@@ -67,6 +73,18 @@ class Core:
             log.warning("the last misses were not queued, or no checkpoint was written: %s", error)
         finally:
             self.database.close()
+
+    @property
+    def database_trouble(self) -> str:
+        """Why the database cannot be read or written, or empty if it can."""
+        away = self.replica.connected_at is None or time.monotonic() - self.replica.refreshed_at > UNREAD_S
+        if trouble := self._writes.trouble:
+            return trouble
+        return f"the database {self.address} does not answer" if self.replica.following and away else ""
+
+    def check_writes(self) -> None:
+        if trouble := self.database_trouble:
+            raise Unavailable(trouble)
 
     @contextmanager
     def _changing(self, *, long: bool = False) -> Iterator[Connection]:

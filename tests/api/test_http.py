@@ -198,7 +198,7 @@ def test_selection_runs_no_sql(web, running):
         web.get("/v1/select/gemm", params=QUERY | {"m": m})
         web.post("/v1/select", json={"device": DEVICE, "problems": [gemm(m).key]})
     eventually(lambda: "tilepick-chores" in threads)
-    assert threads <= {"tilepick-follow", "tilepick-chores"}
+    assert threads <= {"tilepick-follow", "tilepick-chores", "tilepick-health"}
 
 
 def test_a_remembered_answer_gives_way_to_a_result_from_another_process(web, running):

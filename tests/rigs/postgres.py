@@ -3,9 +3,11 @@
 import itertools
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psycopg
@@ -65,6 +67,21 @@ class Postgres:
     def restart(self, mode="immediate"):
         self.stop(mode)
         self.start()
+
+    @contextmanager
+    def frozen(self):
+        """Its processes stop, and their sockets stay open."""
+        parent = int((self.folder / "data" / "postmaster.pid").read_text().split()[0])
+        os.kill(parent, signal.SIGSTOP)
+        children = [int(pid) for pid in Path(f"/proc/{parent}/task/{parent}/children").read_text().split()]
+        try:
+            for pid in children:
+                os.kill(pid, signal.SIGSTOP)
+            yield
+        finally:
+            for pid in (*children, parent):
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGCONT)
 
     def new_database(self):
         name = f"tilepick{next(self._names)}"
