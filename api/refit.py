@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -64,7 +65,8 @@ def store_limits(database: Database, snapshot: Snapshot, devices: Collection[str
     """So that a small import's instances are predicted as soon as it returns."""
     for device, op in due(snapshot):
         if device in devices and op in ops and snapshot.tables[device].counts[op] <= QUICK_ROWS:
-            _store_ranges(database, snapshot, device, op, limits(snapshot, device, op))
+            with suppress(Unavailable):  # the import is stored, and the fit that is due finds these too
+                _store_ranges(database, snapshot, device, op, limits(snapshot, device, op))
 
 
 def _store_ranges(database: Database, snapshot: Snapshot, device: str, op: str, ranges: Ranges) -> None:

@@ -106,7 +106,11 @@ class Core:
             for device, op in due(self.replica.live):
                 if op in ops and device in _teachers(self.replica.live, devices, op):
                     log.warning("Fitting the predictor of %s on %s to the new results...", op, device)
-                    refit.store_refit(self.database, self.replica.live, device, op)
+                    try:
+                        refit.store_refit(self.database, self.replica.live, device, op)
+                    except Unavailable as error:
+                        log.warning("going on without it: %s", error)
+                        return
                     self.replica.refresh()
 
 

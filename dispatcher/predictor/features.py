@@ -78,8 +78,11 @@ class Vocabulary:
         vector.append(_ALIGNMENT[k % ALIGNED])
         values = problem.__dict__
         for name in self.sizes:
-            value = abs(values.get(name) or 0)
-            vector += (log1p(value), _ALIGNMENT[value % ALIGNED])
+            value = values.get(name) or 0
+            # A real number, such as attention's scale, has no alignment.
+            vector += (
+                (log1p(abs(value)), _ALIGNMENT[value % ALIGNED]) if type(value) is int else (_magnitude(value), 0.0)
+            )
         if self.choices:
             chosen = [0.0] * len(self.choices)
             for name, places in self._places.items():

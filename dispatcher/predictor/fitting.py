@@ -1,8 +1,10 @@
 """When to fit a device's predictor again, and whether the new one is any better."""
 
+import logging
 import random
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from math import log, sqrt
 
@@ -51,8 +53,9 @@ def due(snapshot: Snapshot) -> list[tuple[str, str]]:
 def limits(snapshot: Snapshot, device: str, op: str) -> Ranges:
     """Where other libraries' instances have run."""
     coverage = Coverage()
-    for example in examples(snapshot, parse_device(device), op):
-        coverage.add(example)
+    with _optional(device):
+        for example in examples(snapshot, parse_device(device), op):
+            coverage.add(example)
     return coverage.ranges
 
 
@@ -83,13 +86,25 @@ def fit(
     on_limits: Callable[[Ranges], None] | None = None,
 ) -> Model:
     coverage = Coverage()
-    kept = sample(map(coverage.add, seen))
+    kept: list[Example] = []
+    with _optional(device.name):
+        kept = sample(map(coverage.add, seen))
     model = replace(previous or Model(), ranges=coverage.ranges, own_protocols=coverage.own_protocols)
     if on_limits is not None:
         on_limits(model.ranges)
     # On matrices this small, BLAS's threads spend many times longer waiting for each other than working.
-    with threadpool_limits(1, "blas"):
-        return _trained(model, kept, device) if kept else model
+    with threadpool_limits(1, "blas"), _optional(device.name):
+        model = _trained(model, kept, device) if kept else model
+    return model
+
+
+@contextmanager
+def _optional(device: str) -> Iterator[None]:
+    """Selection works without a new network, so a fit that fails stops neither a command nor the other fits."""
+    try:
+        yield
+    except Exception:
+        logging.getLogger("tilepick.predictor").exception("a predictor of %s could not be fitted", device)
 
 
 def _trained(model: Model, kept: Sequence[Example], device: Device) -> Model:

@@ -1,5 +1,6 @@
 import json
 import random
+from contextlib import suppress
 from dataclasses import replace
 from math import log
 from statistics import mean
@@ -17,6 +18,9 @@ from tilepick.dispatcher.predictor.scoring import Scorer
 from tilepick.dispatcher.predictor.training import Corpus, Recipe, Trainer
 from tilepick.dispatcher.selection import select
 from tilepick.dispatcher.snapshot import Policy
+from tilepick.kernels.errors import FieldError
+from tilepick.kernels.instance import foreign_instance
+from tilepick.kernels.problem import make_problem, operations
 
 SCOPE = DEVICE.name, "gemm"
 SEEN, UNSEEN = shapes(random.Random(0), 110), shapes(random.Random(1), 60)
@@ -101,6 +105,42 @@ def test_odd_traits_do_no_harm():
     results = [result(other(f"{i}", traits=t), 1 + i, gemm(m)) for i, t in enumerate(odd) for m in (1, 2)]
     selection = select(fitted(snapshot_of(*results)), DEVICE, gemm(3))
     assert selection.instance.name == "0" and 0.5 < selection.time_us < 2
+
+
+def varied(op, chance):
+    """Valid problems in which each field takes every kind of value that it can."""
+    kind, problems = operations()[op], set()
+    values = [None, True, False, 0, 1, 2, 3, 64, 4096, 1 << 30, -1, 1e-9, 0.5, 1.0, 30.0]
+    for name in kind.model_fields:
+        for value in values:
+            with suppress(FieldError):
+                problems.add(make_problem(op, {**chance.choice(kind.examples()).fields, name: value}))
+    return sorted(problems | set(kind.examples()), key=str)
+
+
+@pytest.mark.parametrize("op", operations())
+def test_any_mix_of_valid_problems_is_fitted_and_answered(op, monkeypatch, caplog):
+    monkeypatch.setattr(fitting, "recipe_for", lambda corpus: Recipe(steps=4))
+    monkeypatch.setattr(fitting, "_clearly_worse", lambda *_: False)
+    chance = random.Random(0)
+    problems, rivals = varied(op, chance), [foreign_instance("ck", op, name, multiples={}) for name in "ab"]
+    snapshot = snapshot_of(*(result(each, chance.uniform(1e9, 2e9), p) for p in problems for each in rivals))
+    fit = refit(snapshot, DEVICE, op)
+    assert not caplog.records
+    for problem in varied(op, chance):
+        assert np.isfinite(Scorer(rivals, problem.specialisation, DEVICE, fit.network, "p")(problem)).all()
+    assert fit.network is not None
+
+
+def test_a_fit_that_fails_stops_no_command_and_is_not_repeated(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(fitting, "Corpus", lambda *_: 1 / 0)
+    (tmp_path / "t.csv").write_text("m,n,k,dtype,instance,time_us\n64,64,64,fp64,theirs,5\n")
+    here = ["--db", f"sqlite:///{tmp_path}/tuning.db"]
+    tilepick("import", tmp_path / "t.csv", "--device", DEVICE.name, *here)
+    for _ in range(2):
+        assert "theirs" in tilepick("select", "gemm:m=128,n=64,k=64,dtype=fp64", "--device", DEVICE.name, *here).out
+    tilepick("snapshots", "create", "monday", *here)
+    assert caplog.text.count("could not be fitted") == 1
 
 
 def test_the_folded_network_computes_what_was_trained():
