@@ -6,7 +6,7 @@ import threading
 import time
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -39,6 +39,7 @@ T = TypeVar("T")
 WAIT_S = 20  # for another writer
 # A frozen replica must not keep its locks: the server ends a transaction that stays idle this long.
 IDLE_S = 5
+LONG_WAIT_S, LONG_IDLE_S = 600, 300  # the same two for imports, exports and migrations
 MAX_PARAMETERS = 10_000  # both databases take over 32,000
 
 
@@ -84,7 +85,12 @@ class Database:
             )
         except (exc.ArgumentError, ValueError) as error:
             raise FieldError("db", f"has an option that cannot be read: {error}") from None
-        event.listen(self._engine, "connect", self._configure)
+        if self._sqlite:
+            event.listen(self._engine, "connect", _configure_sqlite)
+        else:
+            from . import postgres  # its driver is an extra
+
+            event.listen(self._engine, "do_connect", postgres.connect)
         try:
             self._upgrade()
         except BaseException:
@@ -139,13 +145,14 @@ class Database:
 
     @contextmanager
     def _transaction(self, begin: str, long: bool) -> Iterator[Connection]:
-        with self.read() as connection:
+        if not self._sqlite:
+            # A setting of the session would pass to a pooler's other clients.
+            wait_s, idle_s = (LONG_WAIT_S, LONG_IDLE_S) if long else (WAIT_S, IDLE_S)
+            begin += f"; SET LOCAL lock_timeout = '{wait_s}s'"
+            begin += f"; SET LOCAL idle_in_transaction_session_timeout = '{idle_s}s'"
+        with self.read() as connection, _patient(connection) if long and not self._sqlite else nullcontext():
             connection.exec_driver_sql(begin)
             try:
-                if long and not self._sqlite:
-                    connection.exec_driver_sql(
-                        "SET LOCAL idle_in_transaction_session_timeout = '5min'; SET LOCAL lock_timeout = '10min'"
-                    )
                 yield connection
                 connection.exec_driver_sql("COMMIT")
             except BaseException:
@@ -155,15 +162,6 @@ class Database:
                     # A lost connection or a full disk has ended the transaction already.
                     connection.invalidate()
                 raise
-
-    def _configure(self, connection: Any, record: object) -> None:
-        if self._sqlite:
-            connection.executescript(
-                "PRAGMA foreign_keys = ON; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 67108864"
-            )
-        else:
-            connection.execute(f"SET idle_in_transaction_session_timeout = '{IDLE_S}s'; SET lock_timeout = '{WAIT_S}s'")
-            connection.commit()
 
     def _upgrade(self) -> None:
         with self.read() as connection:
@@ -192,6 +190,23 @@ class Database:
                 f"{schema.VERSION}). It has not been changed; upgrade tilepick"
             )
         return version
+
+
+def _configure_sqlite(connection: sqlite3.Connection, record: object) -> None:
+    connection.executescript(
+        "PRAGMA foreign_keys = ON; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 67108864"
+    )
+
+
+@contextmanager
+def _patient(connection: Connection) -> Iterator[None]:
+    """PostgreSQL says nothing while a long transaction waits for a lock."""
+    driver: Any = connection.connection.driver_connection
+    driver.silence_s += LONG_WAIT_S
+    try:
+        yield
+    finally:
+        del driver.silence_s
 
 
 def _use_write_ahead_log(connection: Connection) -> None:

@@ -13,6 +13,8 @@ from pathlib import Path
 import psycopg
 import pytest
 
+from rigs.processes import wait_until
+
 
 def find_binaries():
     """The folder of initdb and pg_ctl. Debian keeps them off the PATH."""
@@ -82,6 +84,32 @@ class Postgres:
             for pid in (*children, parent):
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGCONT)
+
+    @contextmanager
+    def pooled(self, url):
+        """The URL of the same database behind PgBouncer in transaction mode, with one session for all its clients."""
+        program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+        if program is None:
+            pytest.skip("PgBouncer is not installed")
+        port, settings, users = free_port(), self.folder / "pgbouncer.ini", self.folder / "users"
+        users.write_text('"tilepick" ""\n')
+        settings.write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            f"auth_type = trust\nauth_file = {users}\npool_mode = transaction\ndefault_pool_size = 1\n"
+        )
+
+        def listening():
+            assert pooler.poll() is None, "PgBouncer did not start"
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", port)) == 0
+
+        with subprocess.Popen([program, "--quiet", settings], user=self._user) as pooler:
+            try:
+                wait_until(listening)
+                yield url.replace(f":{self.port}/", f":{port}/")
+            finally:
+                pooler.kill()
 
     def new_database(self):
         name = f"tilepick{next(self._names)}"

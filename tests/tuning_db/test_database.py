@@ -1,20 +1,23 @@
 import gzip
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
+import psycopg
 import pytest
 from alembic.config import Config
 from alembic.script import ScriptDirectory
 from sqlalchemy import create_engine, inspect, text
 
-from rigs.service import DEVICE, SETTINGS, gemm, result
+from rigs.postgres import Postgres, require_postgres
+from rigs.service import DEVICE, SETTINGS, gemm, result, tune, worker
 from tilepick.api.service import Service
 from tilepick.dispatcher.records import MeasurementQuery
 from tilepick.dispatcher.refusals import Unavailable
 from tilepick.kernels.errors import FieldError, TilepickError
-from tilepick.tuning_db import schema
+from tilepick.tuning_db import postgres, schema
 from tilepick.tuning_db.database import Database
 
 SAVED = Path(__file__).parent / "saved"
@@ -127,3 +130,45 @@ def test_with_no_url_the_one_in_the_environment_is_opened(tmp_path, monkeypatch)
 def test_an_unreadable_option_in_the_url_names_the_field(tmp_path):
     with pytest.raises(FieldError, match="db: has an option"):
         Database(f"sqlite:///{tmp_path}/tuning.db?timeout=soon")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    require_postgres()
+    with Postgres(durable=False) as cluster:
+        yield cluster
+
+
+def test_it_works_behind_a_pooler_and_leaves_nothing_in_its_session(cluster):
+    def work(number):
+        with closing(Service.open(url, background=True, settings=SETTINGS)) as service:
+            problems = [gemm(10 * number + m) for m in range(1, 8)]  # the driver prepares what it has run five times
+            for problem in problems:
+                tune(service, problem, {"a": 1.0}, by=worker(f"w{number}"))
+            return {answer["source"] for answer in service.select(DEVICE, problems)}
+
+    with cluster.pooled(cluster.new_database()) as url:
+        with ThreadPoolExecutor() as threads:
+            assert list(threads.map(work, range(3))) == [{"measured"}] * 3
+        with psycopg.connect(url) as neighbour:
+            assert neighbour.execute("SELECT name FROM pg_settings WHERE source = 'session'").fetchall() == []
+            assert neighbour.execute("SELECT name FROM pg_prepared_statements").fetchall() == []
+
+
+def test_a_writer_that_freezes_loses_its_locks(cluster, monkeypatch):
+    monkeypatch.setattr("tilepick.tuning_db.database.IDLE_S", 0.2)
+    url = cluster.new_database()
+    with closing(Database(url)) as database, pytest.raises(Unavailable), database.write() as frozen:
+        frozen.execute(text("LOCK TABLE jobs"))
+        with psycopg.connect(url, options="-c lock_timeout=10s") as other:
+            other.execute("LOCK TABLE jobs")
+
+
+def test_a_frozen_server_is_not_waited_for(cluster, monkeypatch):
+    with closing(Database(cluster.new_database())) as database:
+        with monkeypatch.context() as patch, pytest.raises(Unavailable, match="has not answered"):
+            patch.setattr(postgres.Connection, "silence_s", 0.2)
+            with database.write() as connection, cluster.frozen():
+                connection.execute(text("SELECT 1"))
+        with database.write() as connection:
+            assert connection.scalar(text("SELECT 1")) == 1
