@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from functools import lru_cache
 from ipaddress import ip_address
 from typing import Annotated, Any, get_args
@@ -10,19 +10,19 @@ from typing import Annotated, Any, get_args
 import anyio
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
-from starlette.exceptions import HTTPException
-from starlette.types import Message
 
 from ..dispatcher.records import Scope
 from ..dispatcher.refusals import Forbidden, Unauthorized
 from ..tuning_db import tokens
 from . import errors
+from .bodies import LimitedRequest
 from .service import Service
 
 MAX_BODY_BYTES = 16 << 20
 MAX_UPLOAD_BYTES = 1 << 30
 
 _RANK = {scope: rank for rank, scope in enumerate(get_args(Scope))}
+_PROXY_HEADERS = (b"forwarded", b"x-forwarded-", b"x-real-ip", b"via")
 
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]
 
@@ -60,13 +60,13 @@ def _guarded(handler: Handler, path: str, scope: Scope, max_bytes: int) -> Handl
         state = request.app.state
         began, headers, holder, status = time.perf_counter(), dict(request.scope["headers"]), None, 500
         try:
-            if not (scope == "read" and state.open_reads and _names_loopback(headers.get(b"host", b""))):
+            if not (scope == "read" and state.open_reads and _is_direct(request, headers)):
                 grant = await _grant(state.service, headers.get(b"authorization", b""))
                 holder = grant.name
                 if _RANK[grant.scope] < _RANK[scope]:
                     raise Forbidden(f"this needs a token of scope {scope}, and the one given has {grant.scope}")
             if request.method != "GET":
-                request = _limited(request, int(headers.get(b"content-length", 0)), max_bytes)
+                request = LimitedRequest(request, int(headers.get(b"content-length", 0)), max_bytes)
             if headers.get(b"cache-control") == b"no-cache":
                 await _catch_up(state.service)
             response = await handler(request)
@@ -93,6 +93,12 @@ def is_loopback(host: str) -> bool:
         return False
 
 
+def _is_direct(request: Request, headers: Mapping[bytes, bytes]) -> bool:
+    """Whether nothing shows a proxy. nginx by default adds no header and rewrites `Host`, but speaks HTTP/1.0."""
+    proxied = request.scope["http_version"] == "1.0" or any(name.startswith(_PROXY_HEADERS) for name in headers)
+    return not proxied and _names_loopback(headers.get(b"host", b""))
+
+
 @lru_cache(maxsize=16)
 def _names_loopback(header: bytes) -> bool:
     """A web page can reach a loopback port under a name of its own, and so can a proxy that faces the network."""
@@ -116,21 +122,3 @@ async def _grant(service: Service, header: bytes) -> tokens.Grant:
     if (grant := service.replica.grants.get(digest)) is None:
         raise Unauthorized("the token is unknown or revoked")
     return grant
-
-
-def _limited(request: Request, declared_bytes: int, max_bytes: int) -> Request:
-    # An HTTPException, since FastAPI turns any other that reading a body raises into a 400.
-    refusal = HTTPException(413, f"the body is over the limit of {max_bytes >> 20} MiB")
-    if declared_bytes > max_bytes:
-        raise refusal
-    received = 0
-
-    async def receive() -> Message:
-        nonlocal received
-        message = await request.receive()
-        received += len(message.get("body", b""))
-        if received > max_bytes:
-            raise refusal
-        return message
-
-    return Request(request.scope, receive)

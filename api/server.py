@@ -14,6 +14,7 @@ from fastapi import FastAPI
 from ..client import logs
 from ..dispatcher.refusals import Unavailable
 from .app import create_app
+from .bodies import LimitedProtocol
 from .guard import is_loopback
 from .metrics import SHARED_FOLDER
 from .service import Service, relax_collector
@@ -48,6 +49,7 @@ def serve(db: str | None, host: str, port: int, workers: int = 1, *, private: bo
             host=host,
             port=port,
             workers=workers,
+            http=LimitedProtocol,
             log_config=logs.CONFIG,
             access_log=False,
             proxy_headers=False,

@@ -18,6 +18,7 @@ import uvicorn
 from platformdirs import user_state_path
 
 from ..api.app import create_app
+from ..api.bodies import LimitedProtocol
 from ..api.service import Service
 from ..dispatcher.records import Filters
 from ..dispatcher.refusals import NotFound
@@ -107,7 +108,8 @@ def _listen(port: int) -> socket.socket:
 @contextmanager
 def _serving(service: Service, listener: socket.socket) -> Iterator[str]:
     app = create_app(service, open_reads=True)
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=3))
+    config = uvicorn.Config(app, http=LimitedProtocol, log_config=None, access_log=False, timeout_graceful_shutdown=3)
+    server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), name="http")
     url = f"http://{HOST}:{listener.getsockname()[1]}"
     thread.start()

@@ -86,7 +86,8 @@ class Client:
         options = filters.model_dump(exclude_defaults=True) if filters else {}
         headers = self._freshness()
         selections = []
-        for part in _parts([write_problem(problem) for problem in problems]):
+        most = min(MAX_BATCH, wire.MAX_RANKED // (filters or Filters()).top)
+        for part in _parts([write_problem(problem) for problem in problems], most):
             request = {"device": parse_device(device).name, **options, "problems": part}
             selections += self._send("POST", "/v1/select", json=request, headers=headers).json()["selections"]
         return selections
@@ -301,8 +302,8 @@ def _given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _parts(items: Sequence[T]) -> Iterator[list[T]]:
-    return (list(items[start : start + MAX_BATCH]) for start in range(0, len(items), MAX_BATCH))
+def _parts(items: Sequence[T], most: int = MAX_BATCH) -> Iterator[list[T]]:
+    return (list(items[start : start + most]) for start in range(0, len(items), most))
 
 
 def _demands(calls: Mapping[Problem, int]) -> Iterator[list[Demand]]:

@@ -22,7 +22,10 @@ from ..dispatcher.records import (
 )
 from ..kernels.problem import Problem
 
-Batch = Field(max_length=MAX_BATCH)
+MAX_RANKED = 200_000  # problems times `top` in one request, which bounds its answer to about 100 MB
+
+# Only the first complaint is reported, and all of them could take gigabytes.
+Batch = Field(max_length=MAX_BATCH, fail_fast=True)
 
 
 class Misses(Record):

@@ -116,7 +116,7 @@ def read_workload(file: File, options: Options = _NO_OPTIONS, *, name: str = "")
     report = Report(name or _name(file))
     calls: Counter[Problem] = Counter()
     with _open(file, report.name) as stream:
-        source = Source(stream, report, options, needs_device=False)
+        source = Source(stream, report, options, of_results=False)
         kind = _recognise(source)
         if kind.workload:
             for problem, count in kind.workload(source):

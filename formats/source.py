@@ -19,6 +19,9 @@ from .values import native
 
 HEAD_CHARACTERS = 1 << 18
 MAX_LINE = 1 << 20
+# A file may have this many more lines than its results account for, which is a spreadsheet's every row.
+MAX_IDLE_LINES = 1_100_000
+LINES_A_RESULT = 100
 _PROGRESS_LINES = 2048
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -28,11 +31,11 @@ _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
 
 
 class Source:
-    def __init__(self, stream: IO[bytes], report: Report, options: Options, *, needs_device: bool = True) -> None:
+    def __init__(self, stream: IO[bytes], report: Report, options: Options, *, of_results: bool = True) -> None:
         self.name = report.name
         self.options = options
         self.report = report
-        self._needs_device = needs_device
+        self._of_results = of_results  # and not of a workload, which needs no device
         self._given = [parse_device(part.strip()) for part in options.device.split(",")] if options.device else []
         self._devices: dict[tuple[str, int], str] = {}
         self._line = 0
@@ -64,8 +67,12 @@ class Source:
                     raise self.error(f"line {number} is longer than the limit of {MAX_LINE:,} characters")
                 if size > self.options.max_bytes:
                     raise self.error(f"is larger than the limit of {self.options.max_bytes:,} bytes, uncompressed")
-                if progress and number % _PROGRESS_LINES == 0:
-                    progress(stream.tell())
+                if number % _PROGRESS_LINES == 0:
+                    # A workload may be a long log with a few calls in it, and is never uploaded.
+                    if self._of_results and number > MAX_IDLE_LINES + LINES_A_RESULT * self.report.taken:
+                        raise self.error(f"has over {MAX_IDLE_LINES:,} lines that hold no result: leave them out")
+                    if progress:
+                        progress(stream.tell())
                 yield line.rstrip("\n")
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             raise self.error(f"is damaged or cut short: {error}") from None
@@ -109,7 +116,7 @@ class Source:
         matches: list[Device] = [d for d in self._given if arch in ("", d.arch) and units in (0, d.units)]
         if len(set(matches)) == 1:
             return matches[0].name
-        if not self._needs_device:
+        if not self._of_results:
             return ""
         if matches:
             raise self.error(f"could be from {' or '.join(d.name for d in matches)}: give one --device")

@@ -136,8 +136,9 @@ def read_rows(source: Source, *required: str) -> Iterator[Row]:
     assert header is not None
     numbers = Numbers(source, header.separator, source.head[header.line : header.line + 2000])
     columns: Sequence[str] = ()
+    blank = header.separator + " "
     for number, line in source.lines():
-        if number < header.line or (number > header.line and _COMMENT.match(line)):
+        if not line.strip(blank) or number < header.line or (number > header.line and _COMMENT.match(line)):
             continue
         with source.row(number):
             cells = split(line, header.separator)

@@ -21,6 +21,7 @@ from ...kernels.instance import Trait
 from ...kernels.problem import make_problem, operations, unknown_operation
 from .. import errors
 from ..answers import Answer
+from ..bodies import parse_json
 from ..guard import Handler, TheService, router
 from ..openapi import body_of, parameters_of
 
@@ -136,10 +137,12 @@ async def select_many(request: Request) -> Response:
 
     def work() -> list[bytes]:
         try:
-            given = from_json(body)
-        except ValueError as error:
+            given = parse_json(body)
+        except (ValueError, RecursionError) as error:
             raise FieldError("body", f"is not JSON: {error}") from None
         questions = Questions.model_validate(given)
+        if len(questions.problems) * questions.top > wire.MAX_RANKED:
+            raise FieldError("top", f"times the number of problems must be at most {wire.MAX_RANKED:,}: send fewer")
         answers = state.service.answers.many(parse_device(questions.device), questions.problems, questions)
         for labels, count in Counter([(answer.op, answer.source) for answer in answers]).items():
             state.metrics.answers(*labels).inc(count)

@@ -2,6 +2,7 @@
 
 import http.client
 import logging
+import socket
 import threading
 from contextlib import closing
 from urllib.parse import urlsplit
@@ -146,6 +147,21 @@ def test_limits_are_refused(web, running):
         connection.request("POST", path, headers={"Content-Length": limit + 1, **bearer(running.secrets["admin"])})
         assert connection.getresponse().status == 413
         connection.close()
+
+
+@pytest.mark.parametrize("header", ["Forwarded", "X-Forwarded-For", "x-forwarded-proto", "X-Real-IP", "Via"])
+@pytest.mark.parametrize("path", ["/v1/devices", "/metrics", "/"])
+def test_a_read_through_a_proxy_needs_a_token(web, running, header, path):
+    assert web.get(path).status_code == 200
+    assert web.get(path, headers={header: "127.0.0.1"}).status_code == 401
+    assert web.get(path, headers={header: "127.0.0.1", **bearer(running.secrets["read"])}).status_code == 200
+
+
+@pytest.mark.parametrize(("version", "status"), [("1.1", b"200"), ("1.0", b"401")])
+def test_so_does_one_in_the_version_of_http_that_nginx_speaks(running, version, status):
+    with socket.create_connection(("127.0.0.1", urlsplit(running.url).port), timeout=60) as connection:
+        connection.sendall(f"GET /v1/devices HTTP/{version}\r\nHost: 127.0.0.1\r\n\r\n".encode())
+        assert connection.recv(100).split()[1] == status
 
 
 def test_every_route_asks_for_its_scope(web, running):

@@ -11,6 +11,7 @@ import uvicorn
 
 from rigs.postgres import Postgres, require_postgres
 from tilepick.api.app import create_app
+from tilepick.api.bodies import LimitedProtocol
 from tilepick.api.service import Service
 from tilepick.api.settings import Settings
 from tilepick.client.http import Client
@@ -94,7 +95,8 @@ def service(url):
 @contextmanager
 def serving(service, open_reads=True):
     """The service under uvicorn on a free loopback port. Yields its URL."""
-    config = uvicorn.Config(create_app(service, open_reads=open_reads), port=0, log_config=None, access_log=False)
+    app = create_app(service, open_reads=open_reads)
+    config = uvicorn.Config(app, port=0, http=LimitedProtocol, log_config=None, access_log=False)
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run)
     thread.start()
