@@ -50,6 +50,14 @@ def export(
         str | None,
         typer.Option(help="Part of the library versions that the file is for. Default: the newest imported."),
     ] = None,
+    aiter_configs: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True,
+            file_okay=False,
+            help="aiter's own tables, whose rows are kept. Default: the installed aiter's.",
+        ),
+    ] = None,
 ) -> None:
     """Write a library's winners as that library reads them, or a list of what its tuner should do next.
 
@@ -57,13 +65,16 @@ def export(
     `database` is everything, for `tilepick import` elsewhere. Without --out, the file is printed.
     """
     workload, aiter_table = selection
-    choices = Choices(aiter_table, release)
     if kind == "database":
         if device or workload:
             raise TilepickError("a database is exported whole: leave out --device and the workload")
         with _output(out) as stream:
             service.export_database(stream)
         return
+    if aiter_configs and not any(aiter_configs.glob("*tuned*.csv")):
+        raise FieldError("aiter_configs", "holds none of aiter's tables: name its folder aiter/configs")
+    revoked = frozenset(each.name for each in service.revocations() if each.kind == "instance")
+    choices = Choices(aiter_table, release, aiter_configs, revoked)
     if kind in RESULTS_WRITERS:
         made = _results(service, RESULTS_WRITERS[kind], device, workload, choices)
     elif kind in LIST_WRITERS:

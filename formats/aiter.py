@@ -54,7 +54,7 @@ def _table(source: Source) -> Table:
     raise source.error(f"neither its name nor its kernels tell its table: give --aiter-table ({', '.join(TABLES)})")
 
 
-def _instance(row: Row, table: Table) -> Instance:
+def row_instance(row: Row, table: Table) -> Instance:
     name, backend = row.text("kernelname"), row.text("libtype").lower()
     name = "" if name.lower() in ("none", "nan") else name
     if not backend:
@@ -103,7 +103,7 @@ def _read(source: Source) -> Iterator[Measurement]:
             yield imported(
                 device,
                 problem,
-                _instance(row, table),
+                row_instance(row, table),
                 LIBRARY,
                 unit * row.number("us", "soltimes"),
                 wrong="" if error <= ERROR_LIMIT else f"its error ratio of {error:g} is over {ERROR_LIMIT}",

@@ -16,6 +16,8 @@ from .source import Source
 from .table import SEPARATORS, Numbers, split
 
 PROTOCOL = "tunableop"
+# PyTorch gives hipBLASLt less than 76 MiB. A solution that needs more is skipped, and the output is left unwritten.
+MAX_WORKSPACE_BYTES = (76 << 20) - 256
 # The two signatures, the solution, and its time in microseconds.
 Line = tuple[str, str, str, float]
 
@@ -147,6 +149,10 @@ def _workload(source: Source) -> Iterator[Call]:
         if operation.lower() != "validator":
             with source.row(number):
                 yield parse_signature(operation, parameters), 1
+
+
+def has_workspace_for(result: Measurement) -> bool:
+    return result.workspace_bytes is not None and result.workspace_bytes <= MAX_WORKSPACE_BYTES
 
 
 def winning_rows(own: Iterable[Measurement], searched: Iterable[Measurement]) -> list[Line]:

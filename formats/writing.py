@@ -4,15 +4,22 @@ import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 from ..kernels.device import parse_device
 from ..kernels.errors import FieldError
 from ..kernels.measurement import Measurement
 from ..kernels.problem import Problem
-from . import aiter, hipblaslt, timings, tunableop, values
+from . import aiter, aiter_merge, hipblaslt, timings, tunableop, values
 from .aiter_tables import TABLES, named_table
 from .format import cells_of
 from .table import write_rows
+
+_AITER_MERGED = "aiter's own rows in {} are included. Start the engine once with AITER_REBUILD=1"
+_AITER_ALONE = (
+    "aiter is not installed here, so its own rows are missing, and an engine that loaded this file would lose them. "
+    "For an engine, export where aiter is installed, or give --aiter-configs"
+)
 
 
 @dataclass(slots=True)
@@ -32,6 +39,8 @@ class Export:
 class Choices:
     aiter_table: str | None = None
     release: str | None = None  # part of the versions that the file is for; default: those of the newest results
+    aiter_configs: Path | None = None  # default: those of the installed aiter
+    revoked: frozenset[str] = frozenset()  # ids of instances
 
 
 def _one_device(results: Sequence[Measurement]) -> None:
@@ -54,20 +63,19 @@ def _choose(releases: Sequence[str], choices: Choices, export: Export) -> str:
 
 
 def _aiter(ranked: Sequence[Measurement], newest: Sequence[Measurement], choices: Choices) -> Export:
-    export = Export()
+    export, configs = Export(), choices.aiter_configs or aiter_merge.installed_configs()
     results = [(cells_of(result).get("table"), result) for result in ranked if result.instance.library == aiter.LIBRARY]
     for table in [named_table(choices.aiter_table)] if choices.aiter_table else TABLES.values():
-        rows: dict[tuple[object, ...], dict[str, object]] = {}
-        unfit = 0
-        for result in (result for name, result in results if name == table.name):
-            if (row := aiter.tuned_row(table, result)) is None:
-                unfit += 1
-            else:  # aiter refuses a table in which a key repeats
-                rows.setdefault(tuple(row[column] for column in f"{table.device}{table.key}".split(",")), row)
-        if unfit:
+        held = [(aiter.tuned_row(table, result), result.instance.id) for name, result in results if name == table.name]
+        ours = [(row, instance_id) for row, instance_id in held if row is not None]
+        if unfit := len(held) - len(ours):
             export.notes.append(f"left out {unfit} results for which today's {table.name} table has no key")
-        if rows:
-            write_rows(table.columns, rows.values(), export.file(table.file, len(rows)))
+        if ours:
+            shipped = aiter_merge.shipped_rows(table, configs) if configs else []
+            columns, rows = aiter_merge.merge(table, ours, shipped, choices.revoked)
+            write_rows(columns, rows, export.file(table.file, len(rows)))
+    if export.files:
+        export.notes.append(_AITER_MERGED.format(configs) if configs else _AITER_ALONE)
     return export
 
 
@@ -94,7 +102,13 @@ def _tunableop(ranked: Sequence[Measurement], newest: Sequence[Measurement], cho
     own = [result for result in ranked if (result.protocol, result.toolchain) == (tunableop.PROTOCOL, toolchain)]
     searched = [r for r in ranked if r.stage != "import" and release and hipblaslt.release_of(r) == release]
     _one_device([*own, *searched])
-    rows = tunableop.winning_rows(own, searched)
+    fitting = [result for result in searched if tunableop.has_workspace_for(result)]
+    if unsafe := {result.problem for result in searched} - {result.problem for result in fitting}:
+        export.notes.append(
+            f"left out hipblaslt-bench's winners of {len(unsafe)} problems, which may need more workspace than PyTorch "
+            "gives: tune them again with --retune, with a hipblaslt-bench that obeys --workspace"
+        )
+    rows = tunableop.winning_rows(own, fitting)
     tunableop.write_results(toolchain, rows, export.file("tunableop_results0.csv", len(rows)))
     return export
 

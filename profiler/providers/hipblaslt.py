@@ -1,9 +1,10 @@
 """hipBLASLt's solutions, searched through hipblaslt-bench."""
 
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from statistics import median
 
@@ -12,6 +13,7 @@ from ...formats.blas import from_arguments, to_arguments
 from ...formats.format import measured
 from ...formats.hipblaslt import LIBRARY, Entry, entries
 from ...formats.report import RowError
+from ...formats.tunableop import MAX_WORKSPACE_BYTES
 from ...kernels.errors import FieldError
 from ...kernels.instance import Instance
 from ...kernels.measurement import Measurement, Stage
@@ -74,6 +76,7 @@ def _arguments(problem: Problem, site: Site) -> list[str] | None:
     words = []
     for name, value in arguments.items():
         words += [f"--{name}"] if value == "true" else [f"-{name}" if len(name) == 1 else f"--{name}", value]
+    words += ["--workspace", str(MAX_WORKSPACE_BYTES)]  # so that PyTorch can run the winner
     return [*words, "--any_stride", "--print_kernel_info", "--use_gpu_timer", "--rotating", str(rotating_mib(site))]
 
 
@@ -106,6 +109,12 @@ class _Bench:
         results = self.run("--algo_method", "index", "--solution_index", index, *_FINAL, *options)
         return [result for result in results if result.instance.id == timed.instance.id][:1]
 
+    @cached_property
+    def workspace_bytes(self) -> int | None:
+        """The most that a solution can have used. Older releases ignore --workspace, and give its default as 0."""
+        usage = "\n".join(line for _, line in run_program(self.program, ["--help"], self.site).lines)
+        return MAX_WORKSPACE_BYTES if re.search(r"--workspace .*Default value is: [1-9]", usage) else None
+
     def measurement(self, stage: Stage, timed: _Timed, samples_us: Sequence[float]) -> Measurement:
         device, time_us = self.site.local.device.name, median(samples_us)
         result = measured(
@@ -117,6 +126,7 @@ class _Bench:
             time_us,
             wrong=timed.wrong,
             toolchain=f"hipblaslt-{timed.entry.release}",
+            workspace_bytes=self.workspace_bytes,
             cells=timed.entry.override_cells(device) | {"us": f"{time_us:g}"},
         )
         return result if timed.wrong else replace(result, samples_us=tuple(samples_us))

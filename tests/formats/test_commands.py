@@ -1,5 +1,6 @@
 """import, export and coverage."""
 
+import csv
 import gzip
 import json
 import os
@@ -82,6 +83,35 @@ def test_aiter_gets_one_winner_a_key_in_its_own_tables(folder):
         up_to_the_time = {line.rsplit(",", 4)[0] for line in exported.splitlines()}
         assert up_to_the_time <= {line.rsplit(",", 4)[0] for line in text.splitlines()}
         assert len(exported.splitlines()) == 3
+
+
+def test_an_aiter_export_keeps_every_row_that_aiter_ships_and_nothing_beats(folder, monkeypatch):
+    def table(*rows, first="gfx942,304"):
+        lines = [f"{first},{m},64,64,ck,1,0,{us},a8w8_blockscale_{kernel},1,1,0.0\n" for m, kernel, us in rows]
+        device = "gfx,cu_num" if "gfx" in first else "cu_num"
+        return f"{device},M,N,K,libtype,kernelId,splitK,us,kernelName,tflops,bw,errRatio\n" + "".join(lines)
+
+    configs = folder / "site" / "aiter" / "configs"
+    (configs / "model_configs").mkdir(parents=True)
+    shipped = [(1, "only", 5), (2, "slower", 9), (3, "faster", 2), (4, "retimed", 1), (5, "pinned", 0), (6, "hangs", 1)]
+    (configs / "a8w8_blockscale_tuned_gemm.csv").write_text(table(*shipped))
+    older = table((2, "slower", 8), (7, "of_a_model", 5), first="304")
+    (configs / "model_configs" / "a8w8_blockscale_tuned_gemm_llama.csv").write_text(older)
+    (configs / "model_configs" / "a8w8_blockscale_untuned_gemm_llama.csv").write_text("M,N,K\n9,64,64\n")
+    (folder / "new").write_text(table(*((m, "ours", 4) for m in (2, 3, 4, 5, 8)), (4, "retimed", 6), (6, "hangs", 1)))
+    tilepick("import", "new")
+    (hanging,) = results(table((6, "hangs", 1)))[0]
+    tilepick("revoke", "--instance", hanging.instance.id)
+
+    assert "aiter is not installed" in tilepick("export", "--format", "aiter").err
+    assert "holds none" in tilepick("export", "--format", "aiter", "--aiter-configs", "site", check=False).err
+    named = tilepick("export", "--format", "aiter", "--aiter-configs", configs)
+    monkeypatch.syspath_prepend(folder / "site")
+    assert tilepick("export", "--format", "aiter") == named and "AITER_REBUILD=1" in named.err
+    rows = sorted(csv.DictReader(named.out.splitlines()), key=lambda row: row["M"])
+    assert {(row["gfx"], row["cu_num"]) for row in rows} == {("gfx942", "304")}
+    kept = " ".join(f"{row['M']}:{row['kernelName'].removeprefix('a8w8_blockscale_')}" for row in rows)
+    assert kept == "1:only 2:ours 3:faster 4:ours 5:pinned 7:of_a_model 8:ours"
 
 
 def test_an_export_holds_one_release(folder):

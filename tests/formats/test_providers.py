@@ -147,6 +147,23 @@ def test_a_user_gets_better_files_than_they_brought(calls, tmp_path, monkeypatch
     assert '"split_k": 2' in tilepick("select", LINEAR, *device, "--library", "ck", "--json").out
 
 
+@pytest.mark.parametrize(("release", "solution"), [("new", 102), ("old", 104)])
+def test_pytorch_gets_no_solution_that_may_need_more_workspace_than_it_gives(
+    calls, tmp_path, monkeypatch, release, solution
+):
+    monkeypatch.setenv("STAND_IN_FAULT", release)
+    monkeypatch.setenv("TILEPICK_DB", f"sqlite:///{tmp_path}/db")
+    monkeypatch.setenv("TILEPICK_REFIT", "0")
+    (tmp_path / "theirs").write_text(samples.TUNABLEOP)
+    tilepick("import", tmp_path / "theirs", "--device", "gfx942-304")
+    service = Service.open(os.environ["TILEPICK_DB"])
+    service.add(measure(HipblasltProvider(), LINEAR))
+    service.close()
+    exported = tilepick("export", "--format", "tunableop", "--device", MI300X.device.name)
+    assert f",Gemm_Hipblaslt_{solution}," in exported.out and "Gemm_Hipblaslt_108" not in exported.out
+    assert ("more workspace" in exported.err) == (release == "old")
+
+
 def test_the_manual_shows_the_example_as_it_is():
     manual = (ROOT / "docs/providers.md").read_text()
     assert (ROOT / "examples/provider/split_k_provider.py").read_text() in manual

@@ -1,11 +1,14 @@
-"""hipblaslt-bench's options and output. The heuristic picks solution 100; 101 is fastest and wrong; 102 should win."""
+"""hipblaslt-bench's options and output. The heuristic picks solution 100; 101 is fastest and wrong; 102 should win.
+
+108 beats it with 100 MiB of workspace. With STAND_IN_FAULT=old, --workspace is ignored, as it was in 2024.
+"""
 
 import os
 import sys
 
 RELEASE = "0a1b2c3d"
-TIMES_US = {100: 50.0, 101: 10.0, 102: 20.0, 103: 30.0, 104: 35.0, 105: 40.0, 106: 45.0, 107: 60.0}
-WRONG = 101
+TIMES_US = {100: 50.0, 101: 10.0, 102: 20.0, 103: 30.0, 104: 35.0, 105: 40.0, 106: 45.0, 107: 60.0, 108: 15.0}
+WRONG, GREEDY = 101, 108
 SWITCHES = {"verify", "bias_vector", "any_stride", "print_kernel_info", "use_gpu_timer", "flush"}
 COLUMNS = {
     "transA": "N", "transB": "N", "grouped_gemm": "0", "batch_count": "1", "m": "128", "n": "128", "k": "128",
@@ -14,7 +17,7 @@ COLUMNS = {
     "d_type": "f16_r", "compute_type": "f32_r", "scaleA": "0", "scaleB": "0", "scaleC": "0", "scaleD": "0",
     "amaxD": "0", "activation_type": "none", "bias_vector": "0", "bias_type": "f32_r",
 }  # fmt: skip
-OTHERS = {"algo_method", "requested_solution", "solution_index", "iters", "cold_iters", "rotating"}
+OTHERS = {"algo_method", "requested_solution", "solution_index", "iters", "cold_iters", "rotating", "workspace"}
 
 
 def parse(words):
@@ -42,10 +45,16 @@ def report(position, index, options):
 
 if __name__ == "__main__":
     assert "HIPBLASLT_TUNING_FILE" not in os.environ, "this would append to the user's tuning file"
+    old = os.environ.get("STAND_IN_FAULT") == "old"
+    if sys.argv[1:] == ["--help"]:
+        print(f"--workspace <value>    Its size in bytes    (Default value is: {0 if old else 128 << 20})")
+        sys.exit()
     options = parse(iter(sys.argv[1:]))
     print(f"hipBLASLt version: 100200\nhipBLASLt git version: {RELEASE}\nQuery device success: there are 1 devices")
     method = options.get("algo_method", "heuristic")
     indices = {"heuristic": [100], "all": [*TIMES_US], "index": [int(options.get("solution_index", -1))]}[method]
+    if not old and int(options.get("workspace", 128 << 20)) < 100 << 20:
+        indices = [index for index in indices if index != GREEDY]
     if os.environ.get("STAND_IN_FAULT") == "crash" and indices == [103]:
         os._exit(134)
     print(f"Is supported {len(indices)} / Total solutions: {len(indices)}")
