@@ -51,6 +51,8 @@ def codegen(
     for problem in workload:
         if problem not in held:
             tell(f"left out {problem}: no instance of ours runs it")
+    if slower := sum(row.tuned and 0 < row.gain_over_vendor < 1 for rows in tables.values() for row in rows):
+        tell(f"the vendor's library is faster on {slower} problems: call it where plan->gain_over_vendor is under 1")
     if unverified := {row.kernel: row.problem for rows in tables.values() for row in rows if not row.verified}:
         tell(
             f"{len(unverified)} instances are not verified on {chosen.name} under this toolchain, so Launcher refuses "

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from ...dispatcher.records import read_key
-from ...dispatcher.selection import Constraints, NoInstance, select
+from ...dispatcher.selection import VENDOR_LIBRARY, Constraints, NoInstance, Selection, select
 from ...dispatcher.snapshot import Snapshot
 from ...kernels.cache import CodeCache
 from ...kernels.device import Device
@@ -26,6 +26,7 @@ class Row(NamedTuple):
     kernel: Kernel
     tuned: bool
     verified: bool
+    gain_over_vendor: float  # 0 where they were not timed side by side
 
 
 class Chooser:
@@ -54,7 +55,15 @@ class Chooser:
             return None
         assert selection.kernel is not None
         tuned = selection.source in ("measured", "imported", "stale")
-        return Row(problem, selection.kernel, tuned, selection.verified)
+        return Row(problem, selection.kernel, tuned, selection.verified, self._gain(selection, constraints))
+
+    def _gain(self, ours: Selection, constraints: Constraints) -> float:
+        if ours.source != "measured":
+            return 0
+        contest = replace(constraints, libraries=frozenset([OWN_LIBRARY, VENDOR_LIBRARY]))
+        evidence = select(self.snapshot, self.device, ours.problem, contest, top=1).evidence
+        side_by_side = evidence.get("protocol") == ours.evidence["protocol"]
+        return round(float(evidence.get("vendor_time_us", 0)) / ours.time_us, 4) if side_by_side else 0
 
     def _fallbacks(self, tuned: Sequence[Row]) -> list[Row]:
         """For what no winner runs: picks near the tuned problems, and last of all one that needs no workspace."""

@@ -1,4 +1,21 @@
+#include <fstream>
 #include <map>
+
+// Another kernel under the same file name may have the same symbols, and would run with this one's arguments.
+inline void check_code(const Instance& instance, const std::string& path) {
+  std::ifstream file(path, std::ios::binary);
+  if (!file) throw std::runtime_error("cannot open " + path);
+  std::uint32_t table[256], crc = ~0u;
+  for (std::uint32_t byte = 0; byte < 256; ++byte) {
+    table[byte] = byte;
+    for (int bit = 0; bit < 8; ++bit) table[byte] = (table[byte] >> 1) ^ (table[byte] & 1 ? 0xedb88320u : 0);
+  }
+  std::vector<char> content(instance.file_bytes + 1);
+  content.resize(file.read(content.data(), content.size()).gcount());
+  for (unsigned char byte : content) crc = table[(crc ^ byte) & 255] ^ (crc >> 8);
+  if (i64(content.size()) != instance.file_bytes || ~crc != instance.file_crc32)
+    throw std::runtime_error(path + " is not the code that this header was generated with");
+}
 
 // Loads the code objects onto the current device. Make one a device, before any stream capture.
 // Any thread may launch. Code is never unloaded, since a captured graph may use it. Failures throw.
@@ -7,7 +24,11 @@ class Launcher {
   explicit Launcher(const std::string& folder, bool allow_unverified = false) : allow_unverified_(allow_unverified) {
     std::map<std::string, driver::Module> modules;
     for (const Instance& instance : instances()) {
-      if (!modules.count(instance.file)) modules[instance.file] = driver::load(folder + "/" + instance.file);
+      if (!modules.count(instance.file)) {
+        const std::string path = folder + "/" + instance.file;
+        check_code(instance, path);
+        modules[instance.file] = driver::load(path);
+      }
       auto& functions = functions_.emplace_back();
       for (const auto& entry : instance.entries) functions.push_back(driver::find(modules[instance.file], entry));
     }

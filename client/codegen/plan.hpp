@@ -22,6 +22,8 @@ struct Instance {
     int shared_bytes;
   };
   const char *name, *id, *file;
+  i64 file_bytes;
+  std::uint32_t file_crc32;
   std::vector<Entry> entries;
 };
 
@@ -52,6 +54,8 @@ template <class Problem> struct Plan {
   const Instance* instance;
   bool tuned;     // it won on this very problem
   bool verified;  // it was checked on this kind of device, as this toolchain compiles it
+  // The vendor library's time over this instance's, where the two were timed side by side on this very problem; else 0.
+  double gain_over_vendor;
   i64 workspace_bytes, alignment_bytes;
   std::vector<Step> steps;
 };
@@ -74,6 +78,7 @@ template <class Problem> struct Row {
   Problem problem;
   int instance;
   bool tuned, verified;
+  double gain_over_vendor;
 };
 
 // A header may hold hundreds of recipes, of which a plan runs a few, once. Optimising them would take minutes.
@@ -122,7 +127,7 @@ template <class Problem> std::optional<Plan<Problem>> select(Problem problem, i6
     if (rank == absent) return std::nullopt;
     const auto& best = Known::rows[std::get<size_t>(rank)];
     bool tuned = best.tuned && !std::memcmp(&problem, &best.problem, sizeof problem);
-    Plan<Problem> plan{&instances()[best.instance], tuned, best.verified, 0, 0, {}};
+    Plan<Problem> plan{&instances()[best.instance], tuned, best.verified, tuned ? best.gain_over_vendor : 0, 0, 0, {}};
     if (Known::fill(best.instance, problem, plan) && plan.workspace_bytes <= max_workspace_bytes) return plan;
     rank = absent;
   }

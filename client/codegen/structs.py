@@ -112,7 +112,7 @@ class Struct:
             values = sizes_of(row.problem)
             sizes = ", ".join(str(values[size]) for size in self._members)
             flags = ", ".join(str(flag).lower() for flag in (row.tuned, row.verified))
-            yield f"    {{{{{sizes}}}, {places[row.kernel]}, {flags}}},"
+            yield f"    {{{{{sizes}}}, {places[row.kernel]}, {flags}, {row.gain_over_vendor}}},"
         yield "  };"
 
     def _bounds(self, sizes: Iterable[str]) -> Iterator[str]:
