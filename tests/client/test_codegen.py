@@ -260,7 +260,7 @@ def test_a_plan_says_where_the_vendors_library_is_faster(tmp_path, monkeypatch):
     device, problem = parse_device("gfx90a-104"), TUNED[0]
     results = list(made_up_results(device, [problem]))
     best = min((result for result in results if result.time_us), key=lambda result: result.time_us)
-    results.append(replace(best, instance=foreign_instance("torch", "gemm", "default"), time_us=best.time_us / 2))
+    results.append(replace(best, instance=foreign_instance("vendor", "gemm", "torch"), time_us=best.time_us / 2))
     generated = Generated(tmp_path, device, [problem], results)
     monkeypatch.setenv("GAIN", "1")
     assert [generated.select(problem), generated.select(problem.replace(m=2))] == [0.5, 0]

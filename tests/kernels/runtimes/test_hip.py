@@ -139,4 +139,4 @@ def test_from_discovery_to_a_served_answer_and_a_generated_launcher(rocm, tmp_pa
     tuned, near, odd = run(rocm, program, generated, 8, 16, 64, 70, 80, 200, 5, 67, 131).splitlines()
     assert tuned == f"8x16x64 {name} tuned right"
     assert near.endswith(" untuned right") and odd.endswith(" untuned right")
-    assert "hipErrorFileNotFound" in run(rocm, program, tmp_path, 1, 1, 1, check=False)
+    assert "cannot open" in run(rocm, program, tmp_path, 1, 1, 1, check=False)
