@@ -3,10 +3,11 @@
 from .attention import attention, scaled_dot_product_attention
 from .conv import conv
 from .grouped import grouped_mm
-from .linear import joined_linear, linear
-from .plans import use
+from .joined import joined_linear, linears
+from .linear import linear
 from .recording import record
 from .rotary import rotary
+from .state import use
 from .switching import restore, switch
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "grouped_mm",
     "joined_linear",
     "linear",
+    "linears",
     "record",
     "restore",
     "rotary",

@@ -1,16 +1,19 @@
 """Attention, on tensors indexed as `scaled_dot_product_attention` indexes them: batch, head, token, dimension."""
 
+from math import prod
 from typing import Any
 
 import torch
-from torch.nn import functional
+from torch._C._nn import scaled_dot_product_attention as torch_attention
 
 from ...kernels.errors import FieldError
 from ...kernels.families.attention import has_kernels
 from ...kernels.ops.attention import Attention as AttentionProblem
 from ...kernels.problem import make_problem
 from .launching import Call, dtype_name, layout_name
-from .operators import Operator
+from .operators import HALF_DTYPES, Operator
+
+UNUSUAL = "it has a mask tensor, dropout, or a causal mask over unequal lengths"
 
 
 def attention(
@@ -51,9 +54,10 @@ def scaled_dot_product_attention(
         (_, heads, queries, _), (_, key_heads, keys, _) = query.shape, key.shape
         if (enable_gqa or heads == key_heads) and (not is_causal or queries == keys):
             return ATTENTION.call((query, key, value, None, None), (is_causal, None, scale))
-    return functional.scaled_dot_product_attention(
-        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-    )
+    result = torch_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    if not torch.compiler.is_compiling():
+        ATTENTION.count_left(UNUSUAL, (query, key, value, None, None), (is_causal, None, scale))
+    return result
 
 
 class Attention(Operator):
@@ -69,7 +73,7 @@ class Attention(Operator):
         queries = q.shape[-2]
         if kv_lengths is None and window is None and (not causal or queries in (1, k.shape[-2])):
             causal = True if causal and queries > 1 else False  # noqa: SIM210
-            return functional.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=shared)
+            return torch_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=shared)
         if page_table is not None:
             # Entries past a sequence's last page may hold anything.
             pages = page_table.clamp(0, k.shape[0] - 1)
@@ -84,14 +88,22 @@ class Attention(Operator):
             k, v = (cache.where(visible.any(-2).unsqueeze(-1), 0) for cache in (k, v))
         # What a row with no key gives depends on the back end, so it sees all and is cleared afterwards.
         blind = ~visible.any(-1, keepdim=True)
-        output = functional.scaled_dot_product_attention(q, k, v, visible | blind, scale=scale, enable_gqa=shared)
+        output = torch_attention(q, k, v, visible | blind, scale=scale, enable_gqa=shared)
         return output.masked_fill(blind, 0)
 
-    def suits(self, *arguments: Any) -> bool:
+    def limit(self, *arguments: Any) -> str | None:
         q, k, v, _, page_table, *_ = arguments
-        if q.dtype not in (torch.float16, torch.bfloat16) or not q.dim() == k.dim() == v.dim() == 4:
-            return False
-        return bool(k.shape[:3] == v.shape[:3] and (page_table is not None or k.shape[0] == q.shape[0]))
+        if q.dtype not in HALF_DTYPES:
+            return f"we have no attention in {q.dtype}"
+        if not q.dim() == k.dim() == v.dim() == 4:
+            return "its tensors do not have four axes"
+        whole = k.shape[:3] == v.shape[:3] and (page_table is not None or k.shape[0] == q.shape[0])
+        return None if whole else "its keys or values are broadcast"
+
+    def flops(self, *arguments: Any) -> int:
+        q, k, v, *_ = arguments
+        flops: int = 2 * prod(q.shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1])
+        return flops
 
     def output(self, *arguments: Any) -> torch.Tensor:
         q, _, v, *_ = arguments
@@ -101,7 +113,7 @@ class Attention(Operator):
         width = v.shape[3]
         return q.new_empty_strided((batch, heads, queries, width), (queries * heads * width, width, heads * width, 1))
 
-    def describe(self, output: torch.Tensor, *arguments: Any) -> Call | None:
+    def describe(self, output: torch.Tensor, *arguments: Any) -> Call:
         q, k, v, kv_lengths, page_table, causal, window, scale = arguments
         views = {name: tensor.transpose(1, 2) for name, tensor in {"q": q, "k": k, "v": v, "out": output}.items()}
         fields: dict[str, Any] = dict(zip(("batch", "heads", "seq_q", "head_dim"), q.shape, strict=True))
@@ -114,17 +126,14 @@ class Attention(Operator):
             fields["kv_cache"], views["kv_lengths"] = "padded", kv_lengths
         if page_table is not None:
             if kv_lengths is None or page_table.dim() != 2:
-                return None
+                raise FieldError("page_table", "must have two axes, and go with kv_lengths")
             fields |= {"kv_cache": "paged", "page_size": k.shape[2], "seq_kv": page_table.shape[1] * k.shape[2]}
             views["page_table"] = page_table
-            for name in "kv":  # the problem's pool has one page an entry; the caller's may be of any size
-                pool = views[name]
-                views[name] = pool.new_empty_strided(
-                    (page_table.numel(), *pool.shape[1:]), pool.stride(), device="meta"
-                )
         problem = make_problem("attention", fields)
         assert isinstance(problem, AttentionProblem)
-        return Call(problem, views) if has_kernels(problem) else None
+        if not has_kernels(problem):
+            raise FieldError("head_dim", f"we have no attention with heads of {q.shape[3]} and {v.shape[3]}")
+        return Call(problem, views, pools=() if page_table is None else ("k", "v"))
 
 
 ATTENTION = Attention()

@@ -9,7 +9,7 @@ from ...kernels.epilogue import Epilogue
 from ...kernels.problem import make_problem
 from .epilogues import Operands, alike, present, spelled_out
 from .launching import Call, dtype_name
-from .operators import Operator
+from .operators import HALF_DTYPES, Operator
 
 
 def grouped_mm(
@@ -49,16 +49,23 @@ class GroupedMm(Operator):
             product = torch.cat([*parts, a.new_zeros(a.shape[0] - ends[-1], b.shape[-1])])
         return epilogue.on_torch(torch, product, operands)
 
-    def suits(self, *arguments: Any) -> bool:
+    def limit(self, *arguments: Any) -> str | None:
         a, b, _, bias, residual, _ = arguments
-        if a.dtype not in (torch.float16, torch.bfloat16) or b.dtype != a.dtype or (a.dim(), b.dim()) != (2, 3):
-            return False
-        return alike((b.shape[0], b.shape[2]), a.dtype, bias) and alike(self._shape(*arguments), a.dtype, residual)
+        if a.dtype not in HALF_DTYPES or b.dtype != a.dtype:
+            return f"we have no grouped GEMM of {a.dtype} by {b.dtype}"
+        if (a.dim(), b.dim()) != (2, 3):
+            return "it does not group the rows of a matrix"
+        fits = alike((b.shape[0], b.shape[2]), a.dtype, bias) and alike(self._shape(*arguments), a.dtype, residual)
+        return None if fits else "its bias or residual is broadcast or cast"
+
+    def flops(self, *arguments: Any) -> int:
+        flops: int = 2 * arguments[0].numel() * arguments[1].shape[-1]
+        return flops
 
     def output(self, *arguments: Any) -> torch.Tensor:
         return arguments[0].new_empty(self._shape(*arguments))
 
-    def describe(self, output: torch.Tensor, *arguments: Any) -> Call | None:
+    def describe(self, output: torch.Tensor, *arguments: Any) -> Call:
         a, b, offsets, *_ = arguments
         epilogue, operands = self._epilogue(*arguments)
         fields = {

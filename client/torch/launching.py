@@ -1,22 +1,28 @@
-"""One instance, bound to one kind of call. Every line of `Launcher.launch` is paid for by each eager call."""
+"""One instance, bound to one kind of call. Every line of a `launch` is paid for by each eager call."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from ...kernels.dtypes import DTYPES
 from ...kernels.kernel import Kernel
 from ...kernels.launch import WORKSPACE, round_up
 from ...kernels.problem import Problem
-from ...kernels.runtimes.base import Launch, Runtime
+from ...kernels.provider import Candidate
+from ...kernels.runtimes.base import Launch, Runtime, Work
+from ...kernels.torch_candidate import TorchCandidate
 
 POINTER_ALIGNMENT = 16
 WORKSPACE_ALIGNMENT = 256
 MAX_REMEMBERED = 1024
 
-_DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int32: "int32"}
+# Reversed, so that float32 is fp32 and not tf32.
+_DTYPE_NAMES = {getattr(torch, each.numpy, None): name for name, each in reversed(DTYPES.items())}
 
 
 def dtype_name(dtype: torch.dtype) -> str | None:
@@ -28,26 +34,46 @@ def layout_name(tensor: torch.Tensor) -> str:
     return "bshd" if tensor.stride(1) < tensor.stride(2) else "bhsd"
 
 
+def alignment_bytes(*tensors: torch.Tensor | None) -> int:
+    """The largest power of two, up to 16, that divides every address."""
+    bits = POINTER_ALIGNMENT
+    for tensor in tensors:
+        bits |= 0 if tensor is None else tensor.data_ptr()
+    return bits & -bits
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Layout":
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+
 @dataclass(frozen=True, slots=True)
 class Call:
     """A call seen as a problem."""
 
     problem: Problem
-    # The arguments and the output, indexed as the problem's tensors are.
+    # The arguments and the outputs, indexed as the problem's tensors are.
     views: Mapping[str, torch.Tensor]
-    # The positions of two arguments, and the bytes from one to the other, where together they are one operand.
-    adjoining: Sequence[tuple[int, int, int]] = ()
+    # The tensors whose first axis may be of any size, as a pool of pages is.
+    pools: Sequence[str] = ()
 
-    def fits(self) -> bool:
-        """Whether every operand lies in memory as the problem says."""
+    def misfit(self) -> str | None:
+        """Why an operand does not lie in memory as the problem says."""
         for tensor in self.problem.tensors():
-            view = self.views[tensor.name]
-            if dtype_name(view.dtype) != tensor.dtype or tuple(view.shape) != tensor.shape:
-                return False
-            axes = zip(tensor.shape, view.stride(), tensor.strides, strict=True)
+            view, first = self.views[tensor.name], int(tensor.name in self.pools)
+            if dtype_name(view.dtype) != tensor.dtype or tuple(view.shape[first:]) != tensor.shape[first:]:
+                return f"its operand {tensor.name} has another dtype or shape than our kernels take"
+            axes = zip(view.shape, view.stride(), tensor.strides, strict=True)
             if any(size > 1 and given != wanted for size, given, wanted in axes):
-                return False
-        return True
+                return f"its operand {tensor.name} has strides that our kernels do not take"
+            if alignment_bytes(view) < self.problem.alignment_bytes:
+                return f"its operand {tensor.name} does not start at a multiple of {POINTER_ALIGNMENT} bytes"
+        return None
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,64 +81,137 @@ class Form:
     """What calls of one signature have in common. It holds on to no tensor."""
 
     problem: Problem
-    operands: Sequence[str]  # by position among the arguments
-    adjoining: Sequence[tuple[int, int, int]]
     device: torch.device
-    output: tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # shape, strides and dtype
+    operands: Sequence[str]  # by position among the arguments
+    outputs: Sequence[Layout]  # as the caller gets them, in the order of the problem's
+    views: Mapping[str, Layout]  # as the problem indexes them
 
 
-class Launcher:
-    def __init__(self, form: Form, kernel: Kernel, runtime: Runtime) -> None:
-        self.kernel = kernel
+class Launcher(ABC):
+    def __init__(self, form: Form) -> None:
         self._form = form
-        problem, index, on_gpu = form.problem, form.device.index, form.device.type == "cuda"
-        (self._output_name,) = [tensor.name for tensor in problem.tensors() if tensor.role == "output"]
+        self._output_names = [tensor.name for tensor in form.problem.tensors() if tensor.role == "output"]
+        on_gpu = form.device.type == "cuda"
         # These are what Inductor's generated code calls: the caching allocator and the stream, with nothing between.
-        allocate = getattr(torch._C._dynamo.guards, f"_empty_strided_{form.device.type}")
-        self._stream = partial(torch._C._cuda_getCurrentRawStream, index) if on_gpu else int
-        self._new_output = partial(allocate, *form.output)
-        size_bytes = kernel.workspace(problem)
-        self._new_workspace = size_bytes and partial(allocate, (size_bytes + WORKSPACE_ALIGNMENT,), (1,), torch.uint8)
+        self._allocate = getattr(torch._C._dynamo.guards, f"_empty_strided_{form.device.type}")
+        self._stream = partial(torch._C._cuda_getCurrentRawStream, form.device.index) if on_gpu else int
         self._among_others = on_gpu and torch.cuda.device_count() > 1
-        # Tensor maps want an aligned address to begin with. `_pack` puts the real ones in.
-        addresses = dict.fromkeys([*(tensor.name for tensor in problem.tensors()), WORKSPACE], 1 << 40)
-        code, steps = runtime.cache.get(kernel.program), kernel.steps(problem, runtime.device)
-        self._launches = runtime.bind(code, steps, addresses)
-        # PyTorch's allocator gives the same addresses at each step of a model, so their packed arguments are kept.
-        self._packed: dict[tuple[int, ...], list[tuple[Launch, bytes]]] = {}
 
-    def launch(self, tensors: Sequence[Any]) -> torch.Tensor | None:
-        """The output, or None if the tensors are not where the kernel needs them."""
+    def launch(self, tensors: Sequence[Any]) -> list[torch.Tensor]:
         if self._among_others and torch._C._cuda_getDevice() != self._form.device.index:
             with torch.cuda.device(self._form.device):
                 return self.launch(tensors)
-        output, workspace_address = self._new_output(), 0
-        if self._new_workspace:
-            workspace = self._new_workspace()  # freed on return, to later work on this stream only
-            workspace_address = workspace.data_ptr()
-        addresses = [workspace_address, output.data_ptr()]
-        for tensor in tensors:
+        outputs = []
+        for layout in self._form.outputs:
+            outputs.append(self._allocate(*layout))
+        self._fill(outputs, tensors)
+        return outputs
+
+    @abstractmethod
+    def _fill(self, outputs: list[torch.Tensor], tensors: Sequence[Any]) -> None: ...
+
+    def _by_name(self, operands: Sequence[Any]) -> dict[str, Any]:
+        """Of the outputs and then the arguments."""
+        count = len(self._output_names)
+        # An argument that is absent may bear an output's name.
+        named = zip((*self._form.operands, *self._output_names), (*operands[count:], *operands[:count]), strict=True)
+        return {name: operand for name, operand in named if name in self._form.views}
+
+
+class AddressLauncher(Launcher):
+    """PyTorch's allocator gives the same addresses at each step of a model, so what was bound to them is kept."""
+
+    def __init__(self, form: Form, workspace_bytes: int) -> None:
+        super().__init__(form)
+        self._workspace = workspace_bytes and Layout((workspace_bytes + WORKSPACE_ALIGNMENT,), (1,), torch.uint8)
+        self._bound: dict[tuple[int, ...], Callable[[int], None]] = {}
+
+    def _fill(self, outputs: list[torch.Tensor], tensors: Sequence[Any]) -> None:
+        # The workspace is freed on return, to later work on this stream only.
+        workspace = self._allocate(*self._workspace) if self._workspace else None
+        addresses = []
+        for tensor in (workspace, *outputs, *tensors):
             addresses.append(0 if tensor is None else tensor.data_ptr())
         key = tuple(addresses)
-        if (steps := self._packed.get(key)) is None:
-            if len(self._packed) >= MAX_REMEMBERED:
-                self._packed.clear()
-            steps = self._packed[key] = self._pack(*key)
-        if not steps:
-            return None
-        stream = self._stream()
-        for launch, arguments in steps:
-            launch.arguments.raw = arguments
-            launch.submit(stream)
-        return output
+        if (submit := self._bound.get(key)) is None:
+            if len(self._bound) >= MAX_REMEMBERED:
+                self._bound.clear()
+            named = self._by_name(key[1:]) | {WORKSPACE: round_up(key[0], WORKSPACE_ALIGNMENT)}
+            submit = self._bound[key] = self._bind(named)
+        submit(self._stream())
 
-    def _pack(self, workspace: int, output: int, *inputs: int) -> list[tuple[Launch, bytes]]:
-        addresses = {name: address for name, address in zip(self._form.operands, inputs, strict=True) if name}
-        if any(address % POINTER_ALIGNMENT for address in addresses.values()):
-            return []
-        if any(inputs[second] - inputs[first] != size_bytes for first, second, size_bytes in self._form.adjoining):
-            return []
-        addresses |= {self._output_name: output, WORKSPACE: round_up(workspace, WORKSPACE_ALIGNMENT)}
+    @abstractmethod
+    def _bind(self, addresses: Mapping[str, int]) -> Callable[[int], None]:
+        """A function that enqueues one run on a stream."""
+
+
+class KernelLauncher(AddressLauncher):
+    """One of our own instances, whose steps are worked out once and then aimed at each set of addresses."""
+
+    def __init__(self, form: Form, kernel: Kernel, runtime: Runtime) -> None:
+        super().__init__(form, kernel.workspace(form.problem))
+        # Tensor maps want an aligned address to begin with.
+        addresses = dict.fromkeys([*form.views, WORKSPACE], 1 << 40)
+        code, steps = runtime.cache.get(kernel.program), kernel.steps(form.problem, runtime.device)
+        self._launches = runtime.bind(code, steps, addresses)
+
+    def _bind(self, addresses: Mapping[str, int]) -> Callable[[int], None]:
         for launch in self._launches:
             launch.point(addresses)
-        return [(launch, launch.arguments.raw) for launch in self._launches]
+        return partial(_submit_steps, [(launch, launch.arguments.raw) for launch in self._launches])
+
+
+def _submit_steps(steps: Sequence[tuple[Launch, bytes]], stream: int) -> None:
+    for launch, arguments in steps:
+        launch.arguments.raw = arguments
+        launch.submit(stream)
+
+
+class CandidateLauncher(AddressLauncher):
+    """A provider's kernel that takes addresses."""
+
+    def __init__(self, form: Form, candidate: Candidate, runtime: Runtime) -> None:
+        super().__init__(form, candidate.workspace(form.problem))
+        self._candidate = candidate
+        self._runtime = copy.copy(runtime)  # its stream follows this thread's
+
+    def _bind(self, addresses: Mapping[str, int]) -> Callable[[int], None]:
+        runtime, works = self._runtime, dict[int, Work]()
+
+        def submit(stream: int) -> None:
+            runtime.stream = stream
+            if stream not in works:  # a candidate may read the stream as it is bound
+                works[stream] = self._candidate.bind(runtime, self._form.problem, addresses)
+            works[stream]()
+
+        return submit
+
+
+class TorchLauncher(Launcher):
+    """A provider's kernel that takes torch tensors."""
+
+    def __init__(self, form: Form, candidate: TorchCandidate) -> None:
+        super().__init__(form)
+        self._candidate = candidate
+
+    def _fill(self, outputs: list[torch.Tensor], tensors: Sequence[Any]) -> None:
+        form = self._form
+        named = self._by_name([*outputs, *tensors])
+        views = {name: tensor.as_strided(*form.views[name][:2]) for name, tensor in named.items()}
+        work = self._candidate.call(torch, form.problem, views)
+        assert work is not None, "it was verified on this problem"
+        if (results := work()) is None:
+            return
+        for at, result in enumerate([results] if torch.is_tensor(results) else results):
+            view = views[self._output_names[at]]
+            result = result.reshape(view.shape)
+            if _alike(result, view):  # a copy would add to the time that was measured
+                outputs[at] = result.as_strided(*form.outputs[at][:2])
+            else:
+                view.copy_(result)
+
+
+def _alike(result: torch.Tensor, view: torch.Tensor) -> bool:
+    strides = zip(view.shape, result.stride(), view.stride(), strict=True)
+    same_strides = all(size == 1 or given == wanted for size, given, wanted in strides)
+    return same_strides and result.dtype == view.dtype and not result.storage_offset()

@@ -13,7 +13,7 @@ from ...formats.workload import write_workload
 from ...kernels.errors import FieldError
 from ...kernels.files import write_whole
 from ...kernels.problem import Problem
-from .plans import STATE
+from .state import STATE, Thread
 from .switching import switched_for_now
 
 
@@ -21,7 +21,7 @@ from .switching import switched_for_now
 def record(model: torch.nn.Module | None = None, path: Path | str | None = None) -> Iterator[Counter[Problem]]:
     """Count the problems that reach our operators, from all threads, and write them to `path` at the end.
 
-    The model is switched meanwhile, so the problems are the fused ones that `switch` will ask for.
+    The model is switched meanwhile, so the problems are those that `switch` will ask for.
     """
     if model is not None and not isinstance(model, torch.nn.Module):
         raise FieldError("model", "must be a torch.nn.Module; to record without one, use record(path=...)")
@@ -32,12 +32,13 @@ def record(model: torch.nn.Module | None = None, path: Path | str | None = None)
         if model is not None:
             stack.enter_context(switched_for_now(model))
         STATE.recordings = [*STATE.recordings, calls]
+        STATE.thread = Thread()  # no thread may take a short way round the count
         try:
             yield calls
         finally:
             STATE.recordings = [other for other in STATE.recordings if other is not calls]
     if not calls:
-        warnings.warn("tilepick recorded no call: run the model under no_grad, and without autocast", stacklevel=3)
+        warnings.warn("tilepick recorded no call: tilepick.client.torch.report() says why", stacklevel=3)
     elif path is not None:
         text = io.StringIO()
         write_workload(calls, text)

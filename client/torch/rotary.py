@@ -7,7 +7,7 @@ import torch
 from ...kernels.ops.rotary import rotate
 from ...kernels.problem import make_problem
 from .launching import Call, dtype_name, layout_name
-from .operators import Operator
+from .operators import HALF_DTYPES, Operator
 
 
 def rotary(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
@@ -24,18 +24,19 @@ class Rotary(Operator):
         result: torch.Tensor = rotate(torch, *arguments)
         return result
 
-    def suits(self, *arguments: Any) -> bool:
+    def limit(self, *arguments: Any) -> str | None:
         x, cos, sin = arguments
-        if x.dtype not in (torch.float16, torch.bfloat16) or not x.dtype == cos.dtype == sin.dtype:
-            return False
+        if x.dtype not in HALF_DTYPES or not x.dtype == cos.dtype == sin.dtype:
+            return f"we have no rotary embedding of {x.dtype} by {cos.dtype}"
         if x.dim() != 4 or not 1 <= cos.dim() <= 4 or cos.shape != sin.shape:
-            return False
-        return all(size == whole or size == 1 for size, whole in zip(cos.shape[::-1], x.shape[::-1], strict=False))
+            return "x does not have four axes, or its tables differ"
+        sizes = zip(cos.shape[::-1], x.shape[::-1], strict=False)
+        return None if all(size == whole or size == 1 for size, whole in sizes) else "x is broadcast"
 
     def output(self, *arguments: Any) -> torch.Tensor:
         return torch.empty_like(arguments[0])
 
-    def describe(self, output: torch.Tensor, *arguments: Any) -> Call | None:
+    def describe(self, output: torch.Tensor, *arguments: Any) -> Call:
         tensors = zip((*self.operands, "out"), (*arguments, output), strict=True)
         views = {name: tensor[(None,) * (4 - tensor.dim())] for name, tensor in tensors}
         if views["cos"].shape[1:3] != (1, output.shape[2]):  # tokens come before heads

@@ -1,130 +1,235 @@
-"""Switching a model over. Its modules, parameters and state dict stay; a switched module only gets a subclass."""
+"""Routing a model's eager calls to our operators.
 
-from collections.abc import Iterator, Sequence
+Nothing of the model is edited. A switched module only gets the setting that `Module.compile` uses, which takes the
+place of its `__call__` and which copies and pickles leave out. Its own `forward`, hooks and patches still run, and
+what is routed is the calls that they make of PyTorch's functions.
+"""
+
+import re
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import is_grad_enabled, nn
+from torch._C import _is_any_autocast_enabled, _len_torch_dispatch_stack, _len_torch_function_stack
+from torch._C._nn import linear as torch_linear
+from torch.compiler import is_compiling
+from torch.nn import functional
+from torch.nn.modules import linear as linear_module
+from torch.nn.modules import module as modules
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode_temporarily
+from torch.utils._device import DeviceContext
 
 from ..dispatcher import Dispatcher
-from .fusion import fuse
-from .layers import CONVOLUTIONS, join, joinable, kind, run_conv, run_linear, separate, zero_padded
-from .operators import Function
-from .plans import use
-from .rewriting import rewrite
-from .tracing import trace
+from .attention import scaled_dot_product_attention
+from .conv import FUNCTIONS, conv
+from .linear import LINEAR, linear
+from .operators import OBSERVER, is_plain
+from .plans import Plan
+from .state import STATE, use
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_PROGRAM = "_tilepick_program"
+_ATTENTION = re.compile("attention|attn", re.IGNORECASE)
+_LINEAR_GLOBALS = vars(linear_module)
 
 
 def switch(model: Model, dispatcher: Dispatcher | None = None, *, predicted: bool = False) -> Model:
-    """Send the model's layers to our operators, fused where that is safe. A dispatcher is passed on to `use`.
-
-    Call it once the model has its device and dtype, and before capturing it: weights that make one GEMM are moved.
-    """
+    """Send the model's linear, convolution and attention calls to our operators. A dispatcher is passed on to `use`."""
     if dispatcher is not None:
         use(dispatcher, predicted=predicted)
-    for module in _children_first(model):
-        _switch(module)
-        for layers in _joined(module):
-            join(layers)
+    _switch(model)
     return model
 
 
 def restore(model: Model) -> Model:
     """Undo `switch`."""
     for module in model.modules():
-        for layers in _joined(module):
-            separate(layers)
-        _unswitch(module)
+        _restore(module)
     return model
 
 
 @contextmanager
 def switched_for_now(model: nn.Module) -> Iterator[None]:
-    """It moves no weights."""
-    modules = [module for module in _children_first(model) if kind(module) is type(module)]
+    switched = _switch(model)
     try:
-        for module in modules:
-            _switch(module)
         yield
     finally:
-        for module in modules:
-            _unswitch(module)
+        for module in switched:
+            _restore(module)
 
 
-def _children_first(module: nn.Module) -> Iterator[nn.Module]:
-    for child in module.children():
-        yield from _children_first(child)
-    yield module
+def _switch(model: nn.Module) -> list[nn.Module]:
+    switched = [each for each in model.modules() if each._compiled_call_impl is None and _may_multiply(each)]
+    for module in switched:
+        route = LinearRoute if isinstance(module, nn.Linear) else Route
+        vars(module).update(_compiled_call_impl=route(module), _replicate_for_data_parallel=_Replicate(module))
+    return switched
 
 
-def _switch(module: nn.Module) -> None:
-    _unswitch(module)
-    original: Any = type(module)
-    if "forward" in vars(module) or isinstance(module, torch.jit.ScriptModule):
-        return
-    if original is nn.Linear:
-        module.__class__ = _subclass(original, _linear_forward)
-    elif original in CONVOLUTIONS:
-        module.__class__ = _subclass(original, _conv_forward)
-    elif (traced := trace(module, original.forward)) and (program := fuse(module, traced)):
-        vars(module)[_PROGRAM] = program
-        module.__class__ = _subclass(original, _fused_forward(original.forward))
-    elif rewritten := rewrite(original.forward):
-        module.__class__ = _subclass(original, rewritten.function)
+def _restore(module: nn.Module) -> None:
+    if isinstance(module._compiled_call_impl, Route):
+        del module._compiled_call_impl, module._replicate_for_data_parallel
 
 
-def _unswitch(module: nn.Module) -> None:
-    if kind(module) is not type(module):
-        module.__class__ = kind(module)
-        vars(module).pop(_PROGRAM, None)
+def _may_multiply(module: nn.Module) -> bool:
+    """Watching a module costs host time, so only likely ones are watched. A wrong guess changes no result."""
+    # MultiheadAttention takes a slower path when it finds that it is watched.
+    if isinstance(module, torch.jit.ScriptModule | nn.Embedding | nn.MultiheadAttention):
+        return False
+    if isinstance(module, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        return True
+    weight = module._parameters.get("weight")
+    if weight is not None and not nn.parameter.is_lazy(weight) and weight.dim() == 2:
+        return True
+    has_children_that_mind = any(isinstance(each, nn.MultiheadAttention) for each in module.modules())
+    return bool(_ATTENTION.search(type(module).__name__)) and not has_children_that_mind
 
 
-def _joined(module: nn.Module) -> list[Sequence[nn.Module]]:
-    original: Any = kind(module)
-    edit = original is not type(module) and (vars(module).get(_PROGRAM) or rewrite(original.forward))
-    groups = [[module._modules.get(name) for name in names] for names in edit.joined] if edit else []
-    return [layers for layers in groups if joinable(layers)]
+class Route:
+    """Calls a module, and watches it for as long as that leads to a launch."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)  # so that deleting a model frees its memory at once
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        module: Any = self._module()
+        if is_compiling() or _len_torch_dispatch_stack():
+            return module._call_impl(*arguments, **keywords)
+        if _len_torch_function_stack():
+            modes = _get_current_function_mode_stack()
+            if isinstance(modes[-1], Watcher):  # its parent's
+                with _pop_mode_temporarily():
+                    return self(*arguments, **keywords)
+            if not all(isinstance(mode, DeviceContext) for mode in modes):  # they expect PyTorch's own functions
+                return module._call_impl(*arguments, **keywords)
+        x: Any = arguments[0] if arguments else next(iter(keywords.values()), None)
+        try:
+            key = (self, x.shape, x.dtype, x.device, is_grad_enabled(), _is_any_autocast_enabled())
+            idle = STATE.thread.idle.get(key)
+        except (AttributeError, RuntimeError, TypeError):  # it is no tensor, or its sizes are ragged or symbolic
+            return module._call_impl(*arguments, **keywords)
+        if idle is not None:
+            for plan in idle:
+                if not plan.still_idle():
+                    break
+            else:
+                return module._call_impl(*arguments, **keywords)
+        with Watcher() as watcher:
+            result = module._call_impl(*arguments, **keywords)
+        if all(plan.is_idle for plan in watcher.seen) and isinstance(x, torch.Tensor):
+            STATE.thread.note_idle(key, watcher.seen)
+        return result
 
 
-# PyTorch's layers call their argument `input`.
-def _linear_forward(self: nn.Module, input: torch.Tensor) -> torch.Tensor:
-    return run_linear(self, input)
+class LinearRoute(Route):
+    """The commonest layer needs no watching, so long as it is as PyTorch wrote it."""
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        module: Any = self._module()
+        if is_compiling():
+            return module._call_impl(*arguments, **keywords)
+        parameters = module._parameters
+        if (
+            len(arguments) == 1
+            and type(arguments[0]) is torch.Tensor
+            and type(module) is nn.Linear
+            and getattr(nn.Linear.forward, "__globals__", None) is _LINEAR_GLOBALS
+            and functional.linear is torch_linear
+            and "forward" not in module.__dict__
+            and "weight" in parameters
+            and "bias" in parameters
+            and not (keywords or _hooked(module) or _len_torch_function_stack() or _len_torch_dispatch_stack())
+        ):
+            return linear(arguments[0], parameters["weight"], parameters["bias"])
+        return super().__call__(*arguments, **keywords)
 
 
-def _conv_forward(self: nn.Module, input: torch.Tensor) -> torch.Tensor:
-    return run_conv(self, input) if zero_padded(self) else self._conv_forward(input, self.weight, self.bias)
+def _hooked(module: nn.Module) -> Any:
+    return (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or modules._global_forward_hooks
+        or modules._global_forward_pre_hooks
+        or modules._global_backward_hooks
+        or modules._global_backward_pre_hooks
+    )
 
 
-@cache
-def _fused_forward(original: Function) -> Function:
-    def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
-        program = self._tilepick_program
-        if len(arguments) == 1 and not keywords and program is not None and program.holds(self):
-            return program.run(self, arguments[0])
-        return original(self, *arguments, **keywords)
+class _Replicate:
+    """DataParallel copies a module's attributes, and its replicas would otherwise call the original."""
 
-    return forward
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)
 
+    def __call__(self) -> nn.Module:
+        module: Any = self._module()
+        replica = type(module)._replicate_for_data_parallel(module)
+        _restore(replica)
+        return replica
 
-@cache
-def _subclass(original: type, forward: Function) -> type:
-    members = {
-        "__module__": original.__module__,
-        "__reduce_ex__": _reduce,
-        "_tilepick_original": original,
-        _PROGRAM: None,
-        "forward": forward,
-    }
-    return type(original)(original.__name__, (original,), members)
+    def __reduce__(self) -> tuple[Any, ...]:
+        module = self._module()
+        return partial, (type(module)._replicate_for_data_parallel, module)  # type: ignore[union-attr]
 
 
-def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
-    """Copies and pickles are of the plain module, so a saved model loads without tilepick."""
-    state = {name: value for name, value in module.__getstate__().items() if name != _PROGRAM}
-    return object.__new__, (kind(module),), state
+class Watcher(TorchFunctionMode):  # type: ignore[misc]
+    """Hands the calls of the functions in ROUTED to our operators, and notes the plans that they follow."""
+
+    def __init__(self) -> None:
+        self.seen: list[Plan] = []
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: tuple[Any, ...] = (), keywords: dict[str, Any] | None = None
+    ) -> Any:
+        keywords = keywords or {}
+        ours = ROUTED.get(function)
+        tensors = ours and [each for each in (*arguments, *keywords.values()) if isinstance(each, torch.Tensor)]
+        if ours and tensors and "out" not in keywords and all(map(is_plain, tensors)):
+            outer, OBSERVER.seen = OBSERVER.seen, self.seen
+            try:
+                with torch._C.DisableTorchFunction():  # a default device is nothing to our operators
+                    if (result := ours(*arguments, **keywords)) is not None:
+                        return result
+            finally:
+                OBSERVER.seen = outer
+        return function(*arguments, **keywords)
+
+
+# The parameters have PyTorch's names. None leaves the call to it.
+
+
+def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
+    return LINEAR.call((input, weight, bias, None, None), ("",))
+
+
+def _addmm(input: Any, mat1: Any, mat2: Any, *rest: Any, **factors: Any) -> Any:
+    plain = not (rest or factors) and all(torch.is_tensor(each) for each in (input, mat1, mat2))
+    return _linear(mat1, mat2.t(), input) if plain and (input.dim(), mat1.dim(), mat2.dim()) == (1, 2, 2) else None
+
+
+def _conv(
+    rank: int,
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Any:
+    numbers = all(isinstance(each, int | tuple | list) for each in (stride, padding, dilation))
+    return conv(input, weight, bias, stride, padding, dilation, groups) if numbers and weight.dim() == rank else None
+
+
+ROUTED: dict[Any, Callable[..., Any]] = {
+    torch_linear: _linear,
+    torch.addmm: _addmm,
+    torch._C._nn.scaled_dot_product_attention: scaled_dot_product_attention,
+    **{function: partial(_conv, rank) for rank, function in FUNCTIONS.items()},
+}

@@ -3,7 +3,7 @@
 import pytest
 
 from tilepick.client import Dispatcher
-from tilepick.dispatcher.results import Results
+from tilepick.dispatcher.results import Results, joint_toolchain
 from tilepick.dispatcher.snapshot import Snapshot
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.instance import foreign_instance
@@ -28,19 +28,19 @@ def kernel_for(problem, device):
     return min(kernels, key=lambda kernel: (kernel.family != "hopper", not kernel.workspace(problem)))
 
 
-def snapshot_for(problems, device, vendor_us=2.0, stage="final", toolchain=None, vendor_suffix=""):
-    """Our kernel takes a microsecond."""
+def snapshot_for(problems, device, vendor_us=2.0, stage="final", toolchain=None, vendor_suffix="", winner=None):
+    """Our kernel, or the provider's candidate `winner`, takes a microsecond."""
     toolchain = toolchain or CodeCache().toolchain(device.target)
     results = []
     for problem in problems:
         vendor = foreign_instance("vendor", problem.op, f"pytorch_{problem.op}{vendor_suffix}", multiples={})
-        ours = kernel_for(problem, device).instance
+        ours = (winner or kernel_for(problem, device)).instance
         common = {
             "device": device.name,
             "problem": problem,
             "outcome": "ok",
             "protocol": "test",
-            "toolchain": toolchain,
+            "toolchain": joint_toolchain(toolchain, winner.toolchain if winner else ""),
         }
         results += [Measurement(instance=ours, stage=stage, time_us=1.0, **common)]
         if stage == "final":

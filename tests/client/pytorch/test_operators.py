@@ -7,9 +7,11 @@ import pytest
 
 from rigs.pytorch import DEVICES, assert_close, draw, needs_gpu, tp, tuned
 from tilepick.kernels.errors import FieldError
+from tilepick.kernels.ops.gemm import Gemm
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
+needs_joined = pytest.mark.skipif("joined" not in Gemm.model_fields, reason="there is no joined GEMM")
 
 
 def check(launches, work, exact, device="cpu"):
@@ -44,25 +46,28 @@ def test_linear_applies_its_stages_in_order(launches, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_weights_are_one_gemm_only_where_they_adjoin(launches, device):
-    x, (gate, up) = draw(7, 64, device=device), draw(2, 48, 64, device=device) / 8
-    exact = F.silu(x.double() @ gate.double().t()) * (x.double() @ up.double().t())
-    check(launches, partial(tp.joined_linear, x, [gate, up], epilogue="swiglu"), exact, device)
-    launches.clear()
+@needs_joined
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_gated_pair_is_one_gemm_wherever_its_weights_lie(launches, device, biased):
+    x, (up, _, gate) = draw(7, 64, device=device), draw(3, 48, 64, device=device) / 8
+    biases = [draw(48, device=device) for _ in "gu"] if biased else [None, None]
+    left, right = (F.linear(x, weight, bias).double() for weight, bias in zip((gate, up), biases, strict=True))
+    check(launches, partial(tp.joined_linear, x, [gate, up], biases, "swiglu"), F.silu(left) * right, device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@needs_joined
+@pytest.mark.parametrize("widths", [(128, 64), (256, 128, 128)])
+def test_sibling_layers_are_one_gemm(launches, device, widths):
+    x = draw(2, 7, 64, device=device)
+    weights, biases = [draw(n, 64, device=device) for n in widths], [8 * draw(n, device=device) for n in widths]
+    exact = F.linear(x.double(), torch.cat(weights).double(), torch.cat(biases).double())
+    check(launches, partial(tp.joined_linear, x, weights, biases), exact, device)
+    results = tp.linears(x, weights, biases)
+    assert [each.shape[-1] for each in results] == list(widths) and all(each.is_contiguous() for each in results)
     assert_close(
-        tp.joined_linear(x, [up, gate], epilogue="swiglu"), F.silu(x.double() @ up.double().t()) * (x @ gate.t())
+        torch.ops.tilepick.joined_linear(x, *weights[:2], None, *biases[:2], None, ""), torch.cat(results[:2], -1)
     )
-    assert not launches
-
-
-def test_joined_biases_must_adjoin_too(launches):
-    x, weight, bias = draw(7, 64), draw(48, 64), 8 * draw(48)
-    weights, biases, exact = weight.split([32, 8, 8]), bias.split([32, 8, 8]), F.linear(x, weight, bias)
-    check(launches, partial(tp.joined_linear, x, weights, biases), exact)
-    launches.clear()
-    apart = [biases[0], biases[1], -biases[2]]
-    assert_close(tp.joined_linear(x, weights, apart), F.linear(x, weight, torch.cat(apart)))
-    assert not launches
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -138,7 +143,7 @@ def test_what_our_kernels_cannot_take_goes_to_pytorch(launches):
     x, weight = draw(4, 64), draw(16, 64)
     tuned(partial(tp.linear, x, weight))
     unaligned = draw(4 * 64 + 1)[1:].view(4, 64)
-    for each in (unaligned, x[:0], draw(64, 4).t(), draw(1, 64).expand(4, 64), draw(2, 3, 64)[:, :2]):
+    for each in (unaligned, x._neg_view(), x[:0], draw(64, 4).t(), draw(1, 64).expand(4, 64), draw(2, 3, 64)[:, :2]):
         assert torch.equal(tp.linear(each, weight), F.linear(each, weight))
     assert torch.equal(tp.linear(x.double(), weight.double()), F.linear(x.double(), weight.double()))
     assert_close(tp.linear(x.float(), weight.float().to_sparse()), F.linear(x, weight))
@@ -162,9 +167,8 @@ def test_bad_arguments_are_refused(launches):
 
 
 @pytest.mark.parametrize("call", [tp.linear, lambda *t: torch.ops.tilepick.linear(*t, None, None, "")])
-def test_gradients_are_pytorchs(launches, call):
+def test_untuned_gradients_are_pytorchs(launches, call):
     tensors = [draw(*shape).requires_grad_() for shape in ((4, 64), (16, 64), (16,))]
-    tuned(partial(call, *tensors))
     ours, theirs = (torch.autograd.grad(f(*tensors).square().sum(), tensors) for f in (call, F.linear))
     assert all(map(torch.equal, ours, theirs))
     assert not launches
@@ -206,3 +210,24 @@ def test_a_graph_replays_a_chain_that_was_first_seen_under_capture(launches):
         x.normal_()
         graph.replay()
         assert_close(output, x.double() @ torch.linalg.matrix_power(weight.double().t(), 3))
+
+
+@pytest.mark.slow
+def test_compiled_gradients_and_the_registrations(launches):
+    x, weight = draw(4, 64), draw(16, 64).requires_grad_()
+    output = torch.compile(tp.linear, fullgraph=True, backend="aot_eager")(x, weight, None, "relu")
+    ours, theirs = (torch.autograd.grad(y.sum(), weight)[0] for y in (output, F.linear(x, weight).relu()))
+    assert torch.equal(ours, theirs)
+    image, q = draw(2, 8, 8, 8).to(memory_format=torch.channels_last), draw(1, 5, 2, 64).transpose(1, 2)
+    ops, offsets, weight = torch.ops.tilepick, torch.tensor([1, 4], dtype=torch.int32), weight.detach()
+    geometry = ([1, 1], [1, 1], [1, 1], 1)
+    for operator, arguments in {
+        ops.launch_linear: (x, weight, None, None, None, "swiglu"),
+        ops.launch_linears: (x, weight, -weight, None, None, None, None, ""),
+        ops.launch_grouped_mm: (x, draw(2, 64, 8), offsets, None, None, ""),
+        ops.launch_conv: (image, -image, None, None, *geometry, "relu"),
+        ops.launch_conv_gradient: (image, -image, None, [8, 8, 3, 3], *geometry),
+        ops.launch_rotary: (q, draw(5, 64), draw(5, 64)),
+        ops.launch_attention: (q, -q, 2 * q, None, None, True, 3, None),
+    }.items():
+        torch.library.opcheck(operator.default, arguments)

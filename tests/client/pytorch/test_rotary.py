@@ -1,4 +1,4 @@
-"""The rotary operator, and which of a model's functions it takes the place of."""
+"""The rotary operator."""
 
 from functools import partial
 
@@ -7,10 +7,6 @@ import pytest
 from rigs.pytorch import DEVICES, assert_close, draw, tp, tuned
 
 torch = pytest.importorskip("torch")
-
-CALLS = []
-SIGN = -1
-TWO = torch.tensor(2.0)
 
 
 @pytest.fixture(autouse=True)
@@ -62,115 +58,3 @@ def test_other_dtypes_and_broadcasts_go_to_pytorch(launches, shape, table, dtype
     with pytest.warns(UserWarning, match="no call"):
         tuned(partial(tp.rotary, x, cos, sin))
     assert torch.equal(tp.rotary(x, cos, sin), by_slices(x, cos, sin))
-
-
-def by_chunks(x, cos, sin):
-    first, second = x.chunk(2, dim=-1)
-    return x * cos + torch.cat((-second, first), dim=-1) * sin
-
-
-def with_an_option(x, cos, sin, axis=0):
-    return (x * cos.unsqueeze(axis)) + (half_turn(x) * sin.unsqueeze(axis))
-
-
-def backwards(x, cos, sin):
-    first, second = x.chunk(2, dim=-1)
-    return x * cos + torch.cat((second, -first), dim=-1) * sin
-
-
-def turns_another(x, cos, sin):
-    return x * cos + half_turn(-x) * sin
-
-
-def has_an_effect(x, cos, sin):
-    CALLS.append(None)
-    return x * cos + half_turn(x) * sin
-
-
-def reads_a_global(x, cos, sin):
-    return x * cos + half_turn(x) * (sin * SIGN)
-
-
-def changes_its_input(x, cos, sin):
-    x *= 2
-    return x * cos + half_turn(x) * sin
-
-
-def branches(x, cos, sin):
-    return x if cos is None else x * cos + half_turn(x) * sin
-
-
-def calls_an_argument(x, cos, sin, effect=CALLS.append):
-    _ = effect(None)
-    return x * cos + half_turn(x) * sin
-
-
-def writes_to_its_input(x, cos, sin):
-    _ = torch.cat((-x,), out=x)
-    return x * cos + half_turn(x) * sin
-
-
-def looks_up_an_argument(x, cos, sin, sign="+"):
-    return x * cos + half_turn(x) * {"+": sin, "-": -sin}[sign]
-
-
-def looks_like_a_method(self, cos, sin):
-    return self * cos + half_turn(self) * sin
-
-
-def with_a_tensor_default(x, cos, sin, factor=TWO):
-    return (x * cos + half_turn(x) * sin) * factor
-
-
-embed = by_chunks
-
-
-class Layer(torch.nn.Module):
-    def forward(self, x, cos, sin):
-        return embed(x.transpose(1, 2), cos, sin=sin)
-
-
-RECOGNISED = (by_chunks, by_slices, with_an_option, with_a_tensor_default)
-EFFECTS = (has_an_effect, calls_an_argument)
-OTHERS = (
-    backwards, turns_another, reads_a_global, changes_its_input, writes_to_its_input, branches, looks_up_an_argument,
-    looks_like_a_method,
-)  # fmt: skip
-
-
-@pytest.mark.parametrize("size", [8, 7])
-@pytest.mark.parametrize("function", [*RECOGNISED, *EFFECTS, *OTHERS])
-def test_only_a_plain_rotation_is_replaced(function, size, monkeypatch, recwarn):
-    from tilepick.client.torch.rewriting import rewrite
-
-    monkeypatch.setitem(globals(), "embed", function)
-    rewrite.cache_clear()
-    x, (cos, sin) = draw(2, 4, 3, size), draw(2, 4, size)
-    CALLS.clear()
-    layer, given, plain = Layer(), x.clone(), x.clone()
-    with tp.record(layer) as calls:
-        output = layer(given, cos, sin)
-    assert len(calls) == (function in RECOGNISED and size == 8) and len(CALLS) == (function in EFFECTS)
-    assert torch.equal(output, layer(plain, cos, sin)) and torch.equal(given, plain)
-
-
-def test_a_function_that_is_patched_after_the_switch_is_called(monkeypatch):
-    from tilepick.client.torch.rewriting import rewrite
-
-    rewrite.cache_clear()
-    layer, x, (cos, sin) = tp.switch(Layer()), draw(2, 4, 3, 8), draw(2, 4, 8)
-    monkeypatch.setitem(globals(), "embed", backwards)
-    assert torch.equal(layer(x, cos, sin), backwards(x.transpose(1, 2), cos, sin))
-
-
-def test_a_helper_that_is_patched_after_the_switch_is_called(monkeypatch):
-    from tilepick.client.torch.rewriting import rewrite
-
-    monkeypatch.setitem(globals(), "embed", by_slices)
-    rewrite.cache_clear()
-    layer, x, (cos, sin) = tp.switch(Layer()), draw(2, 4, 3, 8), draw(2, 4, 8)
-    compiled = torch.compile(layer, backend="eager", fullgraph=True)
-    assert torch.equal(compiled(x, cos, sin), by_slices(x.transpose(1, 2), cos, sin))
-    monkeypatch.setitem(globals(), "half_turn", lambda x: x.flip(-1))
-    for run in (layer, compiled):
-        assert torch.equal(run(x, cos, sin), by_slices(x.transpose(1, 2), cos, sin))

@@ -1,0 +1,131 @@
+"""Whether a dispatcher's answer may take the place of PyTorch's call, and if not, why."""
+
+import warnings
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from ...dispatcher.results import joint_toolchain
+from ...dispatcher.selection import NoInstance, Selection, is_vendor
+from ...kernels.cache import CodeCache
+from ...kernels.errors import TilepickError
+from ...kernels.kernel import Kernel
+from ...kernels.problem import Problem
+from ...kernels.provider import Candidate, Site, added_providers
+from ...kernels.runtimes import LocalDevice, platform_devices
+from ...kernels.runtimes.base import Runtime
+from ...kernels.targets import Platform
+from ...kernels.torch_candidate import TorchCandidate
+from ..dispatcher import Dispatcher
+from .launching import CandidateLauncher, Form, KernelLauncher, Launcher, TorchLauncher
+
+UNTUNED = "not tuned"
+PYTORCH_WON = "PyTorch's own kernel is faster"
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """What runs a problem: a `winner`, or PyTorch for a `reason`."""
+
+    selection: Selection | None = None
+    winner: Kernel | Candidate | None = None
+    reason: str = ""
+
+
+class Chooser:
+    """Reads one dispatcher's answers for one of PyTorch's devices."""
+
+    def __init__(self, dispatcher: Dispatcher, device: torch.device, local: LocalDevice, predicted: bool) -> None:
+        self.dispatcher = dispatcher
+        self._device = device
+        self._local = local
+        self._predicted = predicted
+
+    def select(self, problem: Problem) -> Selection | None:
+        try:
+            return self.dispatcher.select(problem)
+        except NoInstance:
+            return None
+
+    def choose(self, selection: Selection | None) -> Choice:
+        if selection is None or not selection.verified or not (selection.source == "measured" or self._predicted):
+            return Choice(selection, reason=UNTUNED)
+        # A dispatcher that is limited to one library answers with its best, even where PyTorch beat it.
+        if is_vendor(selection.instance) or selection.evidence.get("gain_over_vendor", 1) < 1:
+            return Choice(selection, reason=PYTORCH_WON if selection.source == "measured" else UNTUNED)
+        try:
+            winner = self._checked(selection.kernel) if selection.kernel else self._candidate(selection)
+        except TilepickError as error:
+            warnings.warn(f"tilepick leaves a call to PyTorch: {error}", stacklevel=1)
+            return Choice(selection, reason=str(error))
+        return Choice(selection, winner)
+
+    def launcher(self, form: Form, winner: Kernel | Candidate) -> Launcher:
+        if isinstance(winner, TorchCandidate):
+            return TorchLauncher(form, winner)
+        with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
+            runtime = _runtime(self._local, self.dispatcher.bundles)
+            runtime.activate()  # PyTorch leaves a new thread without a context until it needs one
+            if isinstance(winner, Kernel):
+                return KernelLauncher(form, winner, runtime)
+            return CandidateLauncher(form, winner, runtime)
+
+    def _checked(self, kernel: Kernel) -> Kernel:
+        dispatcher = self.dispatcher
+        built = _code_cache(dispatcher.bundles).get(kernel.program).toolchain
+        verified = dispatcher.constraints.toolchain or dispatcher.snapshot.toolchain(dispatcher.device.name)
+        if built not in (verified or "").split("+"):
+            raise TilepickError(f"its instance was verified with {verified}, but is built with {built} here")
+        return kernel
+
+    def _candidate(self, selection: Selection) -> Candidate:
+        instance, problem = selection.instance, selection.problem
+        site = Site(self._local, _code_cache(self.dispatcher.bundles))
+        providers = [kind() for kind in added_providers() if kind.library == instance.library]
+        for candidate in (each for provider in providers for each in provider.candidates(problem, site)):
+            if candidate.instance.id == instance.id and candidate.supports(problem):
+                here = joint_toolchain(selection.evidence.get("toolchain", ""), candidate.toolchain)
+                if all(origin.toolchain != here for origin in self.dispatcher.snapshot.origins):
+                    raise TilepickError(f"{instance.name} was not verified with {candidate.toolchain}")
+                return candidate
+        raise TilepickError(f"no provider that is installed here can launch {instance.name} of {instance.library}")
+
+
+def find_chooser(dispatchers: Sequence[Dispatcher], device: torch.device, predicted: bool) -> Chooser | None:
+    if not dispatchers or (local := local_device(device)) is None:
+        return None
+    for dispatcher in dispatchers:
+        if dispatcher.device == local.device:
+            return Chooser(dispatcher, device, local, predicted)
+    names = ", ".join(dispatcher.device.name for dispatcher in dispatchers)
+    warnings.warn(f"tilepick leaves {local.device.name} to PyTorch: the dispatcher is for {names}", stacklevel=1)
+    return None
+
+
+@cache
+def local_device(device: torch.device) -> LocalDevice | None:
+    # A ROCm build calls its GPUs cuda too.
+    platforms: dict[str, Platform] = {"cpu": "host", "cuda": "hip" if torch.version.hip else "cuda"}
+    if device.type not in platforms:
+        return None
+    try:
+        local: LocalDevice = platform_devices(platforms[device.type])[device.index or 0]
+    except TilepickError as error:
+        warnings.warn(f"tilepick leaves {device} to PyTorch: {error}", stacklevel=1)
+        return None
+    return local
+
+
+@cache
+def _code_cache(bundles: tuple[Path, ...]) -> CodeCache:
+    return CodeCache(bundles)
+
+
+@cache
+def _runtime(local: LocalDevice, bundles: tuple[Path, ...]) -> Runtime:
+    """Kept for good, since captured graphs use the code that it has loaded."""
+    return local.open(_code_cache(bundles))

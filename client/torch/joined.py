@@ -1,0 +1,107 @@
+"""Two or three linear layers on one input as a single GEMM, which reads each weight where it lies."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._C._nn import linear as torch_linear
+
+from ...kernels.errors import FieldError
+from .epilogues import spelled_out
+from .launching import Call
+from .matrices import as_matrix, gemm_call, linear_limit
+from .operators import LIBRARY, Operator
+
+MAX_JOINED = 3
+_SUFFIXES = ("", "2", "3")  # of the problem's tensors
+_SCHEMA = (
+    "Tensor x, Tensor weight0, Tensor weight1, Tensor? weight2, Tensor? bias0, Tensor? bias1, Tensor? bias2, "
+    "str epilogue"
+)
+
+Biases = Sequence[torch.Tensor | None] | None
+
+
+def linears(x: torch.Tensor, weights: Sequence[torch.Tensor], biases: Biases = None) -> list[torch.Tensor]:
+    """`F.linear` with each of two or three weights, such as those of Q, K and V."""
+    results: list[torch.Tensor] = LINEARS.call((x, *padded(weights, biases)), ("",))
+    return results
+
+
+def joined_linear(
+    x: torch.Tensor, weights: Sequence[torch.Tensor], biases: Biases = None, epilogue: str = ""
+) -> torch.Tensor:
+    """`linear` as if the weights lay one above the other. With a gate and an up weight, `swiglu` is a gated MLP's."""
+    return _joined_linear(x, *padded(weights, biases), epilogue)
+
+
+def padded(weights: Sequence[Any], biases: Sequence[Any] | None) -> tuple[Any, ...]:
+    """Three weights and three biases, as the operator takes them."""
+    if not 2 <= len(weights) <= MAX_JOINED or (biases is not None and len(biases) != len(weights)):
+        raise FieldError("weights", "must be two or three, with as many biases or none")
+    spare = [None] * (MAX_JOINED - len(weights))
+    return (*weights, *spare, *(biases or [None] * len(weights)), *spare)
+
+
+def _joined_linear(*arguments: Any) -> torch.Tensor:
+    tensors, text = arguments[:-1], arguments[-1]
+    _, gate, up, third, *_ = tensors
+    if text == "swiglu" and third is None and gate.shape == up.shape:
+        return LINEARS.call(tensors, (text,))[0]
+    joined = torch.cat(LINEARS.call(tensors, ("",)), dim=-1)
+    return spelled_out(text, {}).on_torch(torch, joined, {}) if text else joined
+
+
+class Linears(Operator):
+    """Its epilogue is empty, or `swiglu`, which leaves one result."""
+
+    name = "linears"
+    schema = _SCHEMA
+    returns = "Tensor[]"
+    operands = ("a", "b", "b2", "b3", "bias", "bias2", "bias3")
+
+    def pytorch(self, *arguments: Any) -> list[torch.Tensor]:
+        results = [torch_linear(arguments[0], weight, bias) for weight, bias in _layers(arguments)]
+        return [torch.nn.functional.silu(results[0]) * results[1]] if _gated(arguments) else results
+
+    def limit(self, *arguments: Any) -> str | None:
+        layers = _layers(arguments)
+        if len({bias is None for _, bias in layers}) > 1:
+            return "only some of its layers have a bias"
+        return next(filter(None, (linear_limit(arguments[0], *layer) for layer in layers)), None)
+
+    def output(self, *arguments: Any) -> list[torch.Tensor]:
+        x, layers = arguments[0], _layers(arguments)[: 1 if _gated(arguments) else None]
+        return [x.new_empty((*x.shape[:-1], weight.shape[0])) for weight, _ in layers]
+
+    def describe(self, output: list[torch.Tensor], *arguments: Any) -> Call:
+        layers = _layers(arguments)
+        views = {"a": as_matrix(arguments[0])}
+        views |= {f"c{suffix}": as_matrix(result) for suffix, result in zip(_SUFFIXES, output, strict=False)}
+        widths = {}
+        for suffix, (weight, bias) in zip(_SUFFIXES, layers, strict=False):
+            views[f"b{suffix}"], widths[f"n{suffix}"] = weight.t()[None], weight.shape[0]
+            if bias is not None:
+                views[f"bias{suffix}"] = bias
+        epilogue = spelled_out(arguments[-1], {"bias": views.get("bias")})
+        return gemm_call(views, **widths | {"n": sum(widths.values())}, joined=len(layers), epilogue=epilogue.name)
+
+    def flops(self, *arguments: Any) -> int:
+        return sum(2 * arguments[0].numel() * weight.shape[0] for weight, _ in _layers(arguments))
+
+
+def _layers(arguments: Sequence[Any]) -> list[tuple[Any, Any]]:
+    weights, biases = arguments[1 : 1 + MAX_JOINED], arguments[1 + MAX_JOINED : -1]
+    return [(weight, bias) for weight, bias in zip(weights, biases, strict=True) if weight is not None]
+
+
+def _gated(arguments: Sequence[Any]) -> bool:
+    _, gate, up, third, *_, text = arguments
+    if text and (text != "swiglu" or third is not None or gate.shape != up.shape):
+        raise FieldError("epilogue", "must be empty, or swiglu over two weights of one shape")
+    return bool(text)
+
+
+LINEARS = Linears()
+LIBRARY.define(f"joined_linear({_SCHEMA}) -> Tensor")
+LIBRARY.impl("joined_linear", _joined_linear, "CompositeImplicitAutograd")
