@@ -31,6 +31,7 @@ test-slow: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $$(find kernels -name '*.hpp')
 	$(BIN)/lint-imports
 	link=$$(mktemp -d) && trap 'rm -r "$$link"' EXIT && ln -s "$(CURDIR)" "$$link/tilepick" && cd "$$link" && \
 		"$(CURDIR)/$(BIN)/mypy" --config-file tilepick/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" tilepick

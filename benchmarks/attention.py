@@ -12,8 +12,8 @@ from statistics import geometric_mean
 from race import best_times, compile_all
 
 from tilepick.kernels.cache import CodeCache
-from tilepick.kernels.families.attention_vendor import flash_call
 from tilepick.kernels.ops.attention import Attention
+from tilepick.kernels.ops.attention.baselines import flash_call
 from tilepick.kernels.runtimes import local_devices
 from tilepick.kernels.targets import find_target
 from tilepick.profiler.providers.own import KernelCandidate

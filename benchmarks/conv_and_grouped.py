@@ -19,7 +19,7 @@ from race import best_times, compile_all
 from tilepick.formats.options import Options
 from tilepick.formats.reading import read_workload
 from tilepick.kernels.cache import CodeCache
-from tilepick.kernels.ops.conv import Conv, Direction
+from tilepick.kernels.ops.conv.problem import Conv, Direction
 from tilepick.kernels.ops.grouped_gemm import GroupedGemm
 from tilepick.kernels.runtimes import local_devices
 from tilepick.kernels.targets import find_target

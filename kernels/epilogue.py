@@ -100,7 +100,7 @@ class Epilogue:
         return tuple(stage.name for stage in self.stages if stage.operand != "none")
 
     def source(self, *, exact: bool = False) -> str:
-        """C++ for one functor a stage, and their composition `Fused`; see epilogue.hpp."""
+        """C++ for one functor a stage, and their composition `Fused`; see epilogues/output.hpp."""
         lines = []
         for stage in self.stages:
             code = (exact and stage.reference) or stage.code

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, lru_cache
 from importlib import import_module
+from pathlib import Path
 from pkgutil import iter_modules
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from . import ops
 from .cached import cached
 from .dtypes import DTYPES
 from .errors import FieldError
@@ -175,13 +175,9 @@ def operations() -> dict[str, type[Problem]]:
 
 @cache
 def _built_in() -> dict[str, type[Problem]]:
-    modules = [import_module(f"{ops.__name__}.{module.name}") for module in iter_modules(ops.__path__)]
-    return {
-        value.op: value
-        for module in modules
-        for value in vars(module).values()
-        if isinstance(value, type) and issubclass(value, Problem) and "op" in vars(value)
-    }
+    folders = [module.name for module in iter_modules([str(Path(__file__).with_name("ops"))]) if module.ispkg]
+    packages = [import_module(f"{__package__}.ops.{folder}") for folder in folders]
+    return {kind.op: kind for package in packages for kind in map(vars(package).get, package.__all__) if kind}
 
 
 def unknown_operation(op: object) -> FieldError:

@@ -7,8 +7,8 @@ import torch
 from torch._C._nn import scaled_dot_product_attention as torch_attention
 
 from ...kernels.errors import FieldError
-from ...kernels.families.attention import has_kernels
 from ...kernels.ops.attention import Attention as AttentionProblem
+from ...kernels.ops.attention.space import has_kernels
 from ...kernels.problem import make_problem
 from .launching import Call, dtype_name, layout_name
 from .operators import HALF_DTYPES, Operator

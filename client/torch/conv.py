@@ -8,7 +8,7 @@ import torch
 
 from ...kernels.epilogue import Epilogue
 from ...kernels.errors import FieldError
-from ...kernels.ops.conv import convolve_fused
+from ...kernels.ops.conv.baselines import convolve_fused
 from ...kernels.problem import make_problem
 from .epilogues import Operands, alike, present, spelled_out, starts_with_bias
 from .launching import Call, dtype_name

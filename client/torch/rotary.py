@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ...kernels.ops.rotary import rotate
+from ...kernels.ops.rotary.baselines import rotate
 from ...kernels.problem import make_problem
 from .launching import Call, dtype_name, layout_name
 from .operators import HALF_DTYPES, Operator

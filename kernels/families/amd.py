@@ -159,7 +159,7 @@ def amd_atoms(target: Target, dtype: str) -> Iterator[Atom]:
         for side in sides[:1] if dtype == "fp32" else sides:
             yield Atom(
                 name=f"{instruction}{side}",
-                header="atoms/matrix_core.hpp",
+                header="arch/atoms/matrix_core.hpp",
                 cpp=f"MatrixCore<{DTYPES[dtype].cpp}, {side}>",
                 m=side,
                 n=side,

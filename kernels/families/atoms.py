@@ -59,7 +59,7 @@ def _fma(target: Target, cpp: str, size: int) -> Atom:
         Tiling(64, 64, 16 * size, warps_m, 2, "prefetch", 2, aligned=False),
     )
     lanes = target.wave_size
-    return Atom("fma", "atoms/fma.hpp", f"Fma<{cpp}, {lanes}>", lanes // 8, 8, 4, lanes, tilings)
+    return Atom("fma", "arch/atoms/fma.hpp", f"Fma<{cpp}, {lanes}>", lanes // 8, 8, 4, lanes, tilings)
 
 
 def _simd(target: Target, cpp: str, size: int) -> Iterator[Atom]:
@@ -73,7 +73,7 @@ def _simd(target: Target, cpp: str, size: int) -> Iterator[Atom]:
         ),
     }
     for (rows, columns), tilings in shapes.items():
-        yield Atom("simd", "atoms/simd.hpp", f"Simd<{cpp}, {rows}, {columns}, 64>", rows, columns, 64, 1, tilings)
+        yield Atom("simd", "arch/atoms/simd.hpp", f"Simd<{cpp}, {rows}, {columns}, 64>", rows, columns, 64, 1, tilings)
 
 
 def _nvidia(target: Target, dtype: str, cpp: str, size: int) -> Iterator[Atom]:
@@ -82,13 +82,22 @@ def _nvidia(target: Target, dtype: str, cpp: str, size: int) -> Iterator[Atom]:
     if "mma_sync" in target.features and (fp8 or dtype in ("fp16", "bf16", "fp32", "int8")):
         # Splitting fp32 into three products takes registers that the largest tiles do not leave.
         tilings = [t for t in _MMA_SYNC if dtype != "fp32" or t.block_m * t.block_n <= 128 * 64 or not t.aligned]
-        yield Atom("mma", "atoms/mma_sync.hpp", f"MmaSync<{cpp}>", 16, 16, 32 // size, 32, tilings)
+        yield Atom("mma", "arch/atoms/mma_sync.hpp", f"MmaSync<{cpp}>", 16, 16, 32 // size, 32, tilings)
     # Not fp8: wgmma keeps too few bits over a long K, unless the sums are moved out as Hopper's own family does.
     if "wgmma" in target.features and dtype in WGMMA_DTYPES and dtype != "fp8":
         for n, wide in _WGMMA.items():
             source = wgmma_source(dtype, n)
             yield Atom(
-                f"wgmma{n}", "atoms/wgmma.hpp", f"Wgmma<{cpp}, {n}>", 64, n, 32 // size, 128, wide, source, size == 2
+                f"wgmma{n}",
+                "arch/atoms/wgmma.hpp",
+                f"Wgmma<{cpp}, {n}>",
+                64,
+                n,
+                32 // size,
+                128,
+                wide,
+                source,
+                size == 2,
             )
 
 

@@ -1,4 +1,4 @@
-"""The warp-specialised contraction of hopper/contraction.hpp: TMA, wgmma, clusters and persistent blocks."""
+"""The warp-specialised contraction of pipelines/hopper_mainloop.hpp: TMA, wgmma, clusters and persistent blocks."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from ..instance import Trait
 from ..kernel import trait
 from ..launch import WORKSPACE, Argument, Pointer, Step, TensorMap, ceil_div, round_up
 from ..targets import KIB, Target
-from .order import planned_order
+from .order import fast_grouped_order
 from .tiled import Contraction
 from .wgmma import wgmma_source, wgmma_widths
 
@@ -176,8 +176,8 @@ class Hopper(Contraction):
         return 8 * (2 * self.stages + self.warps)
 
     def order(self, groups_m: int, groups_n: int) -> dict[str, Argument]:
-        """The arguments of `planned_order`, for a grid of tiles or of their groups."""
-        return planned_order(groups_m, groups_n, self.band)
+        """The arguments of `fast_grouped_order`, for a grid of tiles or of their groups."""
+        return fast_grouped_order(groups_m, groups_n, self.band)
 
     def panel(self, operand: int) -> int:
         """Elements along a line of A (0) or B (1) that one TMA box holds."""
@@ -222,7 +222,7 @@ class Hopper(Contraction):
         return all(rules)
 
     def headers(self) -> Sequence[str]:
-        return [f"{self.entry}.hpp"]
+        return [f"ops/{self.spec.op}/{self.family}.hpp"]
 
     def preamble(self) -> str:
         return f"{wgmma_source(self.dtype, self.atom_n)}\n{self.fused.source()}"

@@ -1,9 +1,9 @@
-"""The host's half of `planned_order` in schedulers.hpp."""
+"""The host's half of `fast_grouped_order` in schedulers/order.hpp."""
 
 from ..launch import Argument, reciprocal
 
 
-def planned_order(groups_m: int, groups_n: int, band: int) -> dict[str, Argument]:
+def fast_grouped_order(groups_m: int, groups_n: int, band: int) -> dict[str, Argument]:
     """Its arguments, for a grid of tiles or of their groups."""
     band = min(band, groups_m)
     divisors = {"batch": groups_m * groups_n, "band": band * groups_n, "height": band}

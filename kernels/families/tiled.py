@@ -1,4 +1,4 @@
-"""The tiled contraction of contraction.hpp, on every target. GEMM and what reduces to it subclass this."""
+"""The tiled contraction of pipelines/tiled_mainloop.hpp, on every target. GEMM and what reduces to it subclass this."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,10 +18,10 @@ from .atoms import find_atoms
 from .tiling import Atom, Tiling
 
 PIPELINES = {
-    "direct": ("pipelines.hpp", "DirectPipeline"),
-    "prefetch": ("pipelines.hpp", "PrefetchPipeline"),
-    "async": ("async_pipeline.hpp", "AsyncPipeline"),
-    "interleaved": ("interleaved_pipeline.hpp", "InterleavedPipeline"),
+    "direct": ("pipelines/prefetch.hpp", "DirectPipeline"),
+    "prefetch": ("pipelines/prefetch.hpp", "PrefetchPipeline"),
+    "async": ("pipelines/async.hpp", "AsyncPipeline"),
+    "interleaved": ("pipelines/interleaved.hpp", "InterleavedPipeline"),
 }
 
 MAX_WORKSPACE_BYTES = 1 << 30
@@ -39,7 +39,7 @@ def _schedules(tiling: Tiling, target: Target) -> list[tuple[int, int]]:
 class Contraction(Kernel):
     """What the tiled and the Hopper families have in common: tiles, types and a fused epilogue."""
 
-    # The operation's header is `{entry}.hpp` by default, and its kernel the function template of that name.
+    # The kernel's function template, which by default is in the header ops/OPERATION/FAMILY.hpp.
     entry: ClassVar[str]
 
     block_m: int = trait("{}")
@@ -155,7 +155,7 @@ class Tiled(Contraction):
         return max(self.stages * self.stage_bytes, slab_bytes)
 
     def headers(self) -> Sequence[str]:
-        return [self.atom_type.header, PIPELINES[self.pipeline][0], f"{self.entry}.hpp"]
+        return [self.atom_type.header, PIPELINES[self.pipeline][0], f"ops/{self.spec.op}/{self.family}.hpp"]
 
     def preamble(self) -> str:
         return f"{self.atom_type.preamble}\n{self.fused.source()}"

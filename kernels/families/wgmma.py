@@ -21,7 +21,7 @@ def wgmma_widths(dtype: str) -> list[int]:
 
 @cache
 def wgmma_source(dtype: str, n: int) -> str:
-    """The specialisation `WgmmaInstruction<T, n>` that atoms/wgmma.hpp expects."""
+    """The specialisation `WgmmaInstruction<T, n>` that arch/atoms/wgmma.hpp expects."""
     count = n // 2
     value, constraint = ("i32", "+r") if dtype == "int8" else ("f32", "+f")
     sums = ", ".join(f"%{i}" for i in range(count))

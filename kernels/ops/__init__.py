@@ -1,1 +1,1 @@
-"""One module an operation. Each defines a Problem subclass, and is found by its file."""
+"""One folder an operation, found by its name; see built_in.py."""

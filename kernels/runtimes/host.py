@@ -55,7 +55,7 @@ def host_device() -> Device:
 
 
 def pool_program(target: Target) -> Program:
-    return Program(target, '#include "platform/pool.hpp"\n')
+    return Program(target, '#include "arch/pool.hpp"\n')
 
 
 class HostRuntime(Runtime):

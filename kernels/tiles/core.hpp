@@ -1,116 +1,12 @@
-// Scalar types and the execution model. Header-free, so that NVRTC and a bare clang compile it.
+// What every kernel starts from. It needs no system headers, so NVRTC and a bare clang compile it.
+//
+//   threads   thread_id(), block_id(axis), barrier(), shuffle_xor(x, mask), uniform(x)
+//   launches  grid_dependency_wait(), launch_dependents(): programmatic dependent launch, where the GPU has it
+//   types     i8 to u64, f32, f64; f16, bf16 and fp8 for storage; Vector<T, N>
+//   numbers   to_float(x), from_float<T>(x), narrow<T>(vector), lesser, greater, ceil_div, fast_exp2, fast_log2
+//
 // On the host a block is one thread: barriers vanish, and blocks are spread over the cores.
 #pragma once
-
-#if defined(__CUDACC_RTC__) || defined(__NVCC__)
-#include "platform/cuda.hpp"
-#elif defined(__HIP__)
-#include "platform/hip.hpp"
-#else
-#include "platform/host.hpp"
-#endif
-
-// GPU registers cannot be indexed at run time. A host block's loops are long, and its arrays live in the cache.
-#ifdef TP_HOST
-#define TP_UNROLL
-#else
-#define TP_UNROLL _Pragma("unroll")
-#endif
-
-namespace tile {
-
-using i8 = signed char;
-using u8 = unsigned char;
-using u16 = unsigned short;
-using i32 = int;
-using u32 = unsigned;
-using i64 = long long;
-using u64 = unsigned long long;
-using f32 = float;
-using f64 = double;
-using pointer = void*;
-
-// Storage only: arithmetic goes through `to_float` and `from_float`.
-struct f16 { u16 bits; };
-struct bf16 { u16 bits; };
-struct fp8 { u8 bits; };
-struct fp8_fnuz { u8 bits; };
-
-struct alignas(64) tensor_map { u64 opaque[16]; };
-
-template <class A, class B> constexpr bool same = false;
-template <class A> constexpr bool same<A, A> = true;
-
-template <bool Condition, class A, class B> struct Choice { using type = A; };
-template <class A, class B> struct Choice<false, A, B> { using type = B; };
-template <bool Condition, class A, class B> using choose = typename Choice<Condition, A, B>::type;
-
-template <class T> TP_DEVICE constexpr T lesser(T a, T b) { return a < b ? a : b; }
-template <class T> TP_DEVICE constexpr T greater(T a, T b) { return a > b ? a : b; }
-template <class T> TP_DEVICE constexpr T ceil_div(T size, T step) { return (size + step - 1) / step; }
-
-template <class To, class From> TP_DEVICE To bit_cast(const From& from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  TP_COPY_BYTES(&to, &from, sizeof(To));
-  return to;
-}
-
-// N adjacent elements, moved with the widest accesses that their size allows.
-template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
-  T at[N];
-  TP_DEVICE T& operator[](int i) { return at[i]; }
-  TP_DEVICE const T& operator[](int i) const { return at[i]; }
-};
-
-// To global memory.
-template <class T, int N> TP_DEVICE void store_if(T* to, const Vector<T, N>& values, bool wanted) {
-#ifdef TP_CUDA_PREDICATES
-  if constexpr (sizeof(values) == 2) {
-    u32 word = bit_cast<u16>(values);
-    store_words_if<2>(to, &word, wanted);
-  } else if constexpr (sizeof(values) <= 16) {
-    store_words_if<sizeof(values)>(to, bit_cast<Vector<u32, sizeof(values) / 4>>(values).at, wanted);
-  } else
-#endif
-  if (wanted) *reinterpret_cast<Vector<T, N>*>(to) = values;
-}
-
-TP_DEVICE f32 to_float(f32 x) { return x; }
-TP_DEVICE f32 to_float(i32 x) { return f32(x); }
-TP_DEVICE f32 to_float(i8 x) { return f32(x); }
-TP_DEVICE f32 to_float(f16 x) { return half_to_float(x.bits); }
-TP_DEVICE f32 to_float(bf16 x) { return bit_cast<f32>(u32(x.bits) << 16); }
-
-// An e4m3 number shifted into an f16 is right up to a power of two, subnormals included.
-TP_DEVICE f32 e4m3_as_half(u8 bits) { return half_to_float(u16((bits & 0x80) << 8 | (bits & 0x7f) << 7)); }
-TP_DEVICE f32 not_a_number() { return bit_cast<f32>(0x7fc00000u); }
-TP_DEVICE f32 to_float(fp8 x) { return (x.bits & 0x7f) == 0x7f ? not_a_number() : e4m3_as_half(x.bits) * 256.f; }
-TP_DEVICE f32 to_float(fp8_fnuz x) { return x.bits == 0x80 ? not_a_number() : e4m3_as_half(x.bits) * 128.f; }
-
-// Rounds to the nearest, ties to even. The 8-bit types are inputs only.
-template <class T> TP_DEVICE T from_float(f32 x) {
-  if constexpr (same<T, f16>) return {float_to_half(x)};
-  else if constexpr (same<T, bf16>) return {float_to_bfloat(x)};
-  else {
-    static_assert(same<T, f32>);
-    return x;
-  }
-}
-
-template <class T, int N> TP_DEVICE Vector<T, N> narrow(const Vector<f32, N>& x) {
-#ifdef TP_CUDA_PAIRS
-  if constexpr (sizeof(T) == 2 && N % 2 == 0) {
-    Vector<u32, N / 2> pairs;
-    TP_UNROLL for (int i = 0; i < N / 2; ++i) pairs[i] = round_pair<same<T, bf16>>(x[2 * i], x[2 * i + 1]);
-    return bit_cast<Vector<T, N>>(pairs);
-  } else
-#endif
-  {
-    Vector<T, N> rounded;
-    TP_UNROLL for (int i = 0; i < N; ++i) rounded[i] = from_float<T>(x[i]);
-    return rounded;
-  }
-}
-
-}  // namespace tile
+#include "arch/platform.hpp"
+#include "arch/types.hpp"
+#include "arch/vectors.hpp"

@@ -4,7 +4,7 @@
 // if set, inputs are small integers and scales are powers of two, so sums have no error; if not, inputs are
 // uniform in [-1, 1] and scales in [0.5, 1.5].
 #pragma once
-#include "epilogue.hpp"
+#include "epilogues/output.hpp"
 
 namespace tile {
 
@@ -31,7 +31,8 @@ TP_DEVICE f64 exp(f64 x) {
   constexpr f64 LN2 = 0.6931471805599453;
   i64 power = i64(x / LN2);
   f64 rest = x - power * LN2, sum = 1;
-  TP_UNROLL for (int i = 16; i > 0; --i) sum = 1 + sum * rest * (1.0 / i);
+  TP_UNROLL
+  for (int i = 16; i > 0; --i) sum = 1 + sum * rest * (1.0 / i);
   return sum * bit_cast<f64>(u64(power + 1023) << 52);
 }
 
@@ -62,12 +63,19 @@ template <class T> TP_DEVICE f64 rounding_error(f64 value) {
 // A bound on the error of summing `depth` products of random T in fp32, in any order.
 template <class T> TP_DEVICE f64 summation_error(i64 depth) {
   f64 root = exact::sqrt(depth), rounding = 0x1p-21 * depth;
-  if constexpr (same<T, i8>) return 0;
-  else if constexpr (same<T, f32>) return rounding;
+  if constexpr (same<T, i8>) {
+    return 0;
+  } else if constexpr (same<T, f32>) {
+    return rounding;
+  }
   // Matrix cores truncate, so their errors add up rather than cancel.
-  else if constexpr (sizeof(T) == 2) return rounding + 0x1p-26 * depth * root;
+  else if constexpr (sizeof(T) == 2) {
+    return rounding + 0x1p-26 * depth * root;
+  }
   // They keep only about 14 bits inside a run of fp8 products.
-  else return rounding + 0x1p-26 * depth * root + 0x1p-8 * root;
+  else {
+    return rounding + 0x1p-26 * depth * root + 0x1p-8 * root;
+  }
 }
 
 // What a sum that is known to within `error` may become under the epilogue, as a C. `partner` is for gated ones.
@@ -82,8 +90,11 @@ TP_DEVICE Expected expect(const auto& arguments, const Position& at, f64 sum, f6
   // The epilogue runs in fp32, with fast exponentials: as if its input had a few more units of error.
   f64 slack = same<Fused, Stages<>> ? 0 : 0x1p-20;
   f64 dx = error + slack * (exact::abs(sum) + 1), dy = error + slack * (exact::abs(partner) + 1);
-  _Pragma("unroll 1") for (int corner = 0; corner < (Fused::GATED ? 4 : 2); ++corner)
-    spread = greater(spread, exact::abs(fused(corner & 1 ? sum + dx : sum - dx, corner & 2 ? partner + dy : partner - dy) - value));
+  TP_NO_UNROLL
+  for (int corner = 0; corner < (Fused::GATED ? 4 : 2); ++corner) {
+    spread = greater(
+        spread, exact::abs(fused(corner & 1 ? sum + dx : sum - dx, corner & 2 ? partner + dy : partner - dy) - value));
+  }
   spread += slack * (exact::abs(value) + exact::abs(sum) * (Fused::GATED ? exact::abs(partner) + 1 : 1) / 4);
   f64 top = exact::abs(value) + spread;
   if (same<C, f16> && top >= 65520) {
@@ -112,20 +123,29 @@ TP_DEVICE void reference_patch(i64 patch, i64 rows, i64 columns, i64 depth, auto
   i64 height = greater<i64>(lesser<i64>(ceil_div<i64>(rows, SIDE) - top, 4), 1);
   i64 row = (top + patch % band % height) * SIDE, column = patch % band / height * SIDE;
   f64 kept[Gated ? 2 : 1][SIDE][SIDE];
-  _Pragma("unroll 1") for (int half = 0; half < (Gated ? 2 : 1); ++half) {
+  TP_NO_UNROLL
+  for (int half = 0; half < (Gated ? 2 : 1); ++half) {
     Sum sums[SIDE][SIDE] = {};
-    for (i64 run = 0; run < depth / Run; ++run) TP_UNROLL for (int step = 0; step < Run; ++step) {
-      i64 k = run * Run | step;
-      Sum right[SIDE];
-      TP_UNROLL for (int j = 0; j < SIDE; ++j) right[j] = b(lesser(column + j, columns - 1) + half * columns, k);
-      TP_UNROLL for (int i = 0; i < SIDE; ++i) {
-        Sum left = a(lesser(row + i, rows - 1), k);
-        TP_UNROLL for (int j = 0; j < SIDE; ++j) sums[i][j] += left * right[j];
+    for (i64 run = 0; run < depth / Run; ++run) {
+      TP_UNROLL
+      for (int step = 0; step < Run; ++step) {
+        i64 k = run * Run | step;
+        Sum right[SIDE];
+        TP_UNROLL
+        for (int j = 0; j < SIDE; ++j) right[j] = b(lesser(column + j, columns - 1) + half * columns, k);
+        TP_UNROLL
+        for (int i = 0; i < SIDE; ++i) {
+          Sum left = a(lesser(row + i, rows - 1), k);
+          TP_UNROLL
+          for (int j = 0; j < SIDE; ++j) sums[i][j] += left * right[j];
+        }
       }
     }
-    TP_UNROLL for (int i = 0; i < SIDE * SIDE; ++i) kept[half][i / SIDE][i % SIDE] = sums[i / SIDE][i % SIDE];
+    TP_UNROLL
+    for (int i = 0; i < SIDE * SIDE; ++i) kept[half][i / SIDE][i % SIDE] = sums[i / SIDE][i % SIDE];
   }
-  _Pragma("unroll 1") for (int at = 0; at < SIDE * SIDE; ++at) {
+  TP_NO_UNROLL
+  for (int at = 0; at < SIDE * SIDE; ++at) {
     int i = at / SIDE, j = at % SIDE;
     if (row + i < rows && column + j < columns) finish(row + i, column + j, kept[0][i][j], kept[Gated][i][j]);
   }

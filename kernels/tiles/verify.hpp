@@ -27,20 +27,21 @@ TP_DEVICE void raise_atomically(u32* at, u32 x) {
 }
 #endif
 
-// A block takes `chunk` adjacent items of `count`. With a Batch, visit(first, end) takes that many, a block's width apart.
+// A block takes `chunk` adjacent items of `count`. With a Batch, visit(first, end) takes that many, a block's width
+// apart.
 template <class Traits, int Batch = 1> TP_DEVICE void each_item(const auto& arguments, auto visit) {
   i64 begin = block_id() * arguments.chunk, end = lesser(begin + arguments.chunk, arguments.count);
-  for (i64 item = begin + thread_id(); item < end; item += Batch * Traits::threads) {
+  for (i64 item = begin + thread_id(); item < end; item += Batch * Traits::threads)
     if constexpr (Batch == 1) visit(item);
     else visit(item, end);
-  }
 }
 
 TP_DEVICE i64 offset_of(const auto& a, i64 item) {
   const i64 sizes[] = {a.size0, a.size1, a.size2, a.size3, a.size4, a.size5};
   const i64 strides[] = {a.stride0, a.stride1, a.stride2, a.stride3, a.stride4, a.stride5};
   i64 offset = 0;
-  TP_UNROLL for (int axis = 0; axis < 6; ++axis) {
+  TP_UNROLL
+  for (int axis = 0; axis < 6; ++axis) {
     if (item < sizes[axis]) return offset + item * strides[axis];
     offset += item % sizes[axis] * strides[axis];
     item /= sizes[axis];
@@ -66,12 +67,15 @@ TP_DEVICE u64 scramble(u64 x) {
 }
 
 template <class T> TP_DEVICE T narrow(f32 x) {
-  if constexpr (same<T, i8> || same<T, i32>) return T(x);
-  else if constexpr (sizeof(T) == 1) {
+  if constexpr (same<T, i8> || same<T, i32>) {
+    return T(x);
+  } else if constexpr (sizeof(T) == 1) {
     u16 half = float_to_half(x / (same<T, fp8> ? 256 : 128));
     u8 magnitude = half >> 7 & 0x7f;
     return {u8(magnitude ? magnitude | (half >> 8 & 0x80) : 0)};  // minus zero is FNUZ's NaN
-  } else return from_float<T>(x);
+  } else {
+    return from_float<T>(x);
+  }
 }
 
 // A value depends on its address alone, so operands whose rows overlap are filled consistently.
@@ -96,7 +100,8 @@ using Line = Vector<u32, 4>;
 
 template <class Traits> TP_DEVICE void paint(const auto& arguments, char*) {
   u32 word = arguments.word;
-  each_item<Traits>(arguments, [&](i64 item) { static_cast<Line*>(arguments.data)[item] = {{word, word, word, word}}; });
+  each_item<Traits>(arguments,
+                    [&](i64 item) { static_cast<Line*>(arguments.data)[item] = {{word, word, word, word}}; });
 }
 
 // Each word has its own odd weight, so any change to one word changes the sum.
@@ -104,7 +109,8 @@ template <class Traits> TP_DEVICE void checksum(const auto& arguments, char* sha
   u64 sum = 0, *sums = reinterpret_cast<u64*>(shared);
   each_item<Traits>(arguments, [&](i64 item) {
     Line line = static_cast<const Line*>(arguments.data)[item];
-    TP_UNROLL for (int i = 0; i < 4; ++i) sum += u64(line[i]) * u32(8 * item + 2 * i + 1);
+    TP_UNROLL
+    for (int i = 0; i < 4; ++i) sum += u64(line[i]) * u32(8 * item + 2 * i + 1);
   });
   sums[thread_id()] = sum;
   barrier();
@@ -127,9 +133,15 @@ template <class Traits> TP_DEVICE void compare(const auto& arguments, char*) {
       f32 error = got == value ? 0 : greater(got - value, value - got), size = greater(value, -value);
       bool wanted = expected[1] >= 0, worse = wanted & (error * worst_tolerance > worst_error * tolerance);
       peak = wanted & (size > peak) & (size <= LARGEST) ? size : peak;
-      worst_error = worse ? error : worst_error, worst_tolerance = worse ? tolerance : worst_tolerance;
+      worst_error = worse ? error : worst_error;
+      worst_tolerance = worse ? tolerance : worst_tolerance;
       bool right = wanted ? error <= tolerance : (bits == Bits(arguments.poison)) | (slack > 0);  // false of NaN
-      if (!right && !mine.wrong++) mine.example = item, mine.got = got, mine.value = value, mine.tolerance = wanted ? tolerance : expected[1];
+      if (!right && !mine.wrong++) {
+        mine.example = item;
+        mine.got = got;
+        mine.value = value;
+        mine.tolerance = wanted ? tolerance : expected[1];
+      }
     };
     auto data = static_cast<Bits*>(arguments.data);
     auto expected = static_cast<const Vector<f32, 2>*>(arguments.expected);
@@ -139,12 +151,19 @@ template <class Traits> TP_DEVICE void compare(const auto& arguments, char*) {
       each_item<Traits, BATCH>(arguments, [&](i64 first, i64 end) {
         Bits bits[BATCH];
         Vector<f32, 2> wanted[BATCH];
-        TP_UNROLL for (int i = 0; i < BATCH; ++i) {
+        TP_UNROLL
+        for (int i = 0; i < BATCH; ++i) {
           i64 item = first + i * Traits::threads < end ? first + i * Traits::threads : first;
-          bits[i] = data[item], wanted[i] = expected[item];
+          bits[i] = data[item];
+          wanted[i] = expected[item];
         }
-        TP_UNROLL for (int i = 0; i < BATCH; ++i)
-          if (i64 item = first + i * Traits::threads; item < end) data[item] = Bits(arguments.poison), check(item, bits[i], wanted[i]);
+        TP_UNROLL
+        for (int i = 0; i < BATCH; ++i) {
+          if (i64 item = first + i * Traits::threads; item < end) {
+            data[item] = Bits(arguments.poison);
+            check(item, bits[i], wanted[i]);
+          }
+        }
       });
     } else {
       each_item<Traits>(arguments, [&](i64 item) {
@@ -156,8 +175,10 @@ template <class Traits> TP_DEVICE void compare(const auto& arguments, char*) {
   });
   raise_atomically(&report->worst, bit_cast<u32>(lesser(worst_error / worst_tolerance, LARGEST)));
   raise_atomically(&report->peak, bit_cast<u32>(peak));
-  if (mine.wrong && add_atomically(&report->wrong, mine.wrong) == 0)
-    report->example = mine.example, report->got = mine.got, report->value = mine.value, report->tolerance = mine.tolerance;
+  if (mine.wrong && add_atomically(&report->wrong, mine.wrong) == 0) {
+    report->example = mine.example, report->got = mine.got, report->value = mine.value,
+    report->tolerance = mine.tolerance;
+  }
 }
 
 // Evicts by reading, which leaves no dirty lines for the timed kernel to write back.
@@ -166,7 +187,8 @@ template <class Traits> TP_DEVICE void flush(const auto& arguments, char*) {
   each_item<Traits>(arguments, [&](i64 item) {
     const Line* lines = static_cast<const Line*>(arguments.data);
     // Four quarters of the buffer at once keep enough loads in flight.
-    TP_UNROLL for (int quarter = 0; quarter < 4; ++quarter) {
+    TP_UNROLL
+    for (int quarter = 0; quarter < 4; ++quarter) {
       Line line = lines[quarter * arguments.count + item];
       mixed |= line[0] ^ line[1] ^ line[2] ^ line[3];
     }
@@ -190,7 +212,7 @@ template <class Traits> TP_DEVICE void occupy(const auto& arguments, char* share
 
 // A producer that lets the next kernel start long before its own results are there.
 template <class Traits> TP_DEVICE void copy_late(const auto& arguments, char*) {
-  admit_next_kernel();
+  launch_dependents();
   // A chain of loads from a guard band, which holds no zeros: it waits on memory and never moves.
   const volatile u32* guard = static_cast<u32*>(arguments.source);
   for (int round = 0; round < 200; ++round) guard += *guard == 0;

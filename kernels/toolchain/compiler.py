@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ..errors import TilepickError
 from ..targets import Platform
-from .program import TILES, Program
+from .program import Program, include_options
 
 DEADLINE_S = 300
 
@@ -75,7 +75,7 @@ class Clang(Compiler):
             machine = "aarch64" if program.target.arch == "arm64" else "x86_64"
             options, linking = [*_HOST_OPTIONS, f"--target={machine}-linux-gnu"], []
         return [
-            [*self.clang, *options, *program.flags, f"-I{TILES}", str(source), "-o", "program.o"],
+            [*self.clang, *options, *program.flags, *include_options(), str(source), "-o", "program.o"],
             [*self.linker, "-shared", *linking, "program.o", "-o", str(output)],
         ]
 
@@ -84,7 +84,7 @@ class Clang(Compiler):
 class Nvrtc(Compiler):
     def commands(self, program: Program, source: Path, output: Path) -> Sequence[Sequence[str]]:
         script = str(Path(__file__).with_name("nvrtc_command.py"))
-        return [[sys.executable, "-P", script, str(source), str(output), *program.flags, f"-I{TILES}"]]
+        return [[sys.executable, "-P", script, str(source), str(output), *program.flags, *include_options()]]
 
 
 @cache

@@ -24,7 +24,7 @@ _FLAGS = {
 @dataclass(frozen=True)
 class Program:
     target: Target
-    source: str  # includes are relative to TILES
+    source: str  # includes the tile library's headers from its own folder, and an operation's as "ops/NAME/..."
 
     @property
     def flags(self) -> tuple[str, ...]:
@@ -41,6 +41,14 @@ class Program:
         return _digest(includes) != _digest.__wrapped__(includes)
 
 
+def find_header(name: str) -> Path:
+    return (TILES.parent if name.startswith(("ops/", "tiles/")) else TILES) / name
+
+
+def include_options() -> list[str]:
+    return [f"-I{TILES}", f"-I{TILES.parent}"]
+
+
 @cache
 def _digest(includes: tuple[str, ...]) -> str:
     texts: dict[str, str] = {}
@@ -48,6 +56,6 @@ def _digest(includes: tuple[str, ...]) -> str:
     while pending:
         name = pending.pop()
         if name not in texts:
-            texts[name] = (TILES / name).read_text(encoding="utf-8")
+            texts[name] = find_header(name).read_text(encoding="utf-8")
             pending += _INCLUDE.findall(texts[name])
     return hashlib.sha256("".join(texts[name] for name in sorted(texts)).encode()).hexdigest()

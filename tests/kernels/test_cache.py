@@ -48,8 +48,7 @@ def test_an_error_or_a_crash_of_the_compiler_costs_one_program(tmp_path):
 
 
 def test_a_header_edited_under_a_running_process_does_not_poison_the_cache(tmp_path, monkeypatch):
-    for module in (program, compiler):
-        monkeypatch.setattr(module, "TILES", tmp_path)
+    monkeypatch.setattr(program, "TILES", tmp_path)
     (tmp_path / "edited.hpp").write_text("int version = 1;")
     edited = Program(HOST, '#include "edited.hpp"\n')
     assert edited.id

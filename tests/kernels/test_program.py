@@ -14,11 +14,11 @@ KERNEL = Gemm.examples()[0].kernels(TARGETS["x86v3"])[0]
 
 @pytest.fixture
 def id_after_editing(tmp_path, monkeypatch):
-    tiles = shutil.copytree(program.TILES, tmp_path / "tiles")
+    tiles = shutil.copytree(program.TILES.parent, tmp_path / "kernels") / "tiles"
     monkeypatch.setattr(program, "TILES", tiles)
 
     def edit(header):
-        with (tiles / header).open("a") as file:
+        with program.find_header(header).open("a") as file:
             file.write("// edited\n")
         program._digest.cache_clear()
         return replace(KERNEL).id
@@ -29,8 +29,8 @@ def id_after_editing(tmp_path, monkeypatch):
 
 def test_only_included_headers_count(id_after_editing):
     before = replace(KERNEL).id
-    assert id_after_editing("attention.hpp") == before
-    assert id_after_editing("gemm_reference.hpp") == before
+    assert id_after_editing("ops/attention/tiled.hpp") == before
+    assert id_after_editing("ops/gemm/reference.hpp") == before
     assert id_after_editing("core.hpp") != before
 
 

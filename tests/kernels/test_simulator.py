@@ -14,14 +14,14 @@ import pytest
 
 from rigs.simulator import assert_simulated, simulator
 from tilepick.kernels.dtypes import DTYPES
-from tilepick.kernels.families.gemm import TiledGemm
 from tilepick.kernels.kernel import Kernel
 from tilepick.kernels.launch import Pointer, Step
 from tilepick.kernels.ops.gemm import Gemm
+from tilepick.kernels.ops.gemm.tiled import TiledGemm
 from tilepick.kernels.reflection import filter_kernels
 from tilepick.kernels.runtimes.base import DeviceError
 from tilepick.kernels.toolchain.compiler import find_compiler
-from tilepick.kernels.toolchain.program import TILES, Program
+from tilepick.kernels.toolchain.program import Program, find_header, include_options
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +74,7 @@ MISTAKES = {
 def test_mistakes_are_caught(mistake):
     cases = " ".join(f"if (g.which == {at}) {{ {code} }}" for at, (code, _) in enumerate(MISTAKES.values()))
     body = f"int t = thread_id(); volatile int *lds = (int*)shared, *out = (int*)g.data; {cases}"
-    kernel = snippet("gfx942", body, waves=2, header="atoms/amd_instructions.hpp")
+    kernel = snippet("gfx942", body, waves=2, header="arch/atoms/amd_instructions.hpp")
     which, complaint = list(MISTAKES).index(mistake), MISTAKES[mistake][1]
     if complaint is None:
         assert np.frombuffer(run(kernel, which), np.int32)[128:].tolist() == list(range(127, -1, -1))
@@ -92,7 +92,7 @@ class Mutant(TiledGemm):
     @cached_property
     def program(self):
         header, old, new = self.mutation
-        text, source = (TILES / header).read_text(), TiledGemm.program.func(self).source
+        text, source = find_header(header).read_text(), TiledGemm.program.func(self).source
         assert text.count(old) == 1 and f'#include "{header}"' in source
         return Program(self.target, source.replace(f'#include "{header}"', text.replace(old, new)))
 
@@ -100,9 +100,9 @@ class Mutant(TiledGemm):
 @pytest.mark.parametrize(
     ("arch", "pipeline", "mutation", "complaint"),
     [
-        ("gfx942", "interleaved", ("interleaved_pipeline.hpp", "      shared_barrier();\n    }", "}"), "race"),
-        ("gfx942", "interleaved", ("gemm.hpp", "i64(place.down) * Traits::block_m", "-1"), "out of bounds"),
-        ("sm80", "async", ("async_pipeline.hpp", "await_copies<AHEAD - 1>", "await_copies<AHEAD>"), "nan|race"),
+        ("gfx942", "interleaved", ("pipelines/interleaved.hpp", "      shared_barrier();\n    }", "}"), "race"),
+        ("gfx942", "interleaved", ("ops/gemm/tiled.hpp", "i64(place.down) * Traits::block_m", "-1"), "out of bounds"),
+        ("sm80", "async", ("pipelines/async.hpp", "await_copies<AHEAD - 1>", "await_copies<AHEAD>"), "nan|race"),
     ],
 )
 def test_a_damaged_gemm_fails(arch, pipeline, mutation, complaint):
@@ -170,7 +170,7 @@ def issuer(arch, names):
           auto operands = (I::Operand*)g.data + thread_id();
           ((D*)g.data)[thread_id()] = I::issue(operands[0], operands[{lanes}], D{{}});
         }}""")
-    return snippet(arch, "".join(cases), header="atoms/amd_instructions.hpp")
+    return snippet(arch, "".join(cases), header="arch/atoms/amd_instructions.hpp")
 
 
 def registers(arch, name):
@@ -220,6 +220,6 @@ def test_the_digests_are_those_of_amds_tables(arch, name):
 @pytest.mark.parametrize(("arch", "name"), EACH_INSTRUCTION)
 def test_the_real_compiler_emits_the_instruction_of_that_table(arch, name):
     program = issuer(arch, [name]).program
-    options = ["-x", "hip", "-nogpuinc", "-nogpulib", "--cuda-device-only", "-S", f"-I{TILES}", "-", "-o", "-"]
+    options = ["-x", "hip", "-nogpuinc", "-nogpulib", "--cuda-device-only", "-S", *include_options(), "-", "-o", "-"]
     command = [*find_compiler("hip").clang, *program.flags, *options]
     assert f"{name} " in subprocess.run(command, input=program.source, text=True, capture_output=True).stdout

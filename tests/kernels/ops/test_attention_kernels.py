@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from rigs.checking import DEVICES, assert_right, runtime
 from rigs.simulator import AMD_TARGETS, assert_simulated
 from tilepick.kernels.cache import CodeCache
-from tilepick.kernels.families.attention import HEAD_SIZES, TiledAttention
 from tilepick.kernels.ops.attention import Attention
+from tilepick.kernels.ops.attention.space import HEAD_SIZES
+from tilepick.kernels.ops.attention.tiled import TiledAttention
 from tilepick.kernels.targets import TARGETS
 from tilepick.kernels.toolchain.resources import read_resources
 from tilepick.profiler.memory import Memory

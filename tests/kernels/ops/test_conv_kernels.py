@@ -12,7 +12,7 @@ from ml_dtypes import bfloat16
 from rigs.checking import DEVICES, assert_right, runtime
 from rigs.references import reference_and_operands
 from rigs.simulator import AMD_TARGETS, assert_simulated, simulator
-from tilepick.kernels.ops.conv import STEM_FILTERS, Conv
+from tilepick.kernels.ops.conv.problem import STEM_FILTERS, Conv
 from tilepick.kernels.targets import TARGETS
 from tilepick.profiler.checkup import cover
 from tilepick.profiler.providers.own import KernelCandidate

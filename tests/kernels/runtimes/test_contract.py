@@ -27,7 +27,7 @@ class Count(Kernel):
 
     def preamble(self):
         return """template <class Traits> TP_DEVICE void count(const auto& g, char*) {
-          await_previous_kernel();
+          grid_dependency_wait();
           int block = block_id(0) + 5 * (block_id(1) + 3 * block_id(2));
           if (thread_id() == 0) static_cast<f32*>(g.out)[block] += block + g.amount;
         }"""

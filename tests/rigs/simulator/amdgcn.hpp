@@ -103,7 +103,7 @@ SIM_WMMA_IU8(i32_16x16x16_iu8_w32_gfx12, wmma_rdna4)
 #define __builtin_amdgcn_s_setprio(priority) (void)0
 
 #define address_space(space) may_alias
-#include "platform/hip.hpp"
+#include "arch/hip.hpp"
 #undef address_space
 
 #undef TP_KERNEL

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.toolchain.compiler import Compiler, find_compiler
-from tilepick.kernels.toolchain.program import TILES
+from tilepick.kernels.toolchain.program import TILES, include_options
 
 HERE = Path(__file__).parent
 
@@ -26,7 +26,7 @@ _WATCHED = (
     "-mllvm", "-tsan-instrument-read-before-write",
 )  # fmt: skip
 # References and the profiler's kernels only judge, so they run at full speed.
-_JUDGES = re.compile(r'#include "\w*(reference|verify)\.hpp"')
+_JUDGES = re.compile(r'#include "[\w/]*(reference|verify)\.hpp"')
 
 
 @cache
@@ -67,13 +67,13 @@ class SimulatorCompiler(Compiler):
         target = program.target
         if target.platform == "cuda":
             options = ["-D__NVCC__"]
-            for header in (TILES / "platform/cuda.hpp", TILES / "atoms/ptx.hpp"):
+            for header in (TILES / "arch/cuda.hpp", TILES / "arch/ptx.hpp"):
                 options += ["-Xclang", "-remap-file", "-Xclang", f"{header};{HERE / header.name}"]
         else:
             macros = ["__HIP__", f"__{target.arch}__", f"__{target.arch[:-2].upper()}__"]
             options = [*(f"-D{macro}" for macro in macros), f"-DSIM_WAVE_SIZE={target.wave_size}"]
             options += ["-include", "amdgcn.hpp"]
-        options += [f"-I{TILES}", *(["-O2"] if _JUDGES.search(program.source) else _WATCHED)]
+        options += [*include_options(), *(["-O2"] if _JUDGES.search(program.source) else _WATCHED)]
         return _commands(source, output, options, [machine_library()])
 
 

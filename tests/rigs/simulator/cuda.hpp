@@ -6,7 +6,7 @@
 #define TP_DEVICE __attribute__((always_inline)) inline
 #define TP_KERNEL(entry, threads, resident, shared_bytes) SIM_KERNEL(entry, threads, 32, shared_bytes, sim::Banks::nvidia)
 
-#include "platform/clang.hpp"
+#include "arch/clang.hpp"
 
 #define __byte_perm(low, high, selector) sim::pick_bytes(low, high, selector, 4)
 #define atomicAdd(at, x) __atomic_fetch_add(at, x, __ATOMIC_RELAXED)

@@ -1,0 +1,5 @@
+"""Attention."""
+
+from .problem import Attention
+
+__all__ = ["Attention"]

@@ -1,0 +1,5 @@
+"""Convolution."""
+
+from .problem import Conv
+
+__all__ = ["Conv"]

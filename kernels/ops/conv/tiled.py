@@ -1,0 +1,87 @@
+"""Convolution's tiled instances, for any target."""
+
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, Self, TypeVar
+
+from ...families.tiled import Tiled
+from ...families.tiling import Atom, Tiling
+from ...targets import Target
+from .geometry import CHUNK
+from .problem import Conv
+from .stem import StemConv
+from .tile import ConvContraction
+
+# For layers of a few dozen channels: block_m, block_n and bytes a step, small enough that many blocks fit a unit.
+_NARROW = ((128, 16, 64), (128, 32, 64), (64, 48, 64), (64, 96, 64))
+# A filter is a few tiles, and its sum runs over every pixel of the batch.
+_WEIGHT_SPLITS = (1, 4, 16, 64, 256)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TiledConv(ConvContraction, Tiled):
+    entry: ClassVar[str] = "conv"
+
+    @classmethod
+    def tilings(cls, atom: Atom) -> Sequence[Tiling]:
+        # GEMM's tiles for a few rows by a long K suit no convolution.
+        shared = [t for t in atom.tilings if not t.aligned or (t.block_m >= 32 and t.depth_bytes <= 256)]
+        if atom.n != 16 or atom.lanes == 1:
+            return shared
+        pipeline = "async" if atom.name == "mma" else "prefetch"
+        return [*shared, *(Tiling(*shape, 4, 1, pipeline, 2) for shape in _NARROW)]
+
+    @classmethod
+    def space(cls, spec: Conv, target: Target, **traits: Any) -> Iterator[Self]:
+        # On RDNA3 a weight gradient's unaligned loads spill, unless twice the waves share them.
+        crowded = "rdna3" in target.features and spec.direction == "backward_weight"
+        for kernel in super().space(spec, target, **traits):
+            spills = crowded and kernel.atom.startswith("wmma") and not kernel.aligned
+            yield replace(kernel, warps=2 * kernel.warps) if spills else kernel
+
+    def legal(self) -> bool:
+        forward = self.direction == "forward"
+        return (forward or self.turns_operands) and not self._spills_on_rdna(forward) and super().legal()
+
+    def _spills_on_rdna(self, forward: bool) -> bool:
+        """A window costs several registers for each chunk that a thread fetches. The bounds are the compiler's."""
+        chunks, results = self.stage_bytes // (16 * self.threads), self.block_m * self.block_n // self.threads
+        if not self.atom.startswith("wmma"):
+            return False
+        if chunks == 8 and "rdna3" in self.target.features and not forward:
+            return results >= 64 or (self.spec.dims == 3 and not self.aligned)
+        return chunks > 8
+
+    def limit(self, problem: Conv) -> str | None:
+        geometry = self.geometry(problem)
+        if self.aligned and (geometry.c % CHUNK or (geometry.k % CHUNK and self.direction != "forward")):
+            return f"it needs a group's channels to be a multiple of {CHUNK}"
+        return super().limit(problem)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TiledStemConv(StemConv, TiledConv):
+    pass
+
+
+TiledVariant = TypeVar("TiledVariant", bound=TiledConv)
+
+
+def one_of_each_shape(kernels: Iterable[TiledVariant], widths: Container[int]) -> list[TiledVariant]:
+    """For a variant that few layers need: unsplit tiles of 64 rows or more, each on the best atom that has it."""
+    shapes: dict[tuple[int, int, bool], TiledVariant] = {}
+    for kernel in kernels:
+        if kernel.block_m >= 64 and kernel.block_n in widths and kernel.split_k == 1:
+            shapes.setdefault((kernel.block_m, kernel.block_n, kernel.aligned), kernel)
+    return list(shapes.values())
+
+
+def tiled_convs(spec: Conv, target: Target) -> Iterator[TiledConv]:
+    for kernel in TiledConv.space(spec, target):
+        traits = {field.name: getattr(kernel, field.name) for field in fields(kernel)}
+        stem = replace(TiledStemConv(**traits), stem=True)
+        for variant in [kernel, stem] if not kernel.aligned and stem.legal() else [kernel]:
+            if spec.direction != "backward_weight":
+                yield from [variant] if variant.split_k <= (1 if variant.stem else 8) else []
+            elif variant.split_k == 1:
+                yield from (replace(variant, split_k=split_k) for split_k in _WEIGHT_SPLITS)

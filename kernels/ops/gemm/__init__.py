@@ -1,0 +1,5 @@
+"""GEMM."""
+
+from .problem import Gemm
+
+__all__ = ["Gemm"]

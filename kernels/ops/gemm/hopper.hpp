@@ -1,0 +1,88 @@
+// GEMM on Hopper.
+#pragma once
+#include "memory/load.hpp"
+#include "ops/gemm/tile.hpp"
+#include "pipelines/hopper_mainloop.hpp"
+
+namespace tile {
+
+template <class Traits, class Arguments> struct TmaGemmTile : GemmTile<Traits, Arguments> {
+  using Base = GemmTile<Traits, Arguments>;
+  using Base::g, Base::batch, Base::row, Base::column;
+
+  // TMA is slow to fill rows with zeros, so the last tile down M has a map with a shorter box. The rows that it
+  // skips keep what they held, and give results that nobody stores.
+  TP_DEVICE bool trimmed() const { return Traits::a_trims && row + Traits::block_m > g.m; }
+  TP_DEVICE u32 skipped_bytes() const { return trimmed() ? g.a_skipped_bytes : 0; }
+
+  // A stride of zero shares one matrix among the batches, and its map has that one only.
+  TP_DEVICE auto a() const {
+    const tensor_map* map = &g.a_map;
+    if constexpr (Traits::a_trims) map = trimmed() ? &g.a_last_map : map;
+    return TmaView<Traits::cluster_n, false, Traits::a_deep>{*map, int(batch * g.a_batched), int(row)};
+  }
+  TP_DEVICE auto b() const {
+    u64 policy = g.stream ? EVICT_FIRST : EVICT_NORMAL;
+    return TmaView<Traits::cluster_m, Base::GATED, Traits::b_deep>{g.b_map, int(batch * g.b_batched), int(column),
+                                                                   int(this->columns()), policy};
+  }
+  TP_DEVICE void load(const auto& tile_a, const auto& tile_b, int k, Mbarrier full) const {
+    b().load(tile_b, k, full);
+    a().load(tile_a, k, full);
+  }
+  TP_DEVICE void store_box(const void* strip, int down, int across) const {
+    tile::store_box(strip, g.c_map, int(column) + across, int(row) + down, batch);
+  }
+};
+
+template <class Traits, class Arguments> struct GemmPlan {
+  const Arguments& g;
+
+  // With one tile a block, the grid's axes give the place, and the first load waits for no arithmetic.
+  static constexpr bool ON_GRID = same<typename Traits::Scheduler, SingleTile>;
+
+  TP_DEVICE u32 tiles() const { return ON_GRID ? ~0u : g.tiles; }
+
+  TP_DEVICE TmaGemmTile<Traits, Arguments> work(u32 tile) const {
+    Place place = ON_GRID ? Place{block_id(2), tile, block_id(1)} : fast_grouped_order(tile, g);
+    u32 down = place.down * Traits::cluster_m + block_id() % Traits::cluster_m;
+    u32 across = place.across * Traits::cluster_n + block_id() % Traits::cluster_n;
+    return {{g, place.batch, down * Traits::block_m, across * (Traits::block_n / (Traits::Fused::GATED ? 2 : 1))}};
+  }
+
+  TP_DEVICE void prefetch_maps() const {
+    prefetch_map(g.b_map);
+    prefetch_map(work(worker_id<Traits>()).a().map);
+    if constexpr (requires { g.c_map; }) prefetch_map(g.c_map);
+  }
+};
+
+template <class Traits, class Arguments> TP_DEVICE void gemm_hopper(const Arguments& arguments, char* shared) {
+  hopper_mainloop<Traits>(GemmPlan<Traits, Arguments>{arguments}, arguments, shared);
+}
+
+template <class Traits, class Arguments> TP_DEVICE void gemm_hopper_reduce(const Arguments& arguments, char*) {
+  reduce_stream_k<Traits>(GemmPlan<Traits, Arguments>{arguments}, arguments);
+}
+
+// Copies operands that TMA cannot address into the workspace, with aligned lines: one chunk a thread, A's first.
+template <class Traits> TP_DEVICE void gemm_realign(const auto& g, char*) {
+  using T = typename Traits::T;
+  constexpr u32 WIDTH = 16 / sizeof(T);
+  u32 chunk = block_id() * 256 + thread_id();
+  grid_dependency_wait();
+  launch_dependents();
+  if (chunk >= g.a_chunks + g.b_chunks) return;
+
+  bool of_a = chunk < g.a_chunks;
+  u32 index = of_a ? chunk : chunk - g.a_chunks, per_line = of_a ? g.a_per_line : g.b_per_line,
+      lines = of_a ? g.a_lines : g.b_lines;
+  u32 line = index / per_line, along = index % per_line * WIDTH;
+  const T* from = static_cast<const T*>(of_a ? g.a : g.b) + line / lines * (of_a ? g.stride_a : g.stride_b) +
+                  line % lines * (of_a ? g.lda : g.ldb);
+  Fetched<T, false> fetched;
+  fetched.fetch({from + along, clamp_count((of_a ? g.a_length : g.b_length) - along)});
+  static_cast<Chunk<T>*>(g.workspace)[chunk] = fetched.value();
+}
+
+}  // namespace tile

@@ -1,0 +1,125 @@
+"""The Hopper configurations that GEMM is tuned over.
+
+Tile widths come in steps fine enough that some tile fills nearly all multiprocessors, whatever N is. Clusters of 2, 3,
+4, 5, 6 and 8 blocks reach 132, 117, 120, 110, 102 and 120 of an H100's 132; more fit at half the shared memory.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import product
+from typing import Any
+
+from ...families.wgmma import WGMMA_DTYPES
+from ...targets import Target
+from .hopper import HopperGemm
+from .problem import Gemm
+
+# KiB of shared memory for the stages: enough for two blocks on a multiprocessor, or all that there is.
+_HALF, _ALL = 100, 220
+
+Row = dict[str, Any]
+
+
+def _rows(m: int, widths: Iterable[int], depth: int, splits: Iterable[int] = (1,), **traits: Any) -> Iterator[Row]:
+    """Tiles m high with `depth` bytes a step. Whole tiles go out by TMA unless they are swapped, short or split."""
+    for n, split_k in product(widths, splits):
+        swap = traits.get("swap", False)
+        store = "async" if split_k == 1 and not swap and m % 64 == 0 else "block"
+        groups = 2 if (n if swap else m) > 64 or traits.get("scheduler") == "pingpong" else 1
+        defaults = {"groups": groups, "kib": _ALL, "store": store}
+        yield defaults | {"m": m, "n": n, "depth": depth, "split_k": split_k} | traits
+
+
+def _few_rows() -> Iterator[Row]:
+    """Bound by reading B once: long bursts, and nothing between the launch and the first load."""
+    once: Row = {"stream": True, "deep": True}
+    for m in (8, 16, 32):
+        swapped: Row = {**once, "swap": True}
+        yield from _rows(m, (32, 48, 64), 512, eager=True, **swapped)
+        yield from _rows(m, (32, 64), 512, (2,), eager=True, **swapped)
+        yield from _rows(m, (64,), 256, (1, 2, 3, 5), kib=_HALF, **swapped)
+        yield from _rows(m, (48,), 256, (4,), kib=_HALF, **swapped)
+        yield from _rows(m, (32,), 256, (4, 8), kib=_HALF, **swapped)
+        yield from _rows(m, (56,), 512, scheduler="persistent", eager=True, **swapped)
+    yield from _rows(16, (128,), 256, (1, 2, 4), groups=1, swap=True, **once)
+    yield from _rows(16, (32, 64), 256, (1, 2), **once)
+    yield from _rows(16, (64,), 256, (1, 2), kib=_HALF, swap=True, overlap=True, **once)
+    yield from _rows(64, (32, 48, 64, 80, 96, 128), 256, **once)
+    yield from _rows(64, (32, 64), 256, (2, 3, 4), **once)
+    yield from _rows(64, (32,), 256, (8,), kib=_HALF, **once)
+    yield from _rows(64, (112,), 256, scheduler="persistent", eager=True, **once)
+    # For any K and any C.
+    for m in (16, 48):
+        yield from _rows(m, (64,), 256, (1, 2, 4, 8), kib=_HALF, swap=True, stream=True)
+        yield from _rows(m, (80,), 256, swap=True, stream=True)
+    # For few columns and a long K.
+    yield from _rows(64, (8, 32), 512, scheduler="streamk", store="warp", eager=True)
+    yield from _rows(64, (128, 256), 128, scheduler="streamk", store="warp", eager=True, stream=True)
+    yield from _rows(128, (8,), 256, scheduler="streamk", store="warp")
+
+
+def _one_round() -> Iterator[Row]:
+    """About one tile a multiprocessor, where the traffic from L2 matters as much as the arithmetic."""
+    yield from _rows(64, (48, 64, 80, 96), 256)
+    yield from _rows(64, (96, 128), 256, stream=True)
+    yield from _rows(64, (48, 64, 80), 128)
+    yield from _rows(64, (64, 128, 192, 224), 128, scheduler="pingpong", stream=True)
+    yield from _rows(64, (128,), 128, scheduler="pingpong")
+    yield from _rows(64, (112,), 256, scheduler="pingpong", stream=True)
+    yield from _rows(64, (64,), 256, (5, 7))
+    yield from _rows(64, (32, 64), 128, (8,), kib=_HALF)
+    yield from _rows(64, (64,), 256, (4,), cluster_n=2)
+    yield from _rows(64, (96, 128), 128, (2, 3), cluster_m=2)
+    yield from _rows(128, (48, 64, 96, 112, 128, 160, 192), 128)
+    yield from _rows(128, (96, 128), 128, stream=True)
+    yield from _rows(128, (80,), 256)
+    yield from _rows(128, (32,), 128, (2,), stream=True)
+    yield from _rows(128, (64,), 128, (2, 3, 4, 6), stream=True)
+    yield from _rows(128, (96, 128), 128, (2, 3, 6))
+    yield from _rows(128, (48, 96), 128, (2, 4), cluster_n=2)
+    yield from _rows(128, (128, 160), 128, (2, 4), cluster_m=2)
+    yield from _rows(128, (64,), 128, cluster_n=2)
+    yield from _rows(256, (64,), 128)
+    for m in (80, 96, 112, 160):
+        yield from _rows(m, (128,), 128, swap=True)
+    yield from _rows(96, (128,), 128, swap=True, cluster_m=2)
+    yield from _rows(104, (64, 96), 128, swap=True)
+    yield from _rows(104, (128,), 128, (3, 4), swap=True, cluster_m=2, eager=True)
+    yield from _rows(208, (64,), 128, (2, 3, 5), swap=True, stream=True)
+
+
+def _many_rounds() -> Iterator[Row]:
+    for cluster_m in (1, 2):
+        yield from _rows(128, (112, 128, 144, 160, 176, 192), 128, scheduler="pingpong", cluster_m=cluster_m)
+        yield from _rows(128, (128, 160, 176, 192, 224, 256), 128, scheduler="persistent", cluster_m=cluster_m)
+        yield from _rows(256, (128,), 128, scheduler="persistent", cluster_m=cluster_m)
+        yield from _rows(128, (128, 256), 128, scheduler="streamk", cluster_m=cluster_m)
+    yield from _rows(128, (112,), 128, scheduler="pingpong", cluster_m=2, stream=True)
+    yield from _rows(128, (224,), 128, scheduler="persistent", eager=True, stream=True)
+    yield from _rows(128, (128, 160), 128, scheduler="pingpong", cluster_m=2, band=16)
+    yield from _rows(128, (128,), 128, scheduler="pingpong", overlap=True)
+    yield from _rows(64, (256,), 128, scheduler="pingpong", cluster_m=2)
+    yield from _rows(256, (128,), 128, scheduler="persistent", cluster_n=2)
+    yield from _rows(192, (128, 192), 128, scheduler="persistent", groups=3)
+
+
+def _unaligned() -> Iterator[Row]:
+    for realign in (False, True):
+        ragged: Row = {"store": "warp", "realign": realign}
+        yield from _rows(64, (64, 128), 128, **ragged)
+        yield from _rows(128, (64, 128), 128, **ragged)
+        yield from _rows(128, (128,), 128, scheduler="pingpong", cluster_m=2, **ragged)
+        yield from _rows(128, (128, 256), 128, scheduler="persistent", cluster_m=2, **ragged)
+    yield from _rows(64, (64,), 128, (2, 4, 8), kib=_HALF, realign=True)
+    yield from _rows(128, (160,), 128, scheduler="pingpong", cluster_m=2, store="warp")
+    yield from _rows(128, (128,), 128, scheduler="pingpong", store="warp")
+
+
+def hopper_space(spec: Gemm, target: Target) -> Iterator[HopperGemm]:
+    if "wgmma" not in target.features or spec.dtype not in WGMMA_DTYPES:
+        return
+    rows = [*_few_rows(), *_one_round(), *_many_rounds(), *_unaligned()]
+    if "block128" in (spec.scale_a, spec.scale_b):
+        # A step is one block of scales.
+        rows = [row | {"depth": 128, "deep": False} for row in rows]
+    kernels = (HopperGemm.configure(spec, target, **row) for row in rows)
+    yield from {kernel.configuration: kernel for kernel in kernels if kernel.legal()}.values()

@@ -1,0 +1,219 @@
+"""GEMM: C[M,N] = epilogue(A[M,K] B[K,N]), with C row-major."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+
+from pydantic import Field
+
+from ...cached import cached
+from ...dtypes import DTYPES, DtypeName
+from ...epilogue import Epilogue, parse_epilogue
+from ...errors import FieldError
+from ...launch import ceil_div
+from ...problem import Extents, Size, Stride, check_bytes
+from ...tensor import Tensor
+from ..built_in import BuiltIn
+
+# row: one scale a row of A, or a column of B. block128: 1x128 blocks of A, 128x128 of B. block32: MX formats.
+Scaling = Literal["none", "tensor", "row", "block128", "block32"]
+SCALE_BLOCK = 128
+
+_PLAIN = frozenset({"m", "n", "k", "dtype", "layout"})
+_NEVER_TOO_LARGE = 1 << 18  # its square in the widest dtype is MAX_TENSOR_BYTES
+
+
+class Matrix(NamedTuple):
+    """A, B or C as it lies in memory, with the packed strides spelled out."""
+
+    name: str
+    lines: int
+    length: int  # of a line
+    ld: int
+    stride: int  # between batches
+
+
+class Gemm(BuiltIn):
+    op: ClassVar[str] = "gemm"
+    compiled: ClassVar[tuple[str, ...]] = (
+        "dtype", "layout", "b_dtype", "out_dtype", "scale_a", "scale_b", "epilogue", "b_format",
+    )  # fmt: skip
+
+    m: Size
+    n: Size
+    k: Size
+    dtype: Annotated[DtypeName, Field(description="Of A, and by default of B and C")]
+    layout: Annotated[
+        Literal["rcr", "rrr", "crr", "ccr"], Field(description="Row- or column-major A, B and C; rcr is a Linear")
+    ] = "rcr"
+    batch: Size = 1
+    b_dtype: DtypeName | None = None
+    out_dtype: Annotated[DtypeName | None, Field(description="Default: dtype, or bf16 for types under 16 bits")] = None
+    scale_a: Scaling = "none"
+    scale_b: Scaling = "none"
+    epilogue: Annotated[str, Field(max_length=200, description="Stages such as bias+gelu+residual")] = ""
+    b_format: Literal["plain", "preshuffled"] = "plain"
+    lda: Annotated[Size | None, Field(description="Leading dimensions, in elements; default packed")] = None
+    ldb: Size | None = None
+    ldc: Size | None = None
+    stride_a: Annotated[Stride | None, Field(description="Between batches, in elements; default packed")] = None
+    stride_b: Stride | None = None
+    stride_c: Stride | None = None
+    align: Annotated[int, Field(ge=1, le=1 << 30, description="Bytes that every pointer is a multiple of")] = 16
+
+    def canonical(self) -> dict[str, Any]:
+        short: dict[str, Any] = {}
+        # The commonest call has nothing to check, and is on the in-process dispatcher's path.
+        if self.__pydantic_fields_set__ <= _PLAIN and max(self.m, self.n, self.k) <= _NEVER_TOO_LARGE:
+            return short
+        if self.epilogue:
+            short["epilogue"] = self.fused.name
+            if self.fused.gated and self.n % 2:
+                raise FieldError("n", "must be even under a gated epilogue")
+        if self.b_dtype == self.dtype:
+            short["b_dtype"] = None
+        if self.out_dtype == self._default_out:
+            short["out_dtype"] = None
+        if self.align != 16:
+            short["align"] = min(self.align & -self.align, 16)
+            # Scales are fp32, and have to be aligned as such whatever this says.
+            widest = max(self.dtypes, key=lambda dtype: DTYPES[dtype].bytes)
+            if short["align"] < DTYPES[widest].bytes:
+                raise FieldError("align", f"must be a multiple of the size of one {widest}")
+        for name, dtype, (lines, length) in zip("abc", self.dtypes, self._shapes, strict=True):
+            ld, stride = self.__dict__["ld" + name], self.__dict__["stride_" + name]
+            if ld is not None and ld < length and lines > 1:
+                raise FieldError("ld" + name, f"must be at least {length}")
+            if ld is None or ld == length or lines == 1:
+                short["ld" + name], ld = None, length
+            if stride is None or stride == lines * ld or self.batch == 1:
+                short["stride_" + name], stride = None, lines * ld
+            check_bytes(self, (self.batch - 1) * stride + lines * ld, dtype)
+            if name == "c" and _overlap(Matrix(name, lines, length, ld, stride), self.batch):
+                raise FieldError("stride_c", "makes the batches of C overlap")
+        return short
+
+    @property
+    def fused(self) -> Epilogue:
+        return parse_epilogue(self.epilogue)
+
+    @property
+    def _default_out(self) -> str:
+        return "bf16" if DTYPES[self.dtype].bits < 16 else self.dtype
+
+    @property
+    def dtypes(self) -> tuple[str, str, str]:
+        return self.dtype, self.b_dtype or self.dtype, self.out_dtype or self._default_out
+
+    @property
+    def columns(self) -> int:
+        """Of C."""
+        return self.n // 2 if self.epilogue and self.fused.gated else self.n
+
+    @property
+    def k_major(self) -> tuple[bool, bool]:
+        """Whether the lines of A and of B run along K."""
+        return self.layout[0] == "r", self.layout[1] == "c"
+
+    @property
+    def _shapes(self) -> tuple[tuple[int, int], ...]:
+        """How many lines A, B and C have, and how long."""
+        a = (self.m, self.k) if self.layout[0] == "r" else (self.k, self.m)
+        b = (self.k, self.n) if self.layout[1] == "r" else (self.n, self.k)
+        return a, b, (self.m, self.columns)
+
+    # A selection asks each candidate for its limits, so what those read is kept.
+
+    @cached
+    def matrices(self) -> tuple[Matrix, Matrix, Matrix]:
+        a, b, c = self._shapes
+        return (
+            _matrix("a", a, self.lda, self.stride_a),
+            _matrix("b", b, self.ldb, self.stride_b),
+            _matrix("c", c, self.ldc, self.stride_c),
+        )
+
+    @cached
+    def addressable(self) -> tuple[bool, bool]:
+        """Whether every line of A, and of B, starts at a multiple of 16 bytes."""
+        a, b, _ = self.matrices
+        return self._addressable(a), self._addressable(b)
+
+    def _addressable(self, matrix: Matrix) -> bool:
+        offsets = (matrix.ld if matrix.lines > 1 else 0) | (matrix.stride if self.batch > 1 else 0)
+        return (offsets * DTYPES[self.dtype].bytes | self.align) % 16 == 0
+
+    @property
+    def strides(self) -> dict[str, int]:
+        a, b, c = self.matrices
+        return {"lda": a.ld, "stride_a": a.stride, "ldb": b.ld, "stride_b": b.stride, "ldc": c.ld, "stride_c": c.stride}
+
+    @property
+    def implied(self) -> Mapping[str, int]:
+        return self.strides
+
+    @property
+    def extents(self) -> Extents:
+        return Extents(self.batch, self.m, self.n, self.k)
+
+    @property
+    def alignment_bytes(self) -> int:
+        return self.align
+
+    def tensors(self) -> Sequence[Tensor]:
+        batch, m, n, k = self.extents
+
+        def matrix(index: int, rows: int, columns: int) -> Tensor:
+            name, _, _, ld, stride = self.matrices[index]
+            steps = (stride, ld, 1) if self.layout[index] == "r" else (stride, 1, ld)
+            return Tensor(name, self.dtypes[index], (batch, rows, columns), steps, "output" if name == "c" else "input")
+
+        def scales(name: str, scaling: Scaling, rows: int, block_rows: int) -> list[Tensor]:
+            shapes = {
+                "tensor": (1,),
+                "row": (batch, rows),
+                "block128": (batch, ceil_div(rows, block_rows), ceil_div(k, SCALE_BLOCK)),
+                "block32": (batch, rows, ceil_div(k, 32)),
+            }
+            return [Tensor.packed(name, "fp32", shapes[scaling], "scale")] if scaling != "none" else []
+
+        c = matrix(2, m, self.columns)
+        return [
+            matrix(0, m, k),
+            matrix(1, k, n),
+            *scales("scale_a", self.scale_a, m, 1),
+            *scales("scale_b", self.scale_b, n, SCALE_BLOCK),
+            *self.fused.tensors(c),
+            c,
+        ]
+
+    @classmethod
+    def examples(cls) -> Sequence[Self]:
+        shape: dict[str, Any] = {"m": 128, "n": 256, "k": 256}
+        return [
+            cls(**shape, dtype="bf16"),
+            cls(**shape, dtype="fp16", layout="crr", epilogue="bias+gelu+residual"),
+            cls(**shape, dtype="fp32", layout="rrr"),
+            cls(**shape, dtype="int8", scale_a="row", scale_b="row"),
+            cls(**shape, dtype="fp8", scale_a="block128", scale_b="block128"),
+            cls(**shape, dtype="fp8_fnuz", scale_a="tensor", scale_b="tensor", epilogue="swiglu"),
+        ]
+
+    def probes(self) -> Sequence[Self]:
+        compiled = {name: getattr(self, name) for name in self.compiled}
+        width = 2 if self.fused.gated else 1
+        # Odd everything; the raggedest sizes that 16-byte loads allow; K in whole cache lines; the smallest.
+        shapes = [(2, 67, 131, 203), (2, 144, 272, 1104), (2, 80, 176, 1152), (1, 1, 1, 1)]
+        return [type(self)(batch=batch, m=m, n=n * width, k=k, **compiled) for batch, m, n, k in shapes]
+
+
+def _matrix(name: str, shape: tuple[int, int], ld: int | None, stride: int | None) -> Matrix:
+    lines, length = shape
+    ld = length if ld is None else ld
+    return Matrix(name, lines, length, ld, lines * ld if stride is None else stride)
+
+
+def _overlap(c: Matrix, batch: int) -> bool:
+    """Batches of C may follow or interleave with each other, but two blocks must never write one element."""
+    follows = (c.lines - 1) * c.ld + c.length <= c.stride
+    interleaves = c.length <= c.stride <= (c.ld - c.length) // max(batch - 1, 1)
+    return not (follows or interleaves)

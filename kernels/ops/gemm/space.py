@@ -1,0 +1,21 @@
+"""GEMM's instances."""
+
+from collections.abc import Iterable
+
+from ...kernel import Kernel
+from ...targets import Target
+from .hopper_space import hopper_space
+from .problem import Gemm
+from .skinny import skinny_space
+from .tiled import TiledGemm
+
+
+def space(spec: Gemm, target: Target) -> Iterable[Kernel]:
+    a, b, c = spec.dtypes
+    scalings = {spec.scale_a, spec.scale_b}
+    raw_sums = (a, c) == ("int8", "int32") and scalings == {"none"} and not spec.epilogue
+    plain = a == b and spec.b_format == "plain" and "block32" not in scalings and spec.fused.compilable
+    if plain and (raw_sums or c in ("fp16", "bf16", "fp32")):
+        yield from hopper_space(spec, target)
+        yield from skinny_space(spec, target)
+        yield from TiledGemm.space(spec, target)

@@ -1,0 +1,62 @@
+"""What GEMM's families share; see tile.hpp."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import get_args
+
+from ...dtypes import DTYPES
+from ...families.tiled import Contraction
+from ...instance import Trait
+from ...launch import Argument, Pointer, ceil_div
+from .problem import Gemm, Scaling
+
+
+def layout_members(spec: Gemm) -> dict[str, Trait]:
+    return {
+        "a_k_major": spec.k_major[0],
+        "b_k_major": spec.k_major[1],
+        "scale_a": get_args(Scaling).index(spec.scale_a),
+        "scale_b": get_args(Scaling).index(spec.scale_b),
+    }
+
+
+def size_arguments(problem: Gemm) -> dict[str, Argument]:
+    return {"m": problem.m, "n": problem.n, "k": problem.k, **problem.strides}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmContraction(Contraction):
+    """The arguments of tile.hpp."""
+
+    @property
+    def out_dtype(self) -> str:
+        return str(self.spec.dtypes[2])
+
+    @property
+    def by_block(self) -> bool:
+        return "block128" in (self.spec.scale_a, self.spec.scale_b)
+
+    def members(self) -> Mapping[str, Trait]:
+        return {**super().members(), **layout_members(self.spec)}
+
+    def misaligned(self, problem: Gemm) -> str | None:
+        """Why A and B cannot be read in whole, aligned chunks of 16 bytes, if they cannot."""
+        a, b, _ = problem.matrices
+        along_b = problem.k if problem.k_major[1] else problem.columns
+        counts = a.length | along_b | a.ld | b.ld | a.stride | b.stride
+        if (counts * DTYPES[self.dtype].bytes | problem.align) % 16:
+            return "it needs the pointers, strides and contiguous sizes of A and B to be multiples of 16 bytes"
+        return None
+
+    def tiles(self, problem: Gemm) -> int:
+        return problem.batch * ceil_div(problem.m, self.block_m) * ceil_div(problem.columns, self.columns)
+
+    def arguments(self, problem: Gemm) -> Mapping[str, Argument]:
+        scales = [name for name in ("scale_a", "scale_b") if getattr(self.spec, name) != "none"]
+        return {
+            **{name: Pointer(name) for name in ("a", "b", "c", *scales)},
+            **size_arguments(problem),
+            "tiles_m": ceil_div(problem.m, self.block_m),
+            "tiles_n": ceil_div(problem.columns, self.columns),
+            "align": problem.align,
+        }

@@ -1,0 +1,5 @@
+"""Grouped GEMM."""
+
+from .problem import GroupedGemm
+
+__all__ = ["GroupedGemm"]

@@ -1,0 +1,47 @@
+"""Grouped GEMM on Hopper; see hopper.hpp."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ...dtypes import DTYPES
+from ...families.hopper import Hopper, matrix_map
+from ...kernel import trait
+from ...launch import Argument, Pointer
+from .problem import GroupedGemm
+from .tile import GroupedContraction
+
+_STRIP_ROWS = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class HopperGrouped(GroupedContraction, Hopper):
+    entry: ClassVar[str] = "grouped_gemm_hopper"
+
+    split_k: int = trait("k{}", default=1)
+
+    @property
+    def k_major(self) -> tuple[bool, bool]:
+        return True, self.spec.layout == "rcr"
+
+    def limit(self, problem: GroupedGemm) -> str | None:
+        if self.store == "async" and problem.columns % 8:
+            return "TMA needs the rows of C to be multiples of 16 bytes"
+        if problem.m >= (1 << 31) - 1024:
+            return "TMA takes sizes under 2^31"
+        return self.operand_limit(problem) or super().limit(problem)
+
+    def arguments(self, problem: GroupedGemm) -> Mapping[str, Argument]:
+        groups, m, n, k, columns = problem.groups, problem.m, problem.n, problem.k, problem.columns
+        length, lines = (k, n) if self.k_major[1] else (n, k)
+        arguments = {
+            **super().arguments(problem),
+            "band": self.band,
+            "a_map": self.operand_map(0, Pointer("a"), (k, m, 1), k, 0),
+            "b_map": self.operand_map(1, Pointer("b"), (length, lines, groups), length, n * k),
+        }
+        if self.store == "async":
+            before = Pointer("c", -_STRIP_ROWS * columns * DTYPES[self.dtype].bytes)
+            shape, box = (columns, _STRIP_ROWS, m + 1), (self.strip, _STRIP_ROWS)
+            arguments["c_map"] = matrix_map(before, self.dtype, shape, columns, columns, box)
+        return arguments

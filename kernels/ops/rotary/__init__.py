@@ -1,0 +1,5 @@
+"""The rotary position embedding."""
+
+from .problem import Rotary
+
+__all__ = ["Rotary"]

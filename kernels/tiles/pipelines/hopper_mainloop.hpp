@@ -1,0 +1,228 @@
+// The warp-specialised contraction: one thread feeds a ring of stages by TMA, and warpgroups multiply them by wgmma.
+// families/hopper.py gives its Traits. An operation supplies a Plan:
+//   tiles()       how many tiles there are; under multicast, how many groups of them, one a cluster
+//   work(tile)    this block's Work: depth() and output() as in the tiled contraction, and
+//                 load(tile_a, tile_b, k, barrier), which starts the copies of one stage, less any skipped_bytes()
+//   prefetch_maps()     prefetches of tensor maps, which run before the previous kernel is known to have ended
+#pragma once
+#include "schedulers/jobs.hpp"
+#include "epilogues/cluster_store.hpp"
+#include "epilogues/partials.hpp"
+#include "epilogues/tma_store.hpp"
+#include "memory/tma_view.hpp"
+
+namespace tile {
+
+template <class Traits> struct TmaStage {
+  using A = SharedTile<typename Traits::T, Traits::block_m, Traits::block_k, Traits::a_k_major>;
+  using B = SharedTile<typename Traits::T, Traits::block_n, Traits::block_k, Traits::b_k_major>;
+  static constexpr int BYTES = A::BYTES + B::BYTES;
+  static_assert(A::BYTES % 1024 == 0 && B::BYTES % 1024 == 0);
+
+  A a;
+  B b;
+  TP_DEVICE TmaStage(char* shared, u32 index) : a{shared + index * BYTES}, b{shared + index * BYTES + A::BYTES} {}
+
+  // wgmma's left side has 64 rows, and its right side any multiple of 8. A left tile may be shorter: the rows read
+  // past it give results that nobody stores.
+  TP_DEVICE auto left() const {
+    if constexpr (Traits::swap) return b;
+    else return a;
+  }
+  TP_DEVICE auto right() const {
+    if constexpr (Traits::swap) return a;
+    else return b;
+  }
+};
+
+template <class Traits> struct TmaPipeline {
+  using Atom = typename Traits::Atom;
+  using Stage = TmaStage<Traits>;
+  static constexpr int SHARERS = Traits::cluster_m * Traits::cluster_n;
+
+  char* shared;
+  Ring<Traits::stages> ring;
+  TP_DEVICE explicit TmaPipeline(char* shared) : shared(shared), ring(shared + Traits::barriers_offset) {}
+
+  TP_DEVICE void produce(const auto& work, Slice slice) {
+    u32 bytes = Stage::BYTES;
+    if constexpr (requires { work.skipped_bytes(); }) bytes -= work.skipped_bytes();
+    TP_NO_UNROLL
+    for (u32 step = slice.first; step < slice.first + slice.count; ++step, ring.advance()) {
+      Stage stage(shared, ring.index);
+      work.load(stage.a, stage.b, step * Traits::block_k, ring.acquire(bytes));
+    }
+  }
+
+  // One step's multiplies stay in flight while the next are issued, unless `eager` frees their stage first.
+  // `issued` is called once the last have been.
+  template <class Product>
+  TP_DEVICE void consume(Product& product, const auto&, Slice slice, auto issued)
+    requires(!Traits::promote)
+  {
+    if (slice.count == 0) {
+      issued();
+      product.clear();
+      return;
+    }
+    u32 previous = 0;
+    for (u32 step = 0; step < slice.count; ++step, previous = ring.index, ring.advance()) {
+      Stage stage(shared, ring.index);
+      ring.await_full();
+      product.fence_operands();
+      Atom::begin();
+      TP_UNROLL
+      for (int k = 0; k < Traits::block_k; k += Atom::K)
+        product.issue(stage.left(), stage.right(), k, step > 0 || k > 0);
+      if (Traits::eager && step + 1 == slice.count) issued();
+      Atom::commit();
+      Atom::template await<Traits::eager ? 0 : 1>();
+      if (Traits::eager || step > 0) ring.template release<SHARERS>(Traits::eager ? ring.index : previous);
+    }
+    if constexpr (!Traits::eager) {
+      issued();
+      Atom::template await<0>();
+      ring.template release<SHARERS>(previous);
+    }
+    product.fence_operands();
+  }
+
+  // Tensor cores sum fp8 products in about 14 bits, so each run of 128 is moved to true fp32, times its block scale.
+  template <class Product>
+  TP_DEVICE void consume(Product& product, const auto& work, Slice slice, auto issued)
+    requires(Traits::promote)
+  {
+    auto output = work.output();
+    typename Atom::Accumulator run;
+    product.clear();
+    for (u32 step = slice.first; step < slice.first + slice.count; ++step, ring.advance()) {
+      Stage stage(shared, ring.index);
+      ring.await_full();
+      constexpr int ATOMS = Product::DOWN * Product::ACROSS, RUNS = Traits::block_k / 128 * ATOMS;
+      TP_UNROLL
+      for (int index = 0; index < RUNS; ++index) {
+        int first_k = index / ATOMS * 128, down = index % ATOMS / Product::ACROSS, across = index % Product::ACROSS;
+        int row = product.first_row + down * Product::SLAB_ROWS, column = across * Atom::N;
+        Atom::fence_operands(run);
+        Atom::begin();
+        TP_UNROLL
+        for (int k = 0; k < 128; k += Atom::K) {
+          Atom::multiply(run, make_descriptor(stage.left(), row, first_k + k),
+                         make_descriptor(stage.right(), column, first_k + k), k > 0);
+        }
+        Atom::commit();
+        f32 factors[Atom::VALUES];
+        TP_UNROLL
+        for (int i = 0; i < Atom::VALUES; ++i) {
+          factors[i] = 1;
+          // An atom's share of N lies inside one block of 128.
+          if constexpr (output.BY_BLOCK && Traits::swap)
+            factors[i] = output.template block_factor<Traits::block_n>(product.column(across, i), row, step * 128);
+          else if constexpr (output.BY_BLOCK)
+            factors[i] = output.template block_factor<Traits::block_n>(product.row(down, i), column, step * 128);
+        }
+        Atom::template await<0>();
+        Atom::fence_operands(run);
+        if (index == RUNS - 1) ring.template release<SHARERS>(ring.index);
+        TP_UNROLL
+        for (int i = 0; i < Atom::VALUES; ++i) product.acc[down][across][i] += run[i] * factors[i];
+      }
+    }
+    issued();
+  }
+};
+
+// Under multicast each block of a cluster has its own run of slots.
+template <class Traits, class Output>
+TP_DEVICE auto stream_k_partials(const Output& output, const auto& arguments, u32 slot) {
+  u64 first = block_id() % Traits::cluster * 2 * arguments.workers;
+  return Partials<typename Traits::Atom::Value, Traits::block_m, Traits::block_n, Output>(output, arguments.workspace,
+                                                                                          first + slot);
+}
+
+template <class Traits>
+TP_DEVICE void consume_tiles(TmaPipeline<Traits>& pipeline, const auto& plan, const auto& arguments) {
+  // In ping-pong two warpgroups own alternate tiles, so that one multiplies while the other stores.
+  constexpr int TEAM = Traits::pingpong ? 1 : Traits::consumers,
+                LEFT = Traits::swap ? Traits::block_n : Traits::block_m;
+  using Sums = Product<typename Traits::Atom, ceil_div(LEFT, 64 * TEAM) * 64 * TEAM,
+                       Traits::swap ? Traits::block_m : Traits::block_n, TEAM, 1>;
+  typename Traits::Store store(pipeline.shared);
+  u32 group = uniform(thread_id() / 128), turn = 0;
+  if (Traits::pingpong && group == 1) named_arrive(2, 256);
+
+  Traits::Scheduler::template each<Traits>(plan, arguments, [&](const Job& job) {
+    if (Traits::pingpong && turn++ % 2 != group) return pipeline.ring.skip(job.slice.count);
+    auto work = plan.work(job.tile);
+    prefetch_operands<Traits, Sums::THREADS>(work.output());
+    Sums product(typename Sums::Uncleared{});
+    if constexpr (Traits::staged) store.stage_operand(product, work.output());
+    if constexpr (Traits::pingpong) named_barrier(2 + group, 256);
+    pipeline.consume(product, work, job.slice, [&] {
+      if constexpr (Traits::pingpong) named_arrive(3 - group, 256);
+    });
+    if constexpr (Traits::Scheduler::PARTIAL) {
+      auto output = work.output();
+      if (job.slot >= 0) return store_partials(product, stream_k_partials<Traits>(output, arguments, job.slot));
+    }
+    store.store(product, work);
+  });
+  store.drain();
+}
+
+template <class Traits> TP_DEVICE void hopper_mainloop(const auto& plan, const auto& arguments, char* shared) {
+  constexpr int CONSUMERS = Traits::consumers * 128;
+  TmaPipeline<Traits> pipeline(shared);
+  u32 warp = uniform(thread_id() / 32);
+
+  // The producer's warp sets up the barriers, so that without multicast it need wait for nobody.
+  if (warp == CONSUMERS / 32) {
+    if (elect_one()) {
+      plan.prefetch_maps();
+      if constexpr (Traits::split_k > 1) {
+        TP_UNROLL
+        for (int each = 0; each < CONSUMERS / 32; ++each) BlockStore<Traits>::inbox_barrier(shared, each).init(1);
+      }
+      pipeline.ring.init((Traits::pingpong ? 4 : CONSUMERS / 32) * pipeline.SHARERS);
+    }
+    __syncwarp();
+  }
+  if constexpr (Traits::cluster > 1) cluster_arrive();
+  if constexpr (pipeline.SHARERS > 1) cluster_wait();
+  else if (warp == CONSUMERS / 32) named_arrive(1, CONSUMERS + 32);
+  else if (warp < CONSUMERS / 32) named_barrier(1, CONSUMERS + 32);
+  grid_dependency_wait();
+  launch_dependents();
+
+  if (warp >= CONSUMERS / 32) {
+    if constexpr (Traits::registers > 0) shrink_registers<Traits::consumers == 2 ? 40 : 32>();
+    if (warp == CONSUMERS / 32 && elect_one()) {
+      Traits::Scheduler::template each<Traits>(
+          plan, arguments, [&](const Job& job) { pipeline.produce(plan.work(job.tile), job.slice); });
+    }
+  } else {
+    if constexpr (Traits::registers > 0) grow_registers<Traits::registers>();
+    consume_tiles(pipeline, plan, arguments);
+    // No block may leave while another can still release stages in its shared memory.
+    if constexpr (pipeline.SHARERS > 1) {
+      __syncwarp();
+      cluster_arrive();
+      cluster_wait();
+    }
+  }
+}
+
+// Stream-K's second kernel. The grid is (the remaining tiles' blocks, slices of reduce_rows rows).
+template <class Traits> TP_DEVICE void reduce_stream_k(const auto& plan, const auto& arguments) {
+  StreamK split = StreamK::of<Traits>(plan, arguments);
+  u32 remaining = worker_id<Traits>();
+  grid_dependency_wait();
+  launch_dependents();
+  if (split.whole + remaining >= plan.tiles()) return;
+  Slice slots = split.slots(remaining);
+  auto output = plan.work(split.whole + remaining).output();
+  stream_k_partials<Traits>(output, arguments, slots.first)
+      .template reduce<Traits::reduce_rows, 128, Traits::reduce_depth>(slots.count);
+}
+
+}  // namespace tile
