@@ -27,7 +27,7 @@ def best_times(bench, problem, entrants):
 
     The figure is a fresh, interleaved timing of each side's finalists, not the samples that chose them.
     """
-    bench.prepare(problem, problem.reference(bench.runtime.target))
+    bench.prepare(problem)
     shortlists = {name: shortlist(bench, problem, candidates) for name, candidates in entrants.items()}
     bench.reset(problem.key)
     finalists = []

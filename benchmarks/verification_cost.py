@@ -60,7 +60,7 @@ def main():
         kernels = [kernel for kernel in problem.kernels(target) if kernel.supports(problem)]
         compile_all(cache, [problem.reference(target), *kernels])
         seconds.clear()
-        clocked(bench.prepare, "reference")(problem, problem.reference(target))
+        clocked(bench.prepare, "reference")(problem)
         result = search(problem, bench.runtime.device, [k.instance for k in kernels], Runner(bench, problem, kernels))
         bench.release([problem.key])
         parts = ", ".join(f"{account} {spent:.3f} s" for account, spent in seconds.items())

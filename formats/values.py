@@ -2,8 +2,9 @@
 
 import math
 import re
+from typing import get_args
 
-from ..kernels.dtypes import DTYPES
+from ..kernels.dtypes import DtypeName
 from .report import RowError
 
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|[-+]?(inf|infinity|nan)", re.ASCII | re.IGNORECASE)
@@ -24,7 +25,7 @@ _SPELLINGS = {
     "complex64": "f32_c c10::complex<float>",
     "complex128": "f64_c c10::complex<double>",
 }
-_DTYPES = {name: name for name in DTYPES} | {
+_DTYPES = {name: name for name in get_args(DtypeName)} | {
     spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings.split()
 }
 # The only GPUs whose 8-bit floats are the FNUZ types.

@@ -1,8 +1,10 @@
 """Element types."""
 
 from dataclasses import dataclass
+from math import inf
 from typing import Literal
 
+# What a problem's fields may name. `DTYPES` also has the types of scales, masks and indices.
 DtypeName = Literal[
     "fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "bf8", "fp8_fnuz", "bf8_fnuz", "fp4", "int32", "int8", "int4",
     "complex64", "complex128",
@@ -11,32 +13,45 @@ DtypeName = Literal[
 
 @dataclass(frozen=True, slots=True)
 class Dtype:
-    name: DtypeName
+    name: str
     bits: int
     numpy: str  # its name in NumPy once ml_dtypes is imported, and in torch
     cpp: str | None  # None: known from imports only, with no kernels of ours
+    # Of the floating types that can be results.
+    rounding: float = 0.0  # the most that rounding moves a value between 1 and 2
+    smallest_normal: float = 0.0
+    largest: float = inf
 
     @property
     def bytes(self) -> int:
         return -(-self.bits // 8)
+
+    @property
+    def is_integer(self) -> bool:
+        return "int" in self.name or self.name == "bool"
 
 
 DTYPES: dict[str, Dtype] = {
     dtype.name: dtype
     for dtype in (
         Dtype("fp64", 64, "float64", None),
-        Dtype("fp32", 32, "float32", "f32"),
+        Dtype("fp32", 32, "float32", "f32", 2.0**-24, 2.0**-126),
         Dtype("tf32", 32, "float32", None),
-        Dtype("fp16", 16, "float16", "f16"),
-        Dtype("bf16", 16, "bfloat16", "bf16"),
-        Dtype("fp8", 8, "float8_e4m3fn", "fp8"),
+        Dtype("fp16", 16, "float16", "f16", 2.0**-11, 2.0**-14, 65504),
+        Dtype("bf16", 16, "bfloat16", "bf16", 2.0**-8, 2.0**-126),
+        Dtype("fp8", 8, "float8_e4m3fn", "fp8", 2.0**-4, 2.0**-6, 448),
         Dtype("bf8", 8, "float8_e5m2", None),
-        Dtype("fp8_fnuz", 8, "float8_e4m3fnuz", "fp8_fnuz"),
+        Dtype("fp8_fnuz", 8, "float8_e4m3fnuz", "fp8_fnuz", 2.0**-4, 2.0**-7, 240),
         Dtype("bf8_fnuz", 8, "float8_e5m2fnuz", None),
-        Dtype("fp4", 4, "float4_e2m1fn", None),
+        Dtype("fp4", 4, "float4_e2m1fn", "fp4"),
+        Dtype("e8m0", 8, "float8_e8m0fnu", "e8m0"),
+        Dtype("int64", 64, "int64", "i64"),
         Dtype("int32", 32, "int32", "i32"),
         Dtype("int8", 8, "int8", "i8"),
-        Dtype("int4", 4, "int4", None),
+        Dtype("uint8", 8, "uint8", "u8"),
+        Dtype("int4", 4, "int4", "i4"),
+        Dtype("uint4", 4, "uint4", "u4"),
+        Dtype("bool", 8, "bool", "u8"),
         Dtype("complex64", 64, "complex64", None),
         Dtype("complex128", 128, "complex128", None),
     )

@@ -157,6 +157,11 @@ def round_up(size: int, step: int) -> int:
     return ceil_div(size, step) * step
 
 
+def grain(size: int) -> int:
+    """The largest power of two that divides a size. The smaller it is, the more ragged the size."""
+    return size & -size
+
+
 def reciprocal(divisor: int) -> int:
     """What a kernel's `divide` takes in place of the divisor."""
     return (1 << 62) // divisor + 1

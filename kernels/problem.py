@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from .cached import cached
 from .dtypes import DTYPES
 from .errors import FieldError
+from .function_reference import FunctionReference
 from .targets import Target
 from .tensor import Tensor
 
@@ -86,8 +87,11 @@ class Problem(BaseModel):
 
     @property
     def traffic_bytes(self) -> int:
-        """The least memory traffic: each operand once."""
-        return sum(min(t.elements, t.span) * DTYPES[t.dtype].bits // 8 for t in self.tensors())
+        """The least memory traffic: each operand once, and twice if it is updated in place."""
+        return sum(
+            min(t.elements, t.span) * DTYPES[t.dtype].bits // 8 * (2 if t.role == "updated" else 1)
+            for t in self.tensors()
+        )
 
     @property
     def alignment_bytes(self) -> int:
@@ -121,8 +125,11 @@ class Problem(BaseModel):
         """Enumerate the legal instances of a specialisation; none where only other libraries have kernels."""
         raise NotImplementedError
 
-    def reference(self, target: Target) -> "Kernel":
-        """An independent double-precision kernel that writes `X_expected` for each output X; see reference.hpp."""
+    def reference(self, target: Target) -> "Kernel | FunctionReference":
+        """What gives the expected results: a function, or a double-precision kernel as reference.hpp describes.
+
+        Raise NotImplementedError for any value of a field that it does not honour.
+        """
         raise NotImplementedError
 
     def probes(self) -> Sequence[Self]:

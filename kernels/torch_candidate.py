@@ -63,11 +63,15 @@ class TorchCandidate(Candidate):
         work = self.call(torch, problem, tensors)
         if work is None:
             raise Unsupported("it has no call for this problem")
-        return work, [tensors[t.name] for t in problem.tensors() if t.role == "output"]
+        return work, [tensors[t.name] for t in problem.tensors() if t.written]
 
 
 def torch_view(torch: Any, runtime: Runtime, tensor: Tensor, address: int) -> Any:
-    """A torch tensor over memory that the runtime owns."""
+    """A torch tensor over memory that the runtime owns. One of 4-bit elements is seen as bytes."""
+    if DTYPES[tensor.dtype].bits == 4:
+        if (whole_bytes := tensor.as_bytes()) is None:
+            raise Unsupported(f"the lines of {tensor.name} are not whole bytes")
+        tensor = whole_bytes
     if runtime.target.platform == "host":
         raw = torch.frombuffer((ctypes.c_char * tensor.span_bytes).from_address(address), dtype=torch.uint8)
     else:

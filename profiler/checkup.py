@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ..kernels.kernel import Kernel
-from ..kernels.support import support
+from ..kernels.support import checking_programs
 from ..kernels.toolchain.compiler import CompileError
 from .probing import Prober
 from .providers.own import KernelCandidate
@@ -46,9 +46,9 @@ def check_kernels(supervisor: Supervisor, kernels: Sequence[Kernel]) -> Iterator
     """Verify each on its operation's ragged probes. Raises NodeFault if the device itself fails."""
     cache, target = supervisor.cache, supervisor.local.device.target
     specs = list(dict.fromkeys(kernel.spec for kernel in kernels))
-    judges = [support(target), *(spec.reference(target) for spec in specs)]
+    programs = [program for spec in specs for program in checking_programs(spec, target)]
     supervisor.start()
-    built = {program.id: code for program, code in cache.build(kernel.program for kernel in (*judges, *kernels))}
+    built = {program.id: code for program, code in cache.build([*programs, *(kernel.program for kernel in kernels)])}
     for spec in specs:
         prober = Prober(supervisor, spec)
         prober.keep()

@@ -81,9 +81,11 @@ class _Check:
             self.memory.paint(flags, 16, 0)
             runtime.synchronize()
             occupy.submit(other)
-            for repeat in range(_REPEATS):
+            # What is updated in place is right after one run only.
+            repeats = 1 if self.trial.originals else _REPEATS
+            for repeat in range(repeats):
                 for launches, release, stream in zip(copies, releases, streams, strict=True):
-                    for launch in launches if repeat + 1 < _REPEATS else [*launches, release]:
+                    for launch in launches if repeat + 1 < repeats else [*launches, release]:
                         launch.submit(stream)
             runtime.synchronize()
         if any(runtime.read(flags + 8, 4)):

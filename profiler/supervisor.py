@@ -11,8 +11,10 @@ from ..kernels.problem import Problem
 from ..kernels.provider import Candidate
 from ..kernels.runtimes import LocalDevice
 from ..kernels.runtimes.base import DeviceError, MissingDevice, OutOfMemory
+from ..kernels.support import checking_programs
 from .child import Child, Crashed, Killed, TimedOut
 from .errors import DeviceBusy, NodeFault, NotEnoughMemory, Stopped
+from .recipes import Rigour
 from .verify import Verdict
 from .workbench import FINAL_ROUNDS, Timing, Workbench
 
@@ -43,7 +45,7 @@ class Supervisor:
         self._patience_s = patience_s
         self._confirm = confirm
         self._child: Child | None = None
-        self._prepared: set[str] = set()
+        self._prepared: dict[str, Rigour] = {}
 
     def start(self) -> Child:
         """Returns at once, while the child opens the device."""
@@ -53,21 +55,21 @@ class Supervisor:
         return self._child
 
     def close(self) -> None:
-        child, self._child, self._prepared = self._child, None, set()
+        child, self._child, self._prepared = self._child, None, {}
         if child is not None:
             child.close()
 
     def keep(self, problems: Collection[Problem]) -> None:
         """Free the operands of every other problem."""
-        if spent := self._prepared - {problem.key for problem in problems}:
+        if spent := self._prepared.keys() - {problem.key for problem in problems}:
             try:
-                self.start().call(_SETUP_S, self.stop, Workbench.release, spent & self._prepared)
-                self._prepared -= spent
+                self.start().call(_SETUP_S, self.stop, Workbench.release, spent & self._prepared.keys())
+                self._prepared = {key: rigour for key, rigour in self._prepared.items() if key not in spent}
             except (Crashed, TimedOut, DeviceError):
                 self.close()
 
-    def verify(self, problem: Problem, candidate: Candidate) -> Verdict | None:
-        return self._attempt(problem, [candidate], Workbench.verify, candidate, self._confirm)
+    def verify(self, problem: Problem, candidate: Candidate, rigour: Rigour = Rigour.EXACT) -> Verdict | None:
+        return self._attempt(problem, [candidate], Workbench.verify, candidate, self._confirm, rigour, rigour=rigour)
 
     def screen(self, problem: Problem, candidate: Candidate, cutoff_us: float | None = None) -> Timing | None:
         result = self._attempt(problem, [candidate], Workbench.screen, candidate, self._confirm, cutoff_us)
@@ -104,12 +106,17 @@ class Supervisor:
         raise AssertionError
 
     def _attempt(
-        self, problem: Problem, candidates: Sequence[Candidate], method: Callable[..., T], *arguments: Any
+        self,
+        problem: Problem,
+        candidates: Sequence[Candidate],
+        method: Callable[..., T],
+        *arguments: Any,
+        rigour: Rigour = Rigour.EXACT,
     ) -> T | Verdict | None:
         runs = 16 if method is not Workbench.final else 2 * FINAL_ROUNDS[0]
         deadline_s = sum(self._deadline_s + c.startup_s + runs * self._slowest_s(problem) for c in candidates)
         for last in (False, True):
-            child = self._prepare(problem)
+            child = self._prepare(problem, rigour)
             try:
                 return self._call(child, deadline_s, method, problem.key, *arguments)
             except OutOfMemory:
@@ -126,13 +133,13 @@ class Supervisor:
                     return Verdict("crashed", detail=str(error))
         raise AssertionError
 
-    def _prepare(self, problem: Problem) -> Child:
+    def _prepare(self, problem: Problem, rigour: Rigour) -> Child:
         self.start()
-        if problem.key not in self._prepared:
-            reference = problem.reference(self.local.device.target)
-            self.cache.get(reference.program)
-            self.trusted(Workbench.prepare, problem, reference, deadline_s=_SETUP_S + 100 * self._slowest_s(problem))
-            self._prepared.add(problem.key)
+        if self._prepared.get(problem.key, -1) < rigour:
+            for program in checking_programs(problem, self.local.device.target):
+                self.cache.get(program)
+            self.trusted(Workbench.prepare, problem, rigour, deadline_s=_SETUP_S + 100 * self._slowest_s(problem))
+            self._prepared[problem.key] = rigour
         assert self._child is not None  # not `start`, since a new child would lack the operands
         return self._child
 

@@ -1,17 +1,19 @@
 """The timing protocol.
 
 A sample flushes the last-level cache, then times one replay of a graph in which each launch has operands of its own
-and a spacer kernel on both sides. The time of a graph of spacers alone is subtracted.
+and a spacer kernel on both sides. The time of a graph of spacers alone is subtracted. Operands that are updated in
+place are put back before the flush, so that every sample runs on the same values.
 """
 
 import time
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from statistics import fmean, median
+from typing import NamedTuple
 
 from ..kernels.launch import round_up
 from ..kernels.problem import Problem
-from ..kernels.runtimes.base import Runtime, Work
+from ..kernels.runtimes.base import Runtime, Work, in_order
 from ..kernels.targets import MIB, Target
 from .errors import DeviceBusy
 from .memory import Memory
@@ -59,6 +61,22 @@ def rotate(memory: Memory, trial: Trial, launches: int) -> list[dict[str, int]]:
     return sets
 
 
+def restorer(runtime: Runtime, trial: Trial, sets: Sequence[Mapping[str, int]]) -> Work | None:
+    """What gives the updated tensors of every set their first values again, if there are any."""
+    updated = [region.tensor for region in trial.regions if region.tensor.role == "updated"]
+    copies = [
+        partial(runtime.copy, addresses[tensor.name], trial.originals[tensor.name], tensor.span_bytes)
+        for addresses in sets
+        for tensor in updated
+    ]
+    return in_order(copies) if copies else None
+
+
+class Graph(NamedTuple):
+    replay: Work
+    restore: Work | None = None  # undoes what a replay does to its inputs
+
+
 class Stopwatch:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
@@ -73,20 +91,24 @@ class Stopwatch:
         self._calm_us = float("inf")
         self._checked_s = float("-inf")
 
-    def record(self, works: Sequence[Work], capture: Callable[[Sequence[Work]], Work]) -> Work:
+    def record(
+        self, works: Sequence[Work], capture: Callable[[Sequence[Work]], Work], restore: Work | None = None
+    ) -> Graph:
         graph = capture([self._spacer, *(each for work in works for each in (work, self._spacer))])
         if not self.on_host:
             graph()  # the first replay also uploads it
-        return graph
+        return Graph(graph, restore)
 
-    def sample(self, graphs: Sequence[Work], launches: int, rounds: int) -> list[list[float]]:
+    def sample(self, graphs: Sequence[Graph], launches: int, rounds: int) -> list[list[float]]:
         """Microseconds a launch, `rounds` for each graph. Raises DeviceBusy rather than return disturbed samples."""
         self.check_calm(_CANARY_PERIOD_S)
         overhead_us = self._overhead(launches)
         # Each round starts one graph later, so that none always follows the same rival.
         order = [(turn + at) % len(graphs) for turn in range(rounds) for at in range(len(graphs))]
         spans_us: list[list[float]] = [[] for _ in graphs]
-        for at, span_us in zip(order, self.runtime.time([graphs[at] for at in order], self.flush), strict=True):
+        restores = dict.fromkeys(graph.restore for graph in graphs if graph.restore)
+        before = in_order([*restores, self.flush])
+        for at, span_us in zip(order, self.runtime.time([graphs[at].replay for at in order], before), strict=True):
             spans_us[at].append(span_us)
         # An interruption makes short samples uneven, but may stretch long ones alike.
         steady = all(max(spans) < _BUSY_RATIO * min(spans) for spans in spans_us)
@@ -106,7 +128,7 @@ class Stopwatch:
 
     @cached_property
     def _canary(self) -> Work:
-        return self.record([self.flush] * _CANARY_FLUSHES, self.runtime.capture)
+        return self.record([self.flush] * _CANARY_FLUSHES, self.runtime.capture).replay
 
     def _crowded(self) -> bool:
         spans_us = self.runtime.time([self._canary] * _CANARY_SAMPLES, self.flush)
@@ -115,7 +137,7 @@ class Stopwatch:
 
     def _overhead(self, launches: int) -> float:
         if launches not in self._overhead_us:
-            spacers = self.record([lambda: None] * launches, self.runtime.capture)
+            spacers = self.record([lambda: None] * launches, self.runtime.capture).replay
             before: Work = self._spacer if self.on_host else self.flush
             self._overhead_us[launches] = median(self.runtime.time([spacers] * 15, before))
         return self._overhead_us[launches]

@@ -16,7 +16,7 @@ from ..kernels.instance import OWN_LIBRARY, Instance
 from ..kernels.measurement import Measurement, Stage
 from ..kernels.problem import Problem
 from ..kernels.runtimes import LocalDevice
-from ..kernels.support import find_reference, support
+from ..kernels.support import checking_programs, find_reference
 from ..kernels.toolchain.bundle import spread
 from ..kernels.toolchain.compiler import CompileError
 from .errors import NotInstalled, Stopped
@@ -192,7 +192,7 @@ class LiveRunner:
     def _compile(self, candidates: Sequence[Candidate]) -> dict[str, str]:
         """The compiler's complaints by program id. Everything is compiled first, so that no timing runs beside it."""
         target = self._tuner.local.device.target
-        programs = [support(target).program, self._problem.reference(target).program]
+        programs = checking_programs(self._problem, target)
         programs += [candidate.program for candidate in candidates if candidate.program]
         errors = {}
         for program, code in self._tuner.cache.build(programs):

@@ -1,25 +1,27 @@
 """Checking candidates against an operation's reference, without moving the operands off the device."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
+from ..kernels.dtypes import DTYPES
+from ..kernels.function_reference import FunctionReference
 from ..kernels.kernel import Kernel
 from ..kernels.launch import WORKSPACE, round_up
 from ..kernels.measurement import Outcome
 from ..kernels.problem import Problem
 from ..kernels.provider import Candidate, Unsupported
 from ..kernels.runtimes.base import Runtime
-from ..kernels.support import LINE_BYTES, REPORT, painted_checksum, support
+from ..kernels.support import LINE_BYTES, REPORT, checking_programs, painted_checksum
 from .errors import NodeFault, NotEnoughMemory
+from .expectations import ROUNDINGS
 from .memory import Memory
 from .providers.own import KernelCandidate
-from .trial import GUARD_BYTES, Finding, Region, Trial, recipes, trial_bytes
+from .recipes import Recipe, Rigour, may_be_infinite, recipes
+from .trial import GUARD_BYTES, Finding, Region, Trial, trial_bytes
 
 # NaN, then small integers, which a kernel might take for a counter or a flag.
 DIRT = (0xFFFFFFFF, 1, 0x3F803F80, 0)
-# A composite rounds each intermediate to the output's type. This many such roundings of the largest value may add up.
-_ROUNDINGS = 4
-_ROUNDING = {"bf16": 2.0**-8, "fp16": 2.0**-11}
+_MOST_EXCUSED = 0.4
 _RERUNS = 3
 
 
@@ -72,35 +74,50 @@ class Workspace:
 class Verifier:
     """Holds a problem's trials, so that the reference runs once however many candidates there are."""
 
-    def __init__(self, runtime: Runtime, problem: Problem, reference: Kernel, guard_bytes: int = GUARD_BYTES) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        problem: Problem,
+        reference: Kernel | FunctionReference,
+        guard_bytes: int = GUARD_BYTES,
+        rigour: Rigour = Rigour.EXACT,
+    ) -> None:
         self.runtime = runtime
         self.problem = problem
         self.regions = [Region.around(tensor, problem.alignment_bytes, guard_bytes) for tensor in problem.tensors()]
-        wanted = recipes(problem)
-        needed_bytes = len(wanted) * (trial_bytes(self.regions) + reference.workspace(problem))
-        if needed_bytes > (free_bytes := runtime.free_bytes()):
-            raise NotEnoughMemory(
-                f"verifying {problem} takes {needed_bytes / 2**30:.1f} GiB, "
-                f"and {runtime.device.name} has {free_bytes / 2**30:.1f} GiB free"
-            )
         self.memory = Memory(runtime)
         self.workspace = Workspace(runtime, guard_bytes)
+        self._reference = reference
+        self._trials: dict[Recipe, Trial] = {}
+        self._by_rigour: dict[Rigour, list[Trial]] = {}
         try:
-            self.trials = [Trial(self.memory, problem, reference, self.regions, recipe) for recipe in wanted]
+            self.trials = self.prepare(rigour)
         except BaseException:
             self.close()
             raise
 
-    def verify(self, candidate: Candidate, *, confirm: bool = True, skip: int = 0) -> Verdict:
+    def prepare(self, rigour: Rigour) -> list[Trial]:
+        """The trials of that rigour. Those that are new are built."""
+        if rigour not in self._by_rigour:
+            trials = self._build(recipes(self.problem, rigour))
+            if rigour >= Rigour.EXTREME:
+                # The last random one has the least even index tensors.
+                trials += self._with_infinities([trial for trial in trials if not trial.recipe.exact][-1])
+            self._by_rigour[rigour] = trials
+        return self._by_rigour[rigour]
+
+    def verify(
+        self, candidate: Candidate, *, confirm: bool = True, skip: int = 0, rigour: Rigour | None = None
+    ) -> Verdict:
         """With `confirm`, a wrong result is tried again on fresh operands, to tell a bug from an accident."""
-        worst = 0.0
-        for turn, trial in list(enumerate(self.trials[:1] if candidate.composite else self.trials))[skip:]:
+        trials, worst = self.trials if rigour is None else self.prepare(rigour), 0.0
+        for turn, trial in enumerate((trials[:1] if candidate.composite else trials)[skip:]):
             try:
-                finding = self._run(candidate, trial, turn - skip)
+                finding = self._run(candidate, trial, turn)
             except Unsupported as error:
                 return Verdict("unsupported", detail=str(error))
             if finding.fault:
-                return self._condemn(candidate, turn, finding, confirm)
+                return self._condemn(candidate, trial, turn, finding, confirm)
             worst = worst if trial.recipe.exact else max(worst, finding.error)
         return Verdict("ok", worst)
 
@@ -113,7 +130,7 @@ class Verifier:
         return Verdict("ok", finding.error if candidate.in_place else None)
 
     def reset(self) -> None:
-        """Poison the first trial's outputs, after runs whose results nobody can be held to."""
+        """Put the first trial's results back as they were, after runs whose results nobody can be held to."""
         if self.trials[0].inspect().damaged:
             self._rebuild(self.trials[0])
 
@@ -121,9 +138,32 @@ class Verifier:
         self.workspace.close()
         self.memory.close()
 
+    def _build(self, wanted: Sequence[Recipe], finite: Trial | None = None) -> list[Trial]:
+        new = [recipe for recipe in wanted if recipe not in self._trials]
+        scratch_bytes = self._reference.workspace(self.problem) if isinstance(self._reference, Kernel) else 0
+        needed_bytes = len(new) * (trial_bytes(self.regions) + scratch_bytes)
+        if needed_bytes > (free_bytes := self.runtime.free_bytes()):
+            raise NotEnoughMemory(
+                f"verifying {self.problem} takes {needed_bytes / 2**30:.1f} GiB, "
+                f"and {self.runtime.device.name} has {free_bytes / 2**30:.1f} GiB free"
+            )
+        for recipe in new:
+            self._trials[recipe] = Trial(self.memory, self.problem, self._reference, self.regions, recipe, finite)
+        return [self._trials[recipe] for recipe in wanted]
+
+    def _with_infinities(self, finite: Trial) -> list[Trial]:
+        """One trial for all the inputs, unless together they have a part in so many results that little is checked."""
+        names = tuple(region.tensor.name for region in self.regions if may_be_infinite(region.tensor))
+        trials = self._build([replace(finite.recipe, infinite=names)] if names else [], finite)
+        if len(names) > 1 and trials[0].excused > _MOST_EXCUSED:
+            trials = self._build([replace(finite.recipe, infinite=(name,)) for name in names], finite)
+        return [trial for trial in trials if trial.excused < 1]
+
     def _slack(self, candidate: Candidate) -> float:
-        dtypes = [region.tensor.dtype for region in self.regions]
-        return _ROUNDINGS * max(_ROUNDING.get(dtype, 2.0**-20) for dtype in dtypes) if candidate.composite else 0.0
+        """A composite rounds each intermediate to its operands' type."""
+        dtypes = [DTYPES[region.tensor.dtype] for region in self.regions]
+        rounding = max((dtype.rounding for dtype in dtypes if dtype.bits == 16), default=2.0**-20)
+        return ROUNDINGS * rounding if candidate.composite else 0.0
 
     def _run(self, candidate: Candidate, trial: Trial, turn: int) -> Finding:
         workspace_bytes = candidate.workspace(self.problem)
@@ -136,8 +176,8 @@ class Verifier:
             return Finding(finding.error, "wrote outside its workspace", finding.damaged)
         return finding
 
-    def _condemn(self, candidate: Candidate, turn: int, finding: Finding, confirm: bool) -> Verdict:
-        trial, reproduced = self.trials[turn], False
+    def _condemn(self, candidate: Candidate, trial: Trial, turn: int, finding: Finding, confirm: bool) -> Verdict:
+        reproduced = False
         if confirm or finding.damaged:
             self._rebuild(trial)
         if confirm and not candidate.composite:
@@ -156,18 +196,23 @@ class Verifier:
 
 
 def check(
-    runtime: Runtime, problem: Problem, kernels: Iterable[Kernel], *, guard_bytes: int = GUARD_BYTES
+    runtime: Runtime,
+    problem: Problem,
+    kernels: Iterable[Kernel],
+    *,
+    guard_bytes: int = GUARD_BYTES,
+    rigour: Rigour = Rigour.EXTREME,
 ) -> dict[str, Verdict]:
     """Compile and verify in this process, for tests. Verdicts are by name, of the kernels that support the problem.
 
     Under compute-sanitizer give `guard_bytes=0`, so that it sees every access outside a tensor.
     """
     supported = [kernel for kernel in kernels if kernel.supports(problem)]
-    reference = problem.reference(runtime.target)
-    for _, code in runtime.cache.build(kernel.program for kernel in (support(runtime.target), reference, *supported)):
+    programs = [*checking_programs(problem, runtime.target), *(kernel.program for kernel in supported)]
+    for _, code in runtime.cache.build(programs):
         if isinstance(code, Exception):
             raise code
-    verifier = Verifier(runtime, problem, reference, guard_bytes)
+    verifier = Verifier(runtime, problem, problem.reference(runtime.target), guard_bytes, rigour)
     try:
         return {kernel.name: verifier.verify(KernelCandidate(kernel), confirm=False) for kernel in supported}
     finally:

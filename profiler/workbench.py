@@ -4,15 +4,16 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from ..kernels.kernel import Kernel
 from ..kernels.launch import WORKSPACE
 from ..kernels.problem import Problem
 from ..kernels.provider import Candidate
-from ..kernels.runtimes.base import Runtime, Work
+from ..kernels.runtimes.base import Runtime
 from ..kernels.support import REPORT, painted_checksum
 from .errors import NodeFault
 from .memory import Memory
-from .timing import Stopwatch, launches_per_sample, rotate
+from .recipes import Rigour
+from .timing import Graph, Stopwatch, launches_per_sample, restorer, rotate
+from .trial import GUARD_BYTES
 from .verify import Verdict, Verifier
 
 SCREEN_ROUNDS = 3
@@ -36,8 +37,13 @@ class Workbench:
     def stopwatch(self) -> Stopwatch:
         return Stopwatch(self.runtime)
 
-    def prepare(self, problem: Problem, reference: Kernel) -> None:
-        self._verifiers[problem.key] = Verifier(self.runtime, problem, reference)
+    def prepare(self, problem: Problem, rigour: Rigour = Rigour.EXACT) -> None:
+        """Fill the operands and run the reference, which is no candidate's work."""
+        if problem.key in self._verifiers:
+            self._verifiers[problem.key].prepare(rigour)
+        else:
+            reference = problem.reference(self.runtime.target)
+            self._verifiers[problem.key] = Verifier(self.runtime, problem, reference, GUARD_BYTES, rigour)
 
     def release(self, keys: Collection[str]) -> None:
         for key in keys:
@@ -48,14 +54,14 @@ class Workbench:
         """Forget the results of runs that were not checked."""
         self._verifiers[key].reset()
 
-    def verify(self, key: str, candidate: Candidate, confirm: bool) -> Verdict:
-        return self._verifiers[key].verify(candidate, confirm=confirm)
+    def verify(self, key: str, candidate: Candidate, confirm: bool, rigour: Rigour = Rigour.EXACT) -> Verdict:
+        return self._verifiers[key].verify(candidate, confirm=confirm, rigour=rigour)
 
     def screen(self, key: str, candidate: Candidate, confirm: bool, cutoff_us: float | None) -> Timing:
         """Verify, then time briefly. A first sample over the cutoff is the only one."""
         # The first trial is the one that is timed, so its check can wait for those runs and needs none of its own.
         deferred = candidate.in_place and not candidate.composite
-        verdict = self._verifiers[key].verify(candidate, confirm=confirm, skip=int(deferred))
+        verdict = self._verifiers[key].verify(candidate, confirm=confirm, skip=int(deferred), rigour=Rigour.EXACT)
         if verdict.outcome != "ok":
             return Timing(verdict)
         graphs, launches = self.record(key, [candidate])
@@ -86,7 +92,7 @@ class Workbench:
         verifier.reset()
         timings = []
         for candidate, graph, samples in zip(candidates, graphs, samples_us, strict=True):
-            graph()
+            graph.replay()
             verdict = verifier.recheck(candidate)
             timings.append(Timing(verdict, tuple(samples) if verdict.outcome == "ok" else ()))
         return timings
@@ -105,7 +111,7 @@ class Workbench:
     def check_calm(self) -> None:
         self.stopwatch.check_calm()
 
-    def record(self, key: str, candidates: Sequence[Candidate]) -> tuple[list[Work], int]:
+    def record(self, key: str, candidates: Sequence[Candidate]) -> tuple[list[Graph], int]:
         """A graph for each candidate to give the stopwatch, and how many launches each holds."""
         verifier = self._verifiers[key]
         problem = verifier.problem
@@ -113,10 +119,11 @@ class Workbench:
             launches = launches_per_sample(problem, self.runtime.target)
             self._rotations[key] = rotate(verifier.memory, verifier.trials[0], launches)
         scratch = {WORKSPACE: verifier.workspace.reserve(max(each.workspace(problem) for each in candidates))}
+        restore = restorer(self.runtime, verifier.trials[0], self._rotations[key])
         graphs = []
         for candidate in candidates:
             works = [candidate.bind(self.runtime, problem, operands | scratch) for operands in self._rotations[key]]
             if candidate.startup_s:
                 works[0]()  # what a library sets up at its first call in a process cannot be captured
-            graphs.append(self.stopwatch.record(works, partial(candidate.capture, self.runtime)))
+            graphs.append(self.stopwatch.record(works, partial(candidate.capture, self.runtime), restore))
         return graphs, len(self._rotations[key])

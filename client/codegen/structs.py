@@ -57,8 +57,8 @@ class Struct:
         self._defaults = {
             size: "unset" if fields[size].is_required() else fields[size].default for size in variant.sizes
         }
-        self._tensors = {tensor.name: tensor.role for row in rows for tensor in row.problem.tensors()}
-        self._tensors[WORKSPACE] = "output"
+        self._tensors = {tensor.name: tensor.written for row in rows for tensor in row.problem.tensors()}
+        self._tensors[WORKSPACE] = True
 
     def lines(self, places: Mapping[Kernel, int]) -> Iterator[str]:
         """`places` are the instances' numbers in the header's list."""
@@ -80,8 +80,8 @@ class Struct:
         for size in self._members:
             yield f"  i64 {size} = {'unset' if self._defaults[size] is None else self._defaults[size]};"
         yield "\n  struct Tensors {"
-        for tensor, role in self._tensors.items():
-            yield f"    {'' if role == 'output' else 'const '}void* {tensor} = nullptr;"
+        for tensor, written in self._tensors.items():
+            yield f"    {'' if written else 'const '}void* {tensor} = nullptr;"
         yield "  };\n};\n"
 
     def _completion(self) -> Iterator[str]:

@@ -105,7 +105,7 @@ def _nvidia(target: Target, dtype: str, cpp: str, size: int) -> Iterator[Atom]:
 def find_atoms(target: Target, dtype: str) -> dict[str, Atom]:
     """By name, the matrix cores first. Empty for a dtype that we have no kernels for."""
     cpp, size = DTYPES[dtype].cpp, DTYPES[dtype].bytes
-    if cpp is None or dtype == "int32":
+    if cpp is None or dtype not in ("fp32", "fp16", "bf16", "fp8", "fp8_fnuz", "int8"):
         return {}
     if target.platform == "host":
         atoms = list(_simd(target, cpp, size))

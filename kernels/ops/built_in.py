@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from importlib import import_module
 from typing import Any
 
+from ..function_reference import FunctionReference
 from ..kernel import Kernel
 from ..problem import Problem
 from ..targets import Target
@@ -26,9 +27,9 @@ class BuiltIn(Problem):
         kernels: Iterable[Kernel] = self.part("space").space(self, target)
         return kernels
 
-    def reference(self, target: Target) -> Kernel:
-        kernel: Kernel = self.part("reference").reference(self.specialisation, target)
-        return kernel
+    def reference(self, target: Target) -> Kernel | FunctionReference:
+        found: Kernel | FunctionReference = self.part("reference").reference(self.specialisation, target)
+        return found
 
     def vendor(self, torch: Any, tensors: Mapping[str, Any]) -> Callable[[], Any] | None:
         call: Callable[[], Any] | None = self.part("baselines").default(self, torch, tensors)

@@ -1,8 +1,12 @@
 // References: double-precision results and their tolerances. They share no view, atom or pipeline with the kernels.
 //
-// For each output X a reference writes X_expected: one Expected an element, dense. It reads the flag `exact`:
-// if set, inputs are small integers and scales are powers of two, so sums have no error; if not, inputs are
-// uniform in [-1, 1] and scales in [0.5, 1.5].
+// For each tensor X that is written, a reference writes X_expected: one Expected an element, dense. It reads the flag
+// `exact`. If that is set, inputs are small integers and scales are powers of two, so sums have no error. If not, float
+// inputs are uniform in [-1, 1], integers and 4-bit types take any value of a byte or nibble, and scales are in
+// [0.5, 1.5], or are e8m0's 0.5, 1 and 2.
+//
+// Of a quantised result a reference gives the value before quantising, and the error up to there. The verifier adds
+// saturation and rounding, under the scale that the kernel wrote.
 #pragma once
 #include "epilogues/output.hpp"
 
@@ -12,6 +16,10 @@ namespace tile {
 struct Expected {
   f32 value, tolerance;
 };
+
+// Whether the inputs hold a few infinities. Kernels are not held to the results that those change. So where a right
+// kernel may multiply an input by zero, as with padding or a mask, a reference has to do so too when this is set.
+TP_DEVICE bool has_infinities(const auto& arguments) { return static_cast<const i32*>(arguments.exact)[4]; }
 
 // From series, since no maths library is linked.
 namespace exact {
@@ -26,7 +34,7 @@ TP_DEVICE f64 sqrt(f64 x) {
 }
 
 TP_DEVICE f64 exp(f64 x) {
-  if (x < -700) return 0;
+  if (!(x >= -700)) return x == x ? 0 : x;
   x = lesser(x, 700.0);
   constexpr f64 LN2 = 0.6931471805599453;
   i64 power = i64(x / LN2);
@@ -52,7 +60,41 @@ TP_DEVICE f64 gelu_tanh(f64 x) { return x / (1 + exp(-2 * 0.7978845608028654 * (
 
 template <class T> TP_DEVICE f64 to_double(T x) { return to_float(x); }
 
-// The most that rounding to T moves a value: half the spacing of T's numbers there.
+template <class T> constexpr int bits_of = same<T, i4> || same<T, u4> || same<T, fp4> ? 4 : 8 * sizeof(T);
+template <class T> constexpr bool is_integer = same<T, i8> || same<T, u8> || same<T, i4> || same<T, u4>;
+
+// Element `index` of an array of any type, 4-bit ones too.
+template <class T> TP_DEVICE f64 element_at(const void* values, i64 index) {
+  if constexpr (bits_of<T> == 4) return to_double(T{u8(static_cast<const u8*>(values)[index >> 1] >> (index & 1) * 4)});
+  else return to_double(static_cast<const T*>(values)[index]);
+}
+
+// Batches of `rows` x `depth` elements, in a Format that `format_source` in families/reference.py describes.
+// Scales are indexed afresh from their documented shapes, and not as the kernels do it.
+template <class Format> struct QuantisedMatrices {
+  const void *values, *scales, *zeros;
+  i64 rows, depth;
+
+  // As it is in memory. `start` is its matrix's first element, and lines are `ld` apart.
+  TP_DEVICE f64 stored(i64 start, i64 ld, i64 line, i64 along) const {
+    return element_at<typename Format::T>(values, start + Format::offset(line, along, ld));
+  }
+
+  TP_DEVICE f64 dequantised(f64 stored, i64 batch, i64 row, i64 k) const {
+    f64 value = stored - Format::zero_point;
+    if constexpr (Format::scaled) {
+      i64 at = 0;
+      if constexpr (Format::group_batches) at = batch / Format::group_batches;
+      if constexpr (Format::group_rows) at = at * ceil_div<i64>(rows, Format::group_rows) + row / Format::group_rows;
+      if constexpr (Format::group_depth) at = at * ceil_div<i64>(depth, Format::group_depth) + k / Format::group_depth;
+      if constexpr (Format::has_zeros) value -= element_at<typename Format::Zero>(zeros, at);
+      value *= element_at<typename Format::Scale>(scales, at);
+    }
+    return value;
+  }
+};
+
+// The most that rounding to T moves a value: half the spacing of T's numbers there. For 8-bit results, see above.
 template <class T> TP_DEVICE f64 rounding_error(f64 value) {
   f64 binade = bit_cast<f64>(bit_cast<u64>(value) & 0x7ffull << 52);
   if constexpr (same<T, bf16>) return binade * 0x1p-8;
@@ -76,6 +118,22 @@ template <class T> TP_DEVICE f64 summation_error(i64 depth) {
   else {
     return rounding + 0x1p-26 * depth * root + 0x1p-8 * root;
   }
+}
+
+// A bound on the error of summing `depth` products of random operands in two Formats.
+template <class A, class B> TP_DEVICE f64 product_error(i64 depth) {
+  using TA = typename A::T;
+  using TB = typename B::T;
+  constexpr bool INTEGERS = is_integer<TA> && is_integer<TB>, SCALED = A::scaled || B::scaled;
+  // Operands of two types meet in the wider, and two narrow ones as fp8 do.
+  using Wider = choose<(bits_of<TA> >= bits_of<TB>), TA, TB>;
+  using Narrower = choose<(bits_of<TA> >= bits_of<TB>), B, A>;
+  f64 error = INTEGERS ? 0 : summation_error<choose<(bits_of<Wider> > 8), Wider, fp8>>(depth);
+  if constexpr (SCALED) error += summation_error<f32>(depth);
+  // Narrow weights may be dequantised to the activations' 16 bits. Those roundings have random signs.
+  if constexpr (bits_of<Wider> == 16 && bits_of<typename Narrower::T> < 16 && Narrower::scaled)
+    error += rounding_error<Wider>(1) * exact::sqrt(depth);
+  return error * A::largest * B::largest * (SCALED ? A::largest_scale * B::largest_scale : 1);
 }
 
 // What a sum that is known to within `error` may become under the epilogue, as a C. `partner` is for gated ones.

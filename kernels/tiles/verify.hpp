@@ -1,11 +1,12 @@
 // The profiler's own kernels, which keep filling and checking on the device. One program serves every dtype.
 #pragma once
+#include "arch/atomics.hpp"
 #include "core.hpp"
 
 namespace tile {
 
 // In the order of kernels/support.py.
-enum Element { F32, F16, BF16, FP8, FP8_FNUZ, I32, I8 };
+enum Element { F32, F16, BF16, FP8, FP8_FNUZ, E8M0, I64, I32, I8, U8, BOOL, I4, U4, FP4 };
 enum Draw { UNIFORM, NEAR_ONE, SIGNS, POWERS_OF_TWO };
 
 struct Report {
@@ -14,18 +15,6 @@ struct Report {
   u32 worst, peak;  // the bits of two positive floats, which order as integers do
   u32 unused;
 };
-
-#ifdef TP_CUDA
-TP_DEVICE u64 add_atomically(u64* at, u64 x) { return atomicAdd(at, x); }
-TP_DEVICE void raise_atomically(u32* at, u32 x) {
-  if (x > *(volatile u32*)at) atomicMax(at, x);
-}
-#else
-TP_DEVICE u64 add_atomically(u64* at, u64 x) { return __atomic_fetch_add(at, x, __ATOMIC_RELAXED); }
-TP_DEVICE void raise_atomically(u32* at, u32 x) {
-  if (x > *(volatile u32*)at) __atomic_fetch_max(at, x, __ATOMIC_RELAXED);
-}
-#endif
 
 // A block takes `chunk` adjacent items of `count`. With a Batch, visit(first, end) takes that many, a block's width
 // apart.
@@ -36,28 +25,47 @@ template <class Traits, int Batch = 1> TP_DEVICE void each_item(const auto& argu
     else visit(item, end);
 }
 
-TP_DEVICE i64 offset_of(const auto& a, i64 item) {
+// Where an element lies, and where its scale does.
+struct Place {
+  i64 offset, scale_offset;
+};
+
+TP_DEVICE Place place_of(const auto& a, i64 item) {
   const i64 sizes[] = {a.size0, a.size1, a.size2, a.size3, a.size4, a.size5};
   const i64 strides[] = {a.stride0, a.stride1, a.stride2, a.stride3, a.stride4, a.stride5};
-  i64 offset = 0;
+  const i64 groups[] = {a.group0, a.group1, a.group2, a.group3, a.group4, a.group5};
+  const i64 scale_strides[] = {a.scale_stride0, a.scale_stride1, a.scale_stride2,
+                               a.scale_stride3, a.scale_stride4, a.scale_stride5};
+  Place place = {};
   TP_UNROLL
   for (int axis = 0; axis < 6; ++axis) {
-    if (item < sizes[axis]) return offset + item * strides[axis];
-    offset += item % sizes[axis] * strides[axis];
-    item /= sizes[axis];
+    // Divisions are slow on a GPU, and the last axis needs none.
+    bool last = item < sizes[axis];
+    i64 rest = last ? 0 : item / sizes[axis], index = item - rest * sizes[axis];
+    place.offset += index * strides[axis];
+    if (groups[axis]) place.scale_offset += index / groups[axis] * scale_strides[axis];
+    if (last) break;
+    item = rest;
   }
-  return offset;
+  return place;
 }
 
+// Calls use(T{}) with the type of an element of 8 bits or more.
 TP_DEVICE void with_element(i64 element, auto use) {
   if (element == F32) use(f32{});
   else if (element == F16) use(f16{});
   else if (element == BF16) use(bf16{});
   else if (element == FP8) use(fp8{});
   else if (element == FP8_FNUZ) use(fp8_fnuz{});
+  else if (element == E8M0) use(e8m0{});
+  else if (element == I64) use(i64{});
   else if (element == I32) use(i32{});
-  else use(i8{});
+  else if (element == I8) use(i8{});
+  else use(u8{});
 }
+
+template <class T>
+using BitsOf = choose<sizeof(T) == 1, u8, choose<sizeof(T) == 2, u16, choose<sizeof(T) == 4, u32, u64>>>;
 
 // SplitMix64's output function.
 TP_DEVICE u64 scramble(u64 x) {
@@ -66,32 +74,52 @@ TP_DEVICE u64 scramble(u64 x) {
   return x ^ x >> 31;
 }
 
-template <class T> TP_DEVICE T narrow(f32 x) {
-  if constexpr (same<T, i8> || same<T, i32>) {
-    return T(x);
-  } else if constexpr (sizeof(T) == 1) {
-    u16 half = float_to_half(x / (same<T, fp8> ? 256 : 128));
-    u8 magnitude = half >> 7 & 0x7f;
-    return {u8(magnitude ? magnitude | (half >> 8 & 0x80) : 0)};  // minus zero is FNUZ's NaN
-  } else {
-    return from_float<T>(x);
-  }
+// The bits of a number that the type can hold. A float's low bits are cut off.
+TP_DEVICE u64 encode(i64 element, f32 x) {
+  if (element == F32) return bit_cast<u32>(x);
+  if (element == F16) return from_float<f16>(x).bits;
+  if (element == BF16) return from_float<bf16>(x).bits;
+  if (element == E8M0) return bit_cast<u32>(x) >> 23;
+  if (element == FP4) return x > 0 ? 0b0010 : x < 0 ? 0b1010 : 0;  // only signs come here
+  if (element != FP8 && element != FP8_FNUZ) return i64(i32(x));
+  u16 half = float_to_half(x / (element == FP8 ? 256 : 128));
+  u32 magnitude = half >> 7 & 0x7f;
+  return magnitude ? magnitude | (half >> 8 & 0x80) : 0;  // minus zero is FNUZ's NaN
 }
 
-// A value depends on its address alone, so operands whose rows overlap are filled consistently.
+// The bits of the random element at an offset. They depend on nothing else, so rows that overlap agree.
+TP_DEVICE u64 draw_element(const auto& arguments, i64 offset) {
+  i64 element = arguments.element;
+  u64 bits = scramble(scramble(arguments.seed + 1) + offset * 0x9e3779b97f4a7c15);
+  f32 unit = f32(u32(bits >> 40)) * 0x1p-24f, factor = arguments.factor;
+  bool dropped = unit >= f32(arguments.density);
+  if (element == BOOL) return bits & 1;
+  f32 power_of_two = 0.5f * f32(1 << u32(bits) % 3) * factor;
+  if (element == E8M0) return encode(element, power_of_two);
+  if (arguments.draw == UNIFORM) return element < E8M0 ? encode(element, 2 * unit - 1) : i64(i8(bits));
+  if (arguments.draw == NEAR_ONE) return encode(element, (0.5f + unit) * factor);
+  if (arguments.draw == SIGNS) {
+    // An unsigned type stands for zero by the middle of its range.
+    f32 middle = element == U8 ? 128 : element == U4 ? 8 : 0;
+    return encode(element, middle + (dropped ? 0 : bits & 1 ? 1 : -1));
+  }
+  return encode(element, dropped ? 0 : power_of_two);
+}
+
+// For a 4-bit type the items are bytes.
 template <class Traits> TP_DEVICE void fill(const auto& arguments, char*) {
   with_element(arguments.element, [&](auto zero) {
-    using T = decltype(zero);
-    u64 key = scramble(arguments.seed + 1);
+    using Bits = BitsOf<decltype(zero)>;
     each_item<Traits>(arguments, [&](i64 item) {
-      i64 offset = offset_of(arguments, item);
-      u64 bits = scramble(key + offset * 0x9e3779b97f4a7c15);
-      f32 unit = f32(u32(bits >> 40)) * 0x1p-24f, x;
-      if (arguments.draw == UNIFORM) x = same<T, i8> || same<T, i32> ? f32(i8(bits)) : 2 * unit - 1;
-      else if (arguments.draw == NEAR_ONE) x = 0.5f + unit;
-      else if (arguments.draw == SIGNS) x = unit >= f32(arguments.density) ? 0.f : bits & 1 ? 1.f : -1.f;
-      else x = unit < 0.33f ? 0.5f : unit < 0.67f ? 1.f : 2.f;
-      static_cast<T*>(arguments.data)[offset] = narrow<T>(x);
+      i64 offset = place_of(arguments, item).offset;
+      if constexpr (same<decltype(zero), u8>) {
+        if (arguments.element >= I4) {
+          u64 low = draw_element(arguments, 2 * offset), high = draw_element(arguments, 2 * offset + 1);
+          static_cast<u8*>(arguments.data)[offset] = (low & 15) | high << 4;
+          return;
+        }
+      }
+      static_cast<Bits*>(arguments.data)[offset] = draw_element(arguments, offset);
     });
   });
 }
@@ -119,66 +147,149 @@ template <class Traits> TP_DEVICE void checksum(const auto& arguments, char* sha
   add_atomically(&static_cast<Report*>(arguments.report)->checksum, sum);
 }
 
-// Checks each element and poisons it again, so that afterwards the whole buffer must have its first checksum.
-template <class Traits> TP_DEVICE void compare(const auto& arguments, char*) {
-  Report mine = {}, *report = static_cast<Report*>(arguments.report);
-  f32 worst_error = 0, worst_tolerance = 1, peak = 0, slack = arguments.slack;
-  constexpr f32 LARGEST = 0x1.fffffep127f;
-  with_element(arguments.element, [&](auto zero) {
-    using T = decltype(zero);
-    using Bits = choose<sizeof(T) == 1, u8, choose<sizeof(T) == 2, u16, u32>>;
-    // Right elements take no branch, so that a wave stays together and its accesses coalesce.
-    auto check = [&](i64 item, Bits bits, Vector<f32, 2> expected) {
-      f32 got = to_float(bit_cast<T>(bits)), value = expected[0], tolerance = expected[1] + slack;
-      f32 error = got == value ? 0 : greater(got - value, value - got), size = greater(value, -value);
-      bool wanted = expected[1] >= 0, worse = wanted & (error * worst_tolerance > worst_error * tolerance);
-      peak = wanted & (size > peak) & (size <= LARGEST) ? size : peak;
-      worst_error = worse ? error : worst_error;
-      worst_tolerance = worse ? tolerance : worst_tolerance;
-      bool right = wanted ? error <= tolerance : (bits == Bits(arguments.poison)) | (slack > 0);  // false of NaN
-      if (!right && !mine.wrong++) {
-        mine.example = item;
-        mine.got = got;
-        mine.value = value;
-        mine.tolerance = wanted ? tolerance : expected[1];
+// An element's value and tolerance. A negative tolerance means that it must stay untouched, and this one that it may be
+// anything.
+using Expectation = Vector<f32, 2>;
+constexpr u32 EXCUSED = 0xff800000;  // minus infinity
+constexpr f32 LARGEST = 0x1.fffffep127f;
+
+TP_DEVICE f32 magnitude(f32 x) { return greater(x, -x); }
+TP_DEVICE bool is_excused(Expectation expected) { return bit_cast<u32>(expected[1]) == EXCUSED; }
+
+// What one thread has found.
+struct Tally {
+  f32 slack;
+  Report first = {};  // the count of wrong elements, and the first of them
+  f32 worst_error = 0, worst_tolerance = 1, peak = 0;
+
+  // Right elements take no branch, so that a wave stays together and its accesses coalesce.
+  TP_DEVICE void check(i64 item, f32 got, bool untouched, Expectation expected) {
+    f32 value = expected[0], tolerance = expected[1] + slack;
+    f32 error = got == value ? 0 : magnitude(got - value), size = magnitude(value);
+    bool wanted = expected[1] >= 0, worse = wanted & (error * worst_tolerance > worst_error * tolerance);
+    peak = wanted & (size > peak) & (size <= LARGEST) ? size : peak;
+    worst_error = worse ? error : worst_error;
+    worst_tolerance = worse ? tolerance : worst_tolerance;
+    bool right = wanted ? error <= tolerance : untouched | (slack > 0) | is_excused(expected);  // false of NaN
+    if (!right && !first.wrong++) {
+      first.example = item;
+      first.got = got;
+      first.value = value;
+      first.tolerance = wanted ? tolerance : expected[1];
+    }
+  }
+
+  TP_DEVICE void add_to(Report* report) const {
+    raise_atomically(&report->worst, bit_cast<u32>(lesser(worst_error / worst_tolerance, LARGEST)));
+    raise_atomically(&report->peak, bit_cast<u32>(peak));
+    if (first.wrong && add_atomically(&report->wrong, first.wrong) == 0) {
+      report->example = first.example;
+      report->got = first.got;
+      report->value = first.value;
+      report->tolerance = first.tolerance;
+    }
+  }
+};
+
+// What an exact result may become when it is stored in 8 bits under this scale: it saturates, and rounds to the
+// nearest.
+TP_DEVICE Expectation after_quantising(i64 element, Expectation expected, f32 scale) {
+  bool is_float = element == FP8 || element == FP8_FNUZ;
+  f32 highest = element == FP8 ? 448 : element == FP8_FNUZ ? 240 : element == I8 ? 127 : 255;
+  f32 lowest = is_float ? -highest : element == I8 ? -127.5f : 0;  // int8 may stop at -127 or at -128
+  auto saturated = [&](f32 x) { return greater(lesser(x, highest * scale), lowest * scale); };
+  f32 least = saturated(expected[0] - expected[1]), most = saturated(expected[0] + expected[1]);
+  // A kernel may multiply by a fast reciprocal of the scale.
+  f32 value = (least + most) / 2, error = (most - least) / 2 + 0x1p-20f * magnitude(value), rounding = 0.5f;
+  if (is_float) {
+    f32 top = scale > 0 ? lesser((magnitude(value) + error) / scale, highest) : 0;
+    f32 binade = bit_cast<f32>(bit_cast<u32>(top) & 0x7f800000);
+    rounding = greater(binade, element == FP8 ? 0x1p-6f : 0x1p-7f) * 0x1p-4f;
+  }
+  return {value, error + rounding * scale};
+}
+
+// Dense outputs are the large ones. Several loads go out before the first store can hold them back.
+template <class Traits, class T> TP_DEVICE void compare_dense(const auto& arguments, Tally& tally) {
+  using Bits = BitsOf<T>;
+  constexpr int BATCH = 4;
+  auto data = static_cast<Bits*>(arguments.data);
+  Bits poison = arguments.poison * 0x100000001ull;
+  each_item<Traits, BATCH>(arguments, [&](i64 first, i64 end) {
+    Bits bits[BATCH];
+    Expectation expected[BATCH];
+    TP_UNROLL
+    for (int i = 0; i < BATCH; ++i) {
+      i64 item = first + i * Traits::threads < end ? first + i * Traits::threads : first;
+      bits[i] = data[item];
+      expected[i] = static_cast<const Expectation*>(arguments.expected)[item];
+    }
+    TP_UNROLL
+    for (int i = 0; i < BATCH; ++i) {
+      if (i64 item = first + i * Traits::threads; item < end) {
+        data[item] = poison;
+        tally.check(item, to_float(bit_cast<T>(bits[i])), bits[i] == poison, expected[i]);
       }
-    };
-    auto data = static_cast<Bits*>(arguments.data);
-    auto expected = static_cast<const Vector<f32, 2>*>(arguments.expected);
-    if (arguments.size0 == arguments.count && arguments.stride0 == 1) {
-      // Dense outputs are the large ones. Several loads go out before the first store can hold them back.
-      constexpr int BATCH = 4;
-      each_item<Traits, BATCH>(arguments, [&](i64 first, i64 end) {
-        Bits bits[BATCH];
-        Vector<f32, 2> wanted[BATCH];
-        TP_UNROLL
-        for (int i = 0; i < BATCH; ++i) {
-          i64 item = first + i * Traits::threads < end ? first + i * Traits::threads : first;
-          bits[i] = data[item];
-          wanted[i] = expected[item];
-        }
-        TP_UNROLL
-        for (int i = 0; i < BATCH; ++i) {
-          if (i64 item = first + i * Traits::threads; item < end) {
-            data[item] = Bits(arguments.poison);
-            check(item, bits[i], wanted[i]);
-          }
-        }
-      });
-    } else {
-      each_item<Traits>(arguments, [&](i64 item) {
-        Bits &place = data[offset_of(arguments, item)], bits = place;
-        place = Bits(arguments.poison);
-        check(item, bits, expected[item]);
-      });
     }
   });
-  raise_atomically(&report->worst, bit_cast<u32>(lesser(worst_error / worst_tolerance, LARGEST)));
-  raise_atomically(&report->peak, bit_cast<u32>(peak));
-  if (mine.wrong && add_atomically(&report->wrong, mine.wrong) == 0) {
-    report->example = mine.example, report->got = mine.got, report->value = mine.value,
-    report->tolerance = mine.tolerance;
+}
+
+// One element of any result: strided, updated in place, or quantised.
+TP_DEVICE void compare_element(const auto& arguments, i64 item, Tally& tally) {
+  Place place = place_of(arguments, item);
+  f32 got;
+  bool untouched;
+  with_element(arguments.element, [&](auto zero) {
+    using Bits = BitsOf<decltype(zero)>;
+    Bits& bits = static_cast<Bits*>(arguments.data)[place.offset];
+    Bits before = arguments.source ? static_cast<const Bits*>(arguments.source)[place.offset]
+                                   : Bits(arguments.poison * 0x100000001ull);
+    got = to_float(bit_cast<decltype(zero)>(bits));
+    untouched = bits == before;
+    bits = before;
+  });
+  Expectation expected = static_cast<const Expectation*>(arguments.expected)[item];
+  if (arguments.quantised && expected[1] >= 0) {
+    // By the kernel's own scale, which has its own check. Values that are right for a slightly other scale differ by
+    // whole steps.
+    f32 scale = 1;
+    if (arguments.scales) {
+      with_element(arguments.scale_element, [&](auto zero) {
+        scale = to_float(static_cast<const decltype(zero)*>(arguments.scales)[place.scale_offset]);
+      });
+    }
+    auto scales_expected = static_cast<const Expectation*>(arguments.scales_expected);
+    if (scales_expected && is_excused(scales_expected[place.scale_offset])) return;
+    // Under a scale that is unwritten or negative, the expected value stays as it is and nothing matches it.
+    got = scale >= 0 ? got * scale : not_a_number();
+    if (scale >= 0 && expected[0] == expected[0]) expected = after_quantising(arguments.element, expected, scale);
   }
+  tally.check(item, got, untouched, expected);
+}
+
+// Checks each element and puts back what it held before the run, so that the whole buffer must have its first checksum
+// again.
+template <class Traits> TP_DEVICE void compare(const auto& arguments, char*) {
+  Tally tally{f32(arguments.slack)};
+  if (arguments.size0 == arguments.count && arguments.stride0 == 1 && !arguments.source && !arguments.quantised)
+    with_element(arguments.element, [&](auto zero) { compare_dense<Traits, decltype(zero)>(arguments, tally); });
+  else each_item<Traits>(arguments, [&](i64 item) { compare_element(arguments, item, tally); });
+  tally.add_to(static_cast<Report*>(arguments.report));
+}
+
+// Excuses the expected values that are out of range, or are not those of `source`, and counts them as the report's
+// `wrong`.
+template <class Traits> TP_DEVICE void excuse(const auto& arguments, char*) {
+  u64 count = 0;
+  each_item<Traits>(arguments, [&](i64 item) {
+    Expectation& expected = static_cast<Expectation*>(arguments.data)[item];
+    bool in_range = magnitude(expected[0]) + expected[1] <= f32(arguments.largest);  // false of NaN
+    if (expected[1] < 0 || (in_range && expected[0] == static_cast<const Expectation*>(arguments.source)[item][0]))
+      return;
+    expected = {0, bit_cast<f32>(EXCUSED)};
+    ++count;
+  });
+  if (count) add_atomically(&static_cast<Report*>(arguments.report)->wrong, count);
 }
 
 // Evicts by reading, which leaves no dirty lines for the timed kernel to write back.

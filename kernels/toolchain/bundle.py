@@ -112,7 +112,7 @@ def _helpers(kernels: Sequence[Kernel], target: Target) -> dict[str, Program]:
     if target.platform == "host":
         helpers["pool"] = pool_program(target)
     for spec in dict.fromkeys(kernel.spec for kernel in kernels):
-        if (reference := find_reference(spec, target)) is not None:
+        if isinstance(reference := find_reference(spec, target), Kernel):
             helpers[reference.name] = reference.program
     return helpers
 

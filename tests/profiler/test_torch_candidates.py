@@ -43,7 +43,7 @@ class HalfHeartedVendor(VendorCandidate):
 )
 def test_outcomes(candidate, outcome, reproduced):
     workbench = Workbench(runtime())
-    workbench.prepare(PROBLEM, PROBLEM.reference(runtime().target))
+    workbench.prepare(PROBLEM)
     timing = workbench.screen(PROBLEM.key, candidate, confirm=True, cutoff_us=1e-9)
     workbench.release([PROBLEM.key])
     workbench.stopwatch.memory.close()

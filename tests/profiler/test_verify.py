@@ -1,7 +1,6 @@
 from contextlib import closing
 from dataclasses import replace
 
-import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -9,17 +8,28 @@ from hypothesis import strategies as st
 
 from rigs.checking import DEVICES, assert_right, runtime
 from rigs.planted import planted
-from tilepick.kernels.dtypes import DTYPES
+from tilepick.kernels.arrays import from_bytes
 from tilepick.kernels.ops.gemm import Gemm
 from tilepick.kernels.support import ELEMENTS, REPORT, Draw
 from tilepick.kernels.tensor import Tensor
 from tilepick.profiler.errors import NotEnoughMemory
 from tilepick.profiler.memory import Memory
 from tilepick.profiler.providers.own import KernelCandidate
-from tilepick.profiler.trial import POISON, Region, recipes
+from tilepick.profiler.recipes import recipes
+from tilepick.profiler.trial import POISON, Region
 from tilepick.profiler.verify import Verifier, check
 
 PADDED = Gemm(m=5, n=19, k=33, dtype="bf16", lda=40, ldc=24, align=2)
+PLAIN = {"source": 0, "scales": 0, "scales_expected": 0}
+# The least and greatest random value, and the exact ones.
+RANGES = {
+    "uint8": (0, 255, {127, 129}),
+    "bool": (0, 1, {0, 1}),
+    "int4": (-8, 7, {-1, 1}),
+    "uint4": (0, 15, {7, 9}),
+    "fp4": (-6, 6, {-1, 1}),
+    "e8m0": (0.5, 2, {0.5, 1, 2}),
+}
 
 
 def verdict_on(problem, fault):
@@ -90,22 +100,26 @@ def test_a_problem_that_does_not_fit_is_refused_before_any_allocation():
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", ELEMENTS)
 def test_fills_cover_their_range_and_leave_the_padding(device, dtype):
-    kind = np.dtype(getattr(ml_dtypes, DTYPES[dtype].numpy, DTYPES[dtype].numpy))
-    tensor, size_bytes = Tensor("x", dtype, (100, 64), (1, 128)), 64 * 128 * kind.itemsize
+    tensor, with_padding = Tensor("x", dtype, (100, 64), (1, 128)), Tensor.packed("x", dtype, (64, 128))
     with Memory(runtime(device)) as memory:
-        address = memory.allocate(size_bytes)
+        address = memory.allocate(with_padding.span_bytes)
 
         def drawn(draw):
-            memory.paint(address, size_bytes, 0)
+            memory.paint(address, with_padding.span_bytes, 0)
             memory.bind(memory.support.fill(tensor, draw, seed=1), data=address)()
-            values = np.frombuffer(memory.runtime.read(address, size_bytes), kind).reshape(64, 128).astype(float)
-            assert not values[:, 100:].any()
-            return values[:, :100]
+            data = memory.runtime.read(address, with_padding.span_bytes)
+            # A 4-bit type has no NaN to pad with, and is filled throughout.
+            assert (
+                dtype in ("int4", "uint4", "fp4")
+                or not np.frombuffer(data, np.uint8).reshape(64, 128, -1)[:, 100:].any()
+            )
+            return from_bytes(tensor, data).astype(float)
 
-        uniform, top = drawn(Draw.UNIFORM), 128 if "int" in dtype else 1
-        assert -top <= uniform.min() < -0.9 * top and 0.9 * top < uniform.max() <= top
-        assert abs(uniform.mean()) < 0.05 * top
-        assert set(np.unique(drawn(Draw.SIGNS))) == {-1, 1}
+        low, high, signs = RANGES.get(dtype, (-128, 127, {-1, 1}) if "int" in dtype else (-1, 1, {-1, 1}))
+        uniform, margin = drawn(Draw.UNIFORM), 0.05 * (high - low)
+        assert low <= uniform.min() < low + margin and high - margin < uniform.max() <= high
+        assert abs(uniform.mean() - (low + high) / 2) < 2 * margin
+        assert set(np.unique(drawn(Draw.SIGNS))) == signs
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -122,6 +136,7 @@ def test_fills_cover_their_range_and_leave_the_padding(device, dtype):
         (None, 0, -1, True),
         (0, 0, -1, False),
         (None, 0, 1, False),
+        (np.nan, 0, -np.inf, True),
     ],
 )
 def test_the_rule_for_one_element(device, got, value, tolerance, right):
@@ -131,7 +146,7 @@ def test_the_rule_for_one_element(device, got, value, tolerance, right):
         memory.runtime.write(expected, np.float32([value, tolerance]).tobytes())
         memory.paint(report, REPORT.size, 0)
         step = memory.support.compare(Tensor.packed("c", "fp32", (1,), "output"), POISON)
-        memory.bind(step, data=data, expected=expected, report=report)()
+        memory.bind(step, data=data, expected=expected, report=report, **PLAIN)()
         assert memory.read_reports(report, 1)[0].wrong == (not right)
 
 
@@ -144,7 +159,7 @@ def test_the_largest_expected_value_is_found_among_zeros_and_infinities(device):
         memory.runtime.write(expected, values.tobytes())
         memory.paint(report, REPORT.size, 0)
         step = memory.support.compare(Tensor.packed("c", "fp32", (4096,), "output"), POISON)
-        memory.bind(step, data=data, expected=expected, report=report)()
+        memory.bind(step, data=data, expected=expected, report=report, **PLAIN)()
         assert memory.read_reports(report, 1)[0].peak == 3
 
 

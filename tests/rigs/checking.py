@@ -6,6 +6,7 @@ import pytest
 
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.runtimes import local_devices, local_gpus
+from tilepick.profiler.recipes import Rigour
 from tilepick.profiler.verify import check
 
 DEVICES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
@@ -20,8 +21,12 @@ def runtime(device="cpu"):
 
 
 def assert_right(problem, kernels=None, on=None, **options):
-    """Every kernel that supports the problem (by default all of its space) meets the reference, and one does."""
+    """Every kernel that supports the problem (by default all of its space) meets the reference, and one does.
+
+    As in tuning, only probes get extreme scales and infinities.
+    """
     on = on or runtime()
+    options.setdefault("rigour", Rigour.EXTREME if problem in problem.probes() else Rigour.EXACT)
     verdicts = check(on, problem, problem.kernels(on.target) if kernels is None else kernels, **options)
     assert verdicts, f"no kernel supports {problem}"
     failures = [f"{name}: {verdict.detail}" for name, verdict in verdicts.items() if verdict.outcome != "ok"]

@@ -21,8 +21,8 @@ def reference_and_operands(problem, seed=0):
             strides = [8 * stride for stride in tensor.strides]
             operands[tensor.name] = np.lib.stride_tricks.as_strided(flat.astype(float), tensor.shape, strides)
         results = memory.allocate(8 * output.elements)
-        addresses |= {f"{output.name}_expected": results, "exact": memory.allocate(16)}
-        on.write(addresses["exact"], bytes(4))
+        addresses |= {f"{output.name}_expected": results, "exact": memory.allocate(32)}
+        on.write(addresses["exact"], bytes(32))
         reference = problem.reference(on.target)
         for launch in on.bind(on.cache.get(reference.program), reference.steps(problem, on.device), addresses):
             launch()

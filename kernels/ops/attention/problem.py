@@ -19,6 +19,7 @@ from ..built_in import BuiltIn
 Layout = Literal["bshd", "bhsd"]
 LAYOUTS: tuple[Layout, ...] = ("bshd", "bhsd")
 LOAD_BUCKETS = (3, 6, 12, 25, 50, 75, 100)
+MIN_SCALE, MAX_SCALE = 1e-12, 1e6
 MAX_TOKENS = (1 << 31) - 1  # lengths and offsets are int32 tensors
 
 
@@ -52,7 +53,7 @@ class Attention(BuiltIn):
     kv_dtype: Annotated[DtypeName | None, Field(description="Of K and V; default dtype")] = None
     causal: bool = False
     window: Annotated[Size | None, Field(description="A query sees keys less than this far away")] = None
-    scale: Annotated[float | None, Field(ge=1e-12, le=1e6, description="Default: head_dim ** -0.5")] = None
+    scale: Annotated[float | None, Field(ge=MIN_SCALE, le=MAX_SCALE, description="Default: head_dim ** -0.5")] = None
     lse: Annotated[bool, Field(description="Also write each row's log-sum-exp")] = False
     varlen: Annotated[bool, Field(description="Sequences of any length are packed one after another")] = False
     q_tokens: Annotated[Size | None, Field(description="Under varlen, all queries; default batch * seq_q")] = None
@@ -287,10 +288,13 @@ class Attention(BuiltIn):
             {"batch": 1, "seq_q": 203, "seq_kv": 139, "heads": 2, "kv_heads": 1, "causal": True},
             {"batch": 3, "seq_q": 3, "seq_kv": 531, "heads": 6, "kv_heads": 2, "layout": "bhsd"},
             # A large scale makes the peaks move, and with them the earlier sums.
-            {"batch": 2, "seq_q": 67, "seq_kv": 405, "heads": 1, "window": 150, "scale": 2},
+            {"batch": 2, "seq_q": 67, "seq_kv": 405, "heads": 1, "window": 151, "scale": 2},
             {"batch": 1, "seq_q": 1, "seq_kv": 1, "heads": 1},
+            # The ends of the scale's range. A mask that is a large negative score fails under the smaller.
+            {"batch": 1, "seq_q": 35, "seq_kv": 277, "heads": 1, "causal": True, "scale": MIN_SCALE},
+            {"batch": 1, "seq_q": 35, "seq_kv": 277, "heads": 1, "causal": True, "scale": MAX_SCALE},
         ]
-        for shape, page_size in zip(shapes, (16, 64, 256, 1), strict=True):
+        for shape, page_size in zip(shapes, (16, 64, 256, 1, 16, 128), strict=True):
             if self.kv_cache == "paged":
                 shape["page_size"] = page_size
             if self.varlen:

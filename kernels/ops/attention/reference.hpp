@@ -75,8 +75,11 @@ template <class Traits> TP_DEVICE void attention_reference(const auto& a, char* 
   together(V * ROWS, [&](int i) { s.sums[i / ROWS][i % ROWS] = s.squares[i / ROWS][i % ROWS] = 0; });
   together(ROWS, [&](int r) { s.peak[r] = HIDDEN, s.total[r] = s.seen[r] = 0; });
 
-  i64 shift = keys - queries, end = lesser(keys, token[ROWS - 1] + shift + a.after + 1);
-  for (i64 first = greater<i64>(token[0] + shift - a.before, 0); first < end; first += CHUNK) {
+  // As in PyTorch, a mask adds to a score and a hidden value has a weight of zero, so an infinity among a sequence's
+  // keys and values reaches all its queries. One beyond its length must not.
+  bool all_keys = has_infinities(a);
+  i64 shift = keys - queries, end = all_keys ? keys : lesser(keys, token[ROWS - 1] + shift + a.after + 1);
+  for (i64 first = all_keys ? 0 : greater<i64>(token[0] + shift - a.before, 0); first < end; first += CHUNK) {
     int count = lesser<i64>(CHUNK, end - first);
     together(count, [&](int j) {
       i64 key = first + j, batch = k_batch, line = k_start + key;
@@ -94,7 +97,7 @@ template <class Traits> TP_DEVICE void attention_reference(const auto& a, char* 
       TP_UNROLL
       for (int r = 0; r < ROWS; ++r) {
         i64 distance = key - (token[r] + shift);
-        s.weights[j][r] = -a.before <= distance && distance <= a.after ? dots[r] * a.scale : HIDDEN;
+        s.weights[j][r] = -a.before <= distance && distance <= a.after ? dots[r] * a.scale : HIDDEN + 0 * dots[r];
       }
     });
     together(ROWS, [&](int r) {
@@ -144,7 +147,7 @@ template <class Traits> TP_DEVICE void attention_reference(const auto& a, char* 
     int r = i / V, c = i % V;
     f64 total = s.total[r],
         drift = (integers ? 0 : a.scale * summation_error<T>(D)) + 0x1p-21 * (exact::abs(s.peak[r]) + 8);
-    Expected out{0, 0}, lse{bit_cast<f32>(0xff800000u), 0};
+    Expected out{f32(0 * s.sums[c][r]), 0}, lse{bit_cast<f32>(0xff800000u), 0};
     if (total > 0) {
       out = expect_attention<T>(s.sums[c][r] / total, exact::sqrt(s.squares[c][r]) / total, total, s.seen[r], drift,
                                 integers);

@@ -52,12 +52,21 @@ template <class T, class Arguments> struct ConvDefinition {
     return sum;
   }
 
+  // Padding, and the gaps of a stride in a gradient, are zeros that multiply like any other value.
+  TP_DEVICE f64 times_zero(const T* values, i64 step, int count) const {
+    f64 sum = 0;
+    if (has_infinities(g))
+      for (int i = 0; i < count; ++i) sum += 0 * to_double(values[i * step]);
+    return sum;
+  }
+
   TP_DEVICE f64 forward(i64 element) const {
     i64 k = element % g.k, first_c = k / group_k() * group_c();
     Pixel out = split(element / g.k, g.out_d, g.out_h, g.out_w);
     f64 sum = 0;
     each_tap([&](const Pixel& tap, i64 index) {
       if (Pixel in = input_of(out, tap); in_x(in)) sum += dot(x(in) + first_c, w(k, index), 1, group_c());
+      else sum += times_zero(w(k, index), 1, group_c());
     });
     return sum;
   }
@@ -74,6 +83,7 @@ template <class T, class Arguments> struct ConvDefinition {
       bool in_y = u64(out.d) < u64(g.out_d) && u64(out.h) < u64(g.out_h) && u64(out.w) < u64(g.out_w);
       if (in_y && met.d == in.d && met.h == in.h && met.w == in.w)
         sum += dot(y(out) + first_k, w(first_k, index) + c, taps() * group_c(), group_k());
+      else sum += times_zero(w(first_k, index) + c, taps() * group_c(), group_k());
     });
     return sum;
   }
@@ -86,8 +96,10 @@ template <class T, class Arguments> struct ConvDefinition {
     for (i64 row = share; row < g.n * g.out_d * g.out_h; row += shares) {
       Pixel out = split(row, g.out_d, g.out_h, 1);
       TP_UNROLL_BY(4)
-      for (; out.w < g.out_w; ++out.w)
+      for (; out.w < g.out_w; ++out.w) {
         if (Pixel in = input_of(out, tap); in_x(in)) sum += to_double(x(in)[c]) * to_double(y(out)[k]);
+        else sum += times_zero(y(out) + k, 1, 1);
+      }
     }
     return sum;
   }

@@ -1,6 +1,7 @@
 """GEMM: C[M,N] = epilogue(A[M,K] B[K,N]), with C row-major."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field
@@ -9,8 +10,8 @@ from ...cached import cached
 from ...dtypes import DTYPES, DtypeName
 from ...epilogue import Epilogue, parse_epilogue
 from ...errors import FieldError
-from ...launch import ceil_div
 from ...problem import Extents, Size, Stride, check_bytes
+from ...quantisation import WHOLE, Quantisation
 from ...tensor import Tensor
 from ..built_in import BuiltIn
 
@@ -20,6 +21,19 @@ SCALE_BLOCK = 128
 
 _PLAIN = frozenset({"m", "n", "k", "dtype", "layout"})
 _NEVER_TOO_LARGE = 1 << 18  # its square in the widest dtype is MAX_TENSOR_BYTES
+
+
+@cache
+def quantisation(dtype: str, scaling: Scaling, block_rows: int) -> Quantisation:
+    """The format of matrices [batch, rows, K] under a scaling. `block_rows` share a scale of `block128`."""
+    groups = {
+        "none": None,
+        "tensor": (WHOLE, WHOLE, WHOLE),
+        "row": (1, WHOLE),
+        "block128": (block_rows, SCALE_BLOCK),
+        "block32": (1, 32),
+    }
+    return Quantisation(dtype, groups[scaling], "e8m0" if scaling == "block32" else "fp32")
 
 
 class Matrix(NamedTuple):
@@ -105,6 +119,12 @@ class Gemm(BuiltIn):
         return self.dtype, self.b_dtype or self.dtype, self.out_dtype or self._default_out
 
     @property
+    def quantisations(self) -> tuple[Quantisation, Quantisation]:
+        """Of A as [batch, M, K], and of B as [batch, N, K]."""
+        a, b, _ = self.dtypes
+        return quantisation(a, self.scale_a, 1), quantisation(b, self.scale_b, SCALE_BLOCK)
+
+    @property
     def columns(self) -> int:
         """Of C."""
         return self.n // 2 if self.epilogue and self.fused.gated else self.n
@@ -167,24 +187,14 @@ class Gemm(BuiltIn):
             steps = (stride, ld, 1) if self.layout[index] == "r" else (stride, 1, ld)
             return Tensor(name, self.dtypes[index], (batch, rows, columns), steps, "output" if name == "c" else "input")
 
-        def scales(name: str, scaling: Scaling, rows: int, block_rows: int) -> list[Tensor]:
-            shapes = {
-                "tensor": (1,),
-                "row": (batch, rows),
-                "block128": (batch, ceil_div(rows, block_rows), ceil_div(k, SCALE_BLOCK)),
-                "block32": (batch, rows, ceil_div(k, 32)),
-            }
-            return [Tensor.packed(name, "fp32", shapes[scaling], "scale")] if scaling != "none" else []
-
-        c = matrix(2, m, self.columns)
-        return [
-            matrix(0, m, k),
-            matrix(1, k, n),
-            *scales("scale_a", self.scale_a, m, 1),
-            *scales("scale_b", self.scale_b, n, SCALE_BLOCK),
-            *self.fused.tensors(c),
-            c,
-        ]
+        a, b, c = matrix(0, m, k), matrix(1, k, n), matrix(2, m, self.columns)
+        scales: list[Tensor] = []
+        if self.scale_a != "none":
+            a, *scales = a.quantised(self.quantisations[0], "scale_a", "zero_a")
+        if self.scale_b != "none":
+            by_rows, *scales_b = b.transposed().quantised(self.quantisations[1], "scale_b", "zero_b")
+            b, scales = by_rows.transposed(), scales + scales_b
+        return [a, b, *scales, *self.fused.tensors(c), c]
 
     @classmethod
     def examples(cls) -> Sequence[Self]:
@@ -201,9 +211,12 @@ class Gemm(BuiltIn):
     def probes(self) -> Sequence[Self]:
         compiled = {name: getattr(self, name) for name in self.compiled}
         width = 2 if self.fused.gated else 1
-        # Odd everything; the raggedest sizes that 16-byte loads allow; K in whole cache lines; the smallest.
-        shapes = [(2, 67, 131, 203), (2, 144, 272, 1104), (2, 80, 176, 1152), (1, 1, 1, 1)]
-        return [type(self)(batch=batch, m=m, n=n * width, k=k, **compiled) for batch, m, n, k in shapes]
+        ragged_k = 1088 + 128 // min(DTYPES[dtype].bits for dtype in self.dtypes[:2])
+        # Odd everything; the raggedest K that 16-byte loads allow, in padded lines; K in cache lines; the smallest.
+        shapes = [(2, 67, 131, 203), (2, 144, 272, ragged_k), (2, 80, 176, 1152), (1, 1, 1, 1)]
+        probes = [type(self)(batch=batch, m=m, n=n * width, k=k, **compiled) for batch, m, n, k in shapes]
+        probes[1] = probes[1].replace(**{f"ld{matrix.name}": matrix.length + 32 for matrix in probes[1].matrices})
+        return probes
 
 
 def _matrix(name: str, shape: tuple[int, int], ld: int | None, stride: int | None) -> Matrix:

@@ -119,7 +119,7 @@ class GroupedGemm(BuiltIn):
         compiled = {name: getattr(self, name) for name in self.compiled}
         width = 2 if self.fused.gated else 1
         # Odd everything; the raggedest sizes that 16-byte loads allow; more groups than rows or threads of a wave.
-        shapes = [(3, 150, 67, 43), (5, 331, 136, 328), (70, 41, 8, 8)]
+        shapes = [(3, 150, 67, 43), (5, 331, 136, 328), (71, 41, 8, 8)]
         return [
             type(self)(groups=groups, m=m, n=n * width, k=k, load="skewed", **compiled) for groups, m, n, k in shapes
         ]

@@ -30,6 +30,21 @@ struct fp8_fnuz {
   u8 bits;
 };
 
+// A power of two, the scale of the MX formats.
+struct e8m0 {
+  u8 bits;
+};
+// One 4-bit element, in the low half. In memory two share a byte, the earlier in its low half.
+struct i4 {
+  u8 bits;
+};
+struct u4 {
+  u8 bits;
+};
+struct fp4 {
+  u8 bits;
+};
+
 struct alignas(64) tensor_map {
   u64 opaque[16];
 };
@@ -74,6 +89,16 @@ TP_DEVICE f32 e4m3_as_half(u8 bits) { return half_to_float(u16((bits & 0x80) << 
 TP_DEVICE f32 not_a_number() { return bit_cast<f32>(0x7fc00000u); }
 TP_DEVICE f32 to_float(fp8 x) { return (x.bits & 0x7f) == 0x7f ? not_a_number() : e4m3_as_half(x.bits) * 256.f; }
 TP_DEVICE f32 to_float(fp8_fnuz x) { return x.bits == 0x80 ? not_a_number() : e4m3_as_half(x.bits) * 128.f; }
+
+TP_DEVICE f32 to_float(u8 x) { return f32(x); }
+TP_DEVICE f32 to_float(i64 x) { return f32(x); }
+TP_DEVICE f32 to_float(u4 x) { return f32(x.bits & 15); }
+TP_DEVICE f32 to_float(i4 x) { return f32((x.bits & 7) - (x.bits & 8)); }
+// Like an e4m3 number, an e2m1 one is right up to a power of two once it is shifted into an f16.
+TP_DEVICE f32 to_float(fp4 x) { return half_to_float(u16((x.bits & 8) << 12 | (x.bits & 7) << 9)) * 0x1p14f; }
+TP_DEVICE f32 to_float(e8m0 x) {
+  return x.bits == 0xff ? not_a_number() : bit_cast<f32>(x.bits ? u32(x.bits) << 23 : 1u << 22);
+}
 
 // Rounds to the nearest, ties to even. The 8-bit types are inputs only.
 template <class T> TP_DEVICE T from_float(f32 x) {

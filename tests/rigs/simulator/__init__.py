@@ -14,6 +14,7 @@ from rigs.simulator.build import SimulatorCache, machine_library
 from tilepick.kernels.device import Device
 from tilepick.kernels.runtimes.base import DeviceError, Runtime
 from tilepick.kernels.runtimes.host import host_device
+from tilepick.profiler.recipes import Rigour
 
 AMD_TARGETS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
 
@@ -95,4 +96,4 @@ def simulator(arch, units=8):
 
 def assert_simulated(arch, problem, kernels=None):
     """`assert_right` in the simulator. With no guard bands, it sees reads outside a tensor too."""
-    return assert_right(problem, kernels, simulator(arch), guard_bytes=0)
+    return assert_right(problem, kernels, simulator(arch), guard_bytes=0, rigour=Rigour.EXACT)
