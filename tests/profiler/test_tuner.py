@@ -55,7 +55,7 @@ def stories(results):
 
 def test_a_right_kernel_is_probed_screened_and_timed_again(tune):
     results = tune(PlantedProvider("none"))
-    assert [result.stage for result in results] == ["probe"] * len(PROBLEM.probes()) + ["screen", "final"]
+    assert [result.stage for result in results] == ["probe"] * (len(PROBLEM.probes()) + 2) + ["screen", "final"]
     final = results[-1]
     assert (final.outcome, final.protocol, final.device, final.workspace_bytes) == (
         "ok",

@@ -32,11 +32,11 @@ class FailingDevice(LocalDevice):
 
 
 class BreakingCandidate(KernelCandidate):
-    """A right kernel, during whose run on the real problem the device happens to break."""
+    """A right kernel, during whose run on the tests' timed problem the device happens to break."""
 
     def run(self, runtime, problem, addresses):
         super().run(runtime, problem, addresses)
-        if problem not in problem.probes():
+        if problem.k == 64:
             runtime.local.flag.touch()
 
 
