@@ -8,7 +8,9 @@ EXTRAS ?= $(strip dev $(GPU_EXTRAS))
 comma := ,
 space := $(subst ,, )
 
-.PHONY: install run test test-slow lint
+PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(TEST_OPTIONS)
+
+.PHONY: install run test test-slow test-cover lint
 
 install: .venv/installed
 
@@ -22,10 +24,15 @@ run: install
 	$(BIN)/tilepick up
 
 test: install
-	$(BIN)/pytest -q -n auto --maxprocesses 8
+	$(PYTEST)
 
 test-slow: install
-	$(BIN)/pytest -q -m slow --timeout 1800
+	$(PYTEST) -m slow --timeout 1800
+
+# Every test, with the whole of each cover that the others sample. The first step adds PyTorch and NVRTC to .venv.
+test-cover: install
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[ci]'
+	TILEPICK_TEST_COVER=full $(PYTEST) -m '' --timeout 7200
 
 # mypy needs the root under its package name, whatever the checkout is called.
 lint: install

@@ -5,7 +5,8 @@ import subprocess
 
 import pytest
 
-from rigs.covers import pairwise
+from rigs.covers import gemm_kernels, pairwise
+from rigs.sampling import FULL, sampled
 from rigs.simulator import AMD_TARGETS
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.ops.conv import Conv
@@ -65,13 +66,13 @@ def test_a_sample(arch):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
 @pytest.mark.parametrize("arch", AMD_TARGETS)
 def test_a_pairwise_cover_of_gemm(arch):
-    assert_sound(pairwise(arch))
+    assert_sound(pairwise(arch) if FULL else sampled(gemm_kernels(arch), 12))
 
 
 @pytest.mark.slow
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("arch", AMD_TARGETS)
 def test_each_part_of_the_other_operations(arch):
     examples = [example for kind in operations().values() if kind is not Gemm for example in kind.examples()]
@@ -79,6 +80,7 @@ def test_each_part_of_the_other_operations(arch):
 
 
 @pytest.mark.slow
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("dims", [2, 3])
 @pytest.mark.parametrize("direction", ["backward_data", "backward_weight"])
 def test_rdna3_has_the_registers_for_unaligned_gradients(direction, dims):

@@ -3,6 +3,7 @@
 import pytest
 
 from rigs.covers import choices, gemm_kernels
+from rigs.sampling import sampled
 from rigs.simulator import AMD_TARGETS, assert_simulated, simulator
 from tilepick.kernels.ops.gemm import Gemm
 from tilepick.kernels.reflection import filter_kernels
@@ -39,13 +40,15 @@ def test_each_atom_and_pipeline(arch):
 
 
 @pytest.mark.slow
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("arch", [*AMD_TARGETS, "sm80"])
 def test_each_tiling_and_each_atom_under_every_dtype_layout_and_epilogue(arch):
     def parts(kernel):
         own = choices(kernel)
         return own | {(kernel.atom, choice) for choice in own} | {(kernel.spec.dtype, kernel.spec.layout)}
 
-    for kernel in cover([kernel for kernel in smallest_first(arch) if kernel.split_k in (1, 4)], parts):
+    kernels = cover([kernel for kernel in smallest_first(arch) if kernel.split_k in (1, 4)], parts)
+    for kernel in sampled(kernels, 10):
         assert_simulated(arch, ragged(kernel), [kernel])
 
 

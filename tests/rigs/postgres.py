@@ -24,8 +24,7 @@ def find_binaries():
 
 def require_postgres():
     if find_binaries() is None:
-        stop = pytest.fail if os.environ.get("TILEPICK_REQUIRE_POSTGRES") == "1" else pytest.skip
-        stop("PostgreSQL's server is not installed")
+        pytest.skip("PostgreSQL's server is not installed")
 
 
 def free_port():

@@ -138,6 +138,7 @@ def test_in_the_simulator(arch):
 
 
 @pytest.mark.slow
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("arch", [*AMD_TARGETS, "gfx906", "sm80"])
 def test_every_tiling_in_the_simulator(arch):
     examples = [DENSE, PACKED, PAGED, DENSE.replace(head_dim=192, v_dim=128, kv_cache="padded")]
@@ -147,6 +148,7 @@ def test_every_tiling_in_the_simulator(arch):
 
 
 @pytest.mark.slow
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("arch", AMD_TARGETS)
 def test_no_spills(arch):
     cache = CodeCache()

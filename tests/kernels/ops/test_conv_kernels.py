@@ -176,6 +176,7 @@ def test_one_instance_in_the_simulator(arch):
 
 
 @pytest.mark.slow
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("arch", [*AMD_TARGETS, "sm80"])
 @pytest.mark.parametrize("example", Conv.examples()[1:], ids=str)
 def test_each_code_path_in_the_simulator(arch, example):

@@ -132,6 +132,7 @@ def test_the_matrix_cores_of_cdna_and_rdna4(arch, atom):
 
 
 @pytest.mark.slow
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("arch", [*AMD_TARGETS, "sm80"])
 @pytest.mark.parametrize("example", GroupedGemm.examples(), ids=str)
 def test_each_atom_and_pipeline_in_the_simulator(arch, example):

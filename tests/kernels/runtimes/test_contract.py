@@ -118,7 +118,7 @@ def test_the_host_still_launches_after_a_fork():
 
 def test_a_missing_gpu_says_what_to_install():
     if local_gpus():
-        pytest.skip("there is one")
+        pytest.skip("there is a GPU")
     with pytest.raises(MissingDevice, match="install"):
         local_devices("sm90-132-h100")
     with pytest.raises(MissingDevice, match=r"no GPU found.*install"):

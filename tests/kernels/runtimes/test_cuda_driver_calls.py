@@ -50,7 +50,7 @@ launch.submit(0)
 def test_launches_reach_the_driver_as_the_step_describes_them(tmp_path):
     pytest.importorskip("cuda.bindings")
     if local_gpus():
-        pytest.skip("the contract suite covers the real driver")
+        pytest.skip("with a GPU, the contract suite covers the real driver")
     source = (Path(rigs.__path__[0]) / "recording_cuda.cpp").read_text()
     shutil.copy(CodeCache().get(Program(host_device().target, source)).path, tmp_path / "libcuda.so.1")
     run = subprocess.run(
