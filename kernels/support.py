@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cache
 from importlib.util import find_spec
@@ -87,6 +87,7 @@ class Support(Kernel):
             self.paint(LINE_BYTES, 0),
             self.checksum(LINE_BYTES),
             self.compare(tensor, 0),
+            self.compare(replace(tensor, role="updated"), 0),
             self.excuse(tensor),
             self.flush(4 * LINE_BYTES),
             self.spacer(),
@@ -119,7 +120,8 @@ class Support(Kernel):
             "quantised": int(quantisation is not None),
             "scale_element": ELEMENTS.index(scale_dtype),
         }
-        return self._over_elements("compare", tensor, reversed(list(axes)), values)
+        entry = "compare_any" if quantisation or tensor.role == "updated" else "compare"
+        return self._over_elements(entry, tensor, reversed(list(axes)), values)
 
     def excuse(self, tensor: Tensor) -> Step:
         """Let anything pass where the expected value in `data` is out of range, or is not the one in `source`."""

@@ -88,40 +88,32 @@ TP_DEVICE u64 encode(i64 element, f32 x) {
 }
 
 // The bits of the random element at an offset. They depend on nothing else, so rows that overlap agree.
-TP_DEVICE u64 draw_element(const auto& arguments, i64 offset) {
-  i64 element = arguments.element;
-  u64 bits = scramble(scramble(arguments.seed + 1) + offset * 0x9e3779b97f4a7c15);
-  f32 unit = f32(u32(bits >> 40)) * 0x1p-24f, factor = arguments.factor;
-  bool dropped = unit >= f32(arguments.density);
-  if (element == BOOL) return bits & 1;
-  f32 power_of_two = 0.5f * f32(1 << u32(bits) % 3) * factor;
-  if (element == E8M0) return encode(element, power_of_two);
-  if (arguments.draw == UNIFORM) return element < E8M0 ? encode(element, 2 * unit - 1) : i64(i8(bits));
-  if (arguments.draw == NEAR_ONE) return encode(element, (0.5f + unit) * factor);
-  if (arguments.draw == SIGNS) {
-    // An unsigned type stands for zero by the middle of its range.
-    f32 middle = element == U8 ? 128 : element == U4 ? 8 : 0;
-    return encode(element, middle + (dropped ? 0 : bits & 1 ? 1 : -1));
-  }
-  return encode(element, dropped ? 0 : power_of_two);
+template <Element E> TP_DEVICE u64 draw_element(i64 draw, u64 key, i64 offset, f32 density, f32 factor) {
+  u64 bits = scramble(key + offset * 0x9e3779b97f4a7c15);
+  f32 unit = f32(u32(bits >> 40)) * 0x1p-24f;
+  bool dropped = unit >= density && E != E8M0;
+  if (E == BOOL) return bits & 1;
+  if (draw == POWERS_OF_TWO || E == E8M0) return encode(E, dropped ? 0 : 0.5f * f32(1 << u32(bits) % 3) * factor);
+  if (draw == UNIFORM) return E < E8M0 ? encode(E, 2 * unit - 1) : i64(i8(bits));
+  if (draw == NEAR_ONE) return encode(E, (0.5f + unit) * factor);
+  // An unsigned type stands for zero by the middle of its range.
+  int middle = E == U8 ? 128 : E == U4 ? 8 : 0;
+  return encode(E, f32(middle + (dropped ? 0 : 2 * int(bits & 1) - 1)));
 }
 
-// For a 4-bit type the items are bytes.
+// Goes through the types from E on. For a 4-bit one the offset counts bytes.
+template <Element E = F32> TP_DEVICE void fill_element(const auto& arguments, u64 key, i64 offset) {
+  using Bits = choose<E == I64, u64, choose<E == F32 || E == I32, u32, choose<E == F16 || E == BF16, u16, u8>>>;
+  auto draw = [&](i64 at) { return draw_element<E>(arguments.draw, key, at, arguments.density, arguments.factor); };
+  if (arguments.element == E)
+    static_cast<Bits*>(arguments.data)[offset] =
+        E >= I4 ? (draw(2 * offset) & 15) | draw(2 * offset + 1) << 4 : draw(offset);
+  else if constexpr (E != FP4) fill_element<Element(E + 1)>(arguments, key, offset);
+}
+
 template <class Traits> TP_DEVICE void fill(const auto& arguments, char*) {
-  with_element(arguments.element, [&](auto zero) {
-    using Bits = BitsOf<decltype(zero)>;
-    each_item<Traits>(arguments, [&](i64 item) {
-      i64 offset = place_of(arguments, item).offset;
-      if constexpr (same<decltype(zero), u8>) {
-        if (arguments.element >= I4) {
-          u64 low = draw_element(arguments, 2 * offset), high = draw_element(arguments, 2 * offset + 1);
-          static_cast<u8*>(arguments.data)[offset] = (low & 15) | high << 4;
-          return;
-        }
-      }
-      static_cast<Bits*>(arguments.data)[offset] = draw_element(arguments, offset);
-    });
-  });
+  u64 key = scramble(arguments.seed + 1);
+  each_item<Traits>(arguments, [&](i64 item) { fill_element(arguments, key, place_of(arguments, item).offset); });
 }
 
 using Line = Vector<u32, 4>;
@@ -267,13 +259,28 @@ TP_DEVICE void compare_element(const auto& arguments, i64 item, Tally& tally) {
   tally.check(item, got, untouched, expected);
 }
 
-// Checks each element and puts back what it held before the run, so that the whole buffer must have its first checksum
-// again.
+// Checks each element and poisons it again, so that afterwards the whole buffer must have its first checksum.
 template <class Traits> TP_DEVICE void compare(const auto& arguments, char*) {
   Tally tally{f32(arguments.slack)};
-  if (arguments.size0 == arguments.count && arguments.stride0 == 1 && !arguments.source && !arguments.quantised)
-    with_element(arguments.element, [&](auto zero) { compare_dense<Traits, decltype(zero)>(arguments, tally); });
-  else each_item<Traits>(arguments, [&](i64 item) { compare_element(arguments, item, tally); });
+  with_element(arguments.element, [&](auto zero) {
+    using T = decltype(zero);
+    if (arguments.size0 == arguments.count && arguments.stride0 == 1) return compare_dense<Traits, T>(arguments, tally);
+    BitsOf<T> poison = arguments.poison * 0x100000001ull;
+    each_item<Traits>(arguments, [&](i64 item) {
+      auto &place = static_cast<BitsOf<T>*>(arguments.data)[place_of(arguments, item).offset], bits = place;
+      place = poison;
+      tally.check(item, to_float(bit_cast<T>(bits)), bits == poison,
+                  static_cast<const Expectation*>(arguments.expected)[item]);
+    });
+  });
+  tally.add_to(static_cast<Report*>(arguments.report));
+}
+
+// Likewise for a result that is quantised, or is updated in place and gets its first values back. As part of
+// `compare`, its registers would slow every check.
+template <class Traits> TP_DEVICE void compare_any(const auto& arguments, char*) {
+  Tally tally{f32(arguments.slack)};
+  each_item<Traits>(arguments, [&](i64 item) { compare_element(arguments, item, tally); });
   tally.add_to(static_cast<Report*>(arguments.report));
 }
 
