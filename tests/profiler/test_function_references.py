@@ -11,14 +11,19 @@ from hypothesis import strategies as st
 from rigs.checking import runtime
 from rigs.contracts import AddAndQuantise, WeightOnly
 from rigs.numpy_candidates import NumpyCandidate
+from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.errors import TilepickError
 from tilepick.kernels.function_reference import FunctionReference
 from tilepick.kernels.instance import foreign_instance
 from tilepick.kernels.ops.gemm import Gemm
 from tilepick.kernels.problem import Problem, Size
+from tilepick.kernels.runtimes import local_devices
 from tilepick.kernels.tensor import Tensor
+from tilepick.profiler.probing import Prober
 from tilepick.profiler.providers import TorchCandidate
+from tilepick.profiler.providers.own import KernelCandidate
 from tilepick.profiler.recipes import Rigour
+from tilepick.profiler.supervisor import Supervisor
 from tilepick.profiler.verify import Verifier
 
 
@@ -146,3 +151,13 @@ def test_a_torch_candidate_may_update_one_tensor_and_return_several():
 
     problem = AddAndQuantise(rows=5, columns=32)
     assert outcomes(problem, problem.reference(None), InTorch(quantise)) == ["ok"]
+
+
+def test_candidates_are_probed_and_timed_in_the_child():
+    problem, (local,) = WeightOnly(m=2, n=16, k=64, weights="zeros"), local_devices("cpu")
+    right, wrong = map(KernelCandidate, problem.planted(local.device.target, "none", "divides_scales"))
+    with closing(Supervisor(local, CodeCache())) as supervisor:
+        prober = Prober(supervisor, problem)
+        assert {verdict.outcome for _, verdict in prober.run(right)} == {"ok"}
+        assert prober.run(wrong)[-1].verdict.reproduced
+        assert supervisor.screen(problem, right).samples_us

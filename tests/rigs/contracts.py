@@ -139,6 +139,10 @@ class WeightOnly(Small):
     def probes(self):
         return [self.replace(m=3, n=22, k=104)]
 
+    def canonical(self):
+        self.tensors()  # which refuses sizes that are not whole tiles of the packing
+        return {}
+
     @property
     def flops(self):
         return 2 * self.m * self.n * self.k
