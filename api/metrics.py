@@ -1,5 +1,6 @@
 """Prometheus metrics: counters of this service's requests, and the fleet's state as the database has it."""
 
+import collections
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -11,6 +12,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
 from ..dispatcher.refusals import Unavailable
+from .bars import effect
 from .service import Service
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"  # where several worker processes add up their counters
@@ -62,6 +64,10 @@ class _Fleet(Collector):
             ("misses_dropped", "Missed shapes that this process found no room for", service.misses.dropped),
         ):
             yield _gauge(name, text, [], [([], value)])
+        live = replica.live
+        claimed = collections.Counter((c.run.device, c.run.origin.node, effect(live, c)) for c in live.claims)
+        bars = ((list(labels), count) for labels, count in claimed.items())
+        yield _gauge("bars", "Claims against instances that stand", ["device", "node", "effect"], bars)
         # A query to a database that hangs would hang the scrape, and with it the alert.
         if replica.connected_at is None or age_s > ANSWERING_S:
             return

@@ -3,14 +3,12 @@
 import threading
 from collections import defaultdict
 
-import numpy as np
-
 from ..dispatcher.predictor import cost_model
 from ..dispatcher.records import MAX_BATCH
 from ..dispatcher.refusals import Unavailable
-from ..dispatcher.results import RECORD
 from ..dispatcher.selection import EXPECTED_GAIN, Constraints, NoInstance, select
 from ..dispatcher.snapshot import Snapshot
+from ..dispatcher.standing import superseded
 from ..kernels.device import Device, parse_device
 from ..kernels.problem import Problem, parse_key
 from ..tuning_db import queue
@@ -28,37 +26,20 @@ def unserved_stake_us(problem: Problem, device: Device) -> float:
     return cost_model.floor_us(problem, device) * EXPECTED_GAIN["default"]
 
 
-def stake_us(snapshot: Snapshot, device: Device, problem: Problem, toolchain: str | None) -> float:
+def need_of(snapshot: Snapshot, device: Device, problem: Problem, toolchain: str | None, calls: int) -> queue.Need:
     try:
-        return select(snapshot, device, problem, Constraints(toolchain=toolchain), top=1).stake_us
+        answer = select(snapshot, device, problem, Constraints(toolchain=toolchain), top=1)
     except NoInstance:
-        return unserved_stake_us(problem, device)
+        return queue.Need(calls, calls * unserved_stake_us(problem, device), outdated=True)
+    return queue.Need(calls, calls * answer.stake_us, outdated=answer.is_miss or answer.source != "measured")
 
 
-def outdated(snapshot: Snapshot, device: str, key: str) -> bool:
-    """Whether the problem has results of a library's earlier version, and has not been tuned since the next one came.
-
-    Any later result ends that, since a node that still has the earlier version would otherwise tune it for ever.
-    """
-    superseded = snapshot.superseded(device)
-    if not superseded:
+def _library_upgraded(snapshot: Snapshot, device: str, key: str) -> bool:
+    """Whether the problem was last tuned with a version of some library that no node uses now."""
+    if not snapshot.policy.libraries:
         return False
-    records = np.frombuffer(snapshot.records(device, key), RECORD)
-    pairs = set(records[["instance", "origin"]].tolist())
-    used = {(snapshot.instances[instance].library, snapshot.origins[origin].toolchain) for instance, origin in pairs}
-    return any(records["sequence"][-1] < _upgrades(snapshot, device)[library] for library, _ in used & superseded)
-
-
-def _upgrades(snapshot: Snapshot, device: str) -> dict[str, int]:
-    """For each library, the sequence of the first result of the version that came last."""
-    upgrades: dict[str, int] | None = snapshot.derived.get(("upgrades", device))
-    if upgrades is None:
-        arrivals: dict[tuple[str, str], int] = {}
-        for (instance, index), sequence in sorted(snapshot.tables[device].firsts.items(), key=lambda first: first[1]):
-            if (origin := snapshot.origins[index]).stage != "import":
-                arrivals.setdefault((snapshot.instances[instance].library, origin.toolchain), sequence)
-        upgrades = snapshot.derived["upgrades", device] = {library: at for (library, _), at in arrivals.items()}
-    return upgrades
+    last = {run.instance.library: run.origin for run in snapshot.runs(device, key) if run.origin.stage != "import"}
+    return any(superseded(snapshot, device, library, origin) for library, origin in last.items())
 
 
 class Misses:
@@ -91,9 +72,10 @@ class Misses:
         needs: dict[tuple[str, str], dict[str, queue.Need]] = defaultdict(dict)
         for (device, toolchain, key), (calls, stake) in pending.items():
             if stake is None:
-                stake = stake_us(snapshot, parse_device(device), parse_key(key), toolchain)
+                stake = need_of(snapshot, parse_device(device), parse_key(key), toolchain, 1).stake_us
                 pending[device, toolchain, key] = calls, stake
-            needs[device, toolchain or ""][key] = queue.Need(calls, calls * stake, outdated(snapshot, device, key))
+            outdated = _library_upgraded(snapshot, device, key)
+            needs[device, toolchain or ""][key] = queue.Need(calls, calls * stake, outdated)
         tunable = snapshot.policy.toolchains
         scopes = sorted(needs, key=lambda scope: (scope[0] not in tunable, scope[1] not in ("", tunable.get(scope[0]))))
         try:

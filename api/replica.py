@@ -21,17 +21,19 @@ log = logging.getLogger("tilepick.service")
 
 
 class _Named:
-    """A stored snapshot, under the bars and revocations of the live one."""
+    """A stored snapshot, under the claims, revocations and builds of the live one."""
 
     def __init__(self, stored: Snapshot) -> None:
         self._stored = stored
         self._last: tuple[object, Snapshot] = None, stored
 
     def under(self, live: Snapshot) -> Snapshot:
-        bars, snapshot = self._last
-        if bars != (current := (live.barred, live.policy.revoked_nodes)):
-            snapshot = self._stored.under(live)
-            self._last = current, snapshot
+        frame, snapshot = self._last
+        if frame is not live.derived:  # which an update hands on unless more than timings have changed
+            fresh = self._stored.under(live)
+            if (fresh.policy, fresh.builds) != (snapshot.policy, snapshot.builds):
+                snapshot = fresh
+            self._last = live.derived, snapshot
         return snapshot
 
 

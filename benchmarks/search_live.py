@@ -23,9 +23,10 @@ from tilepick.kernels.problem import make_problem
 from tilepick.kernels.runtimes import local_devices
 from tilepick.kernels.support import support
 from tilepick.kernels.targets import find_target
+from tilepick.profiler.live_runner import LiveRunner, Offer
 from tilepick.profiler.providers import installed_providers
-from tilepick.profiler.providers.own import KernelCandidate
-from tilepick.profiler.tuner import LiveRunner, Tuner
+from tilepick.profiler.providers.own import KernelCandidate, OwnProvider
+from tilepick.profiler.tuner import Tuner
 
 SEEN = (512, 1024, 2048, 3072, 4096, 6144, 8192, 14336)
 UNSEEN = (768, 1536, 2560, 3584, 5120, 7168, 11008)
@@ -57,7 +58,7 @@ def shares(tuner, problem, snapshot, selections):
     """Of the first one's speed, for the others."""
     candidates = list({selection.instance.id: KernelCandidate(selection.kernel) for selection in selections}.values())
     instances = [candidate.instance for candidate in candidates]
-    runner = LiveRunner(tuner, problem, candidates, snapshot, lambda results: None)
+    runner = LiveRunner(tuner, problem, [Offer(OwnProvider(), candidates, candidates)], snapshot, lambda results: None)
     times_us = dict(zip(instances, runner.final(instances), strict=True))
     return [times_us[selections[0].instance] / times_us[selection.instance] for selection in selections[1:]]
 

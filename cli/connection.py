@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from functools import wraps
+from importlib.util import find_spec
 from typing import Any
 
 from pydantic import ValidationError
@@ -17,6 +18,17 @@ def chosen_url(url: str | None, db: str | None) -> str | None:
     """A service goes before a database, but --db on the command line goes before an exported TILEPICK_URL."""
     typed_db = db and db != os.environ.get("TILEPICK_DB")
     return None if typed_db and url == os.environ.get("TILEPICK_URL") else url
+
+
+def has_results(url: str | None, db: str | None) -> bool:
+    """Whether a service or a database is named, or the default database exists."""
+    if url or db:
+        return True
+    if find_spec("sqlalchemy") is None:
+        return False
+    from ..tuning_db.database import default_path
+
+    return default_path().exists()
 
 
 def _open(url: str | None, token: str | None, db: str | None, timeout_s: float, background: bool) -> Backend:

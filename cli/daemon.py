@@ -40,7 +40,7 @@ def daemon(
     with (
         stop_requests() as stop,
         connect(url, token, db, timeout_s=TIMEOUT_S, background=True) as service,
-        node.workers(service, devices, Pace()) as workers,
+        node.workers(service, devices, Pace(), carrying=True) as workers,
         Crew(workers, exit_when_empty=exit_when_empty) as crew,
     ):
         for worker in workers:

@@ -18,7 +18,7 @@ COMMANDS = {
     "tune": ("tune:tune", "Tune a workload now, here or through the service."),
     "select": ("select:select", "Show the best instance for a problem."),
     "instances": ("instances:instances", "List instances with their traits."),
-    "build": ("build:build", "Precompile a bundle of instances."),
+    "build": ("build:build", "Precompile a bundle, and carry results into this release."),
     "bench": ("bench:bench", "Time our winner beside the vendor library and the floor."),
     "import": ("import_:import_", "Read other tools' results, or a whole database."),
     "export": ("export:export", "Write results for other tools, or the whole database."),
@@ -30,6 +30,7 @@ COMMANDS = {
     "snapshots": ("snapshots:app", "Keep, compare, promote and roll back named snapshots."),
     "regressions": ("snapshots:regressions", "Compare the results under two toolchains."),
     "revoke": ("revoke:revoke", "Stop serving an instance, or all that a node reported."),
+    "bars": ("bars:bars", "List or lift what nodes have claimed against instances."),
     "doctor": ("doctor:doctor", "Check this machine's drivers, compilers and kernels."),
 }
 

@@ -9,17 +9,18 @@ from .connection import takes_service
 from .listing import show
 from .options import Json
 
-PARKED_SHOWN = 20
+SHOWN = 20
 
 
 @takes_service
 def status(service: Backend, as_json: Json = False) -> None:
-    """Show the devices, the queue, the workers, and the jobs that were parked, with their reasons."""
+    """Show the devices, the queue, the workers, the jobs that were parked, and the latest bars."""
     sections: dict[str, tuple[Sequence[Record], list[str]]] = {
         "devices": (service.devices(), ["name", "problems", "toolchain"]),
         "queue": (service.queue(), ["device", "queued", "running", "done", "parked", "oldest_s", "starved"]),
-        "workers": (service.workers(), ["name", "device", "toolchain", "state", "alive", "seen", "detail"]),
-        "parked": (service.list_jobs(state="parked", limit=PARKED_SHOWN), ["device", "problem", "reason"]),
+        "workers": (service.workers(), ["name", "device", "toolchain", "release", "state", "alive", "seen", "detail"]),
+        "parked": (service.list_jobs(state="parked", limit=SHOWN), ["device", "problem", "reason"]),
+        "bars": (service.bars()[:SHOWN], ["instance", "name", "effect", "outcome", "node", "confirmed"]),
     }
     if as_json:
         plain = {title: [each.model_dump(mode="json") for each in records] for title, (records, _) in sections.items()}

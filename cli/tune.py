@@ -11,6 +11,7 @@ import typer
 
 from ..client.backend import Backend
 from ..dispatcher.records import Filters, Job
+from ..kernels.cache import CodeCache
 from ..kernels.errors import TilepickError
 from ..kernels.runtimes import LocalDevice, local_devices
 from ..kernels.runtimes.base import MissingDevice
@@ -19,6 +20,7 @@ from ..profiler.daemon.node import Node
 from ..profiler.daemon.spool import SpoolTaken
 from ..profiler.daemon.worker import Pace
 from .answers import choose_device
+from .carrying import carry_results
 from .connection import chosen_url, connect
 from .node import device_label, stop_requests, takes_node
 from .options import Db, DeviceName, Json, Token, Url
@@ -58,6 +60,8 @@ def tune(
             # The service decides which jobs are out of date from the toolchain of the workers that it knows.
             identity = node.identities(devices)[0]
             device, toolchain = identity.device, identity.toolchain
+            cache = CodeCache(node.bundles)
+            carry_results(service, devices[0].device.target, cache, node=identity.node, problems=workload)
             service.announce(identity)
         jobs = service.submit(device, workload, retune=retune, exhaustive=exhaustive, toolchain=toolchain)
         if tuned := sum(job.state == "done" for job in jobs):

@@ -6,8 +6,8 @@ import shlex
 import socket
 import threading
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 from time import sleep
 from typing import Annotated
@@ -22,14 +22,16 @@ from ..api.bodies import LimitedProtocol
 from ..api.service import Service
 from ..dispatcher.records import Filters
 from ..dispatcher.refusals import NotFound
+from ..kernels.cache import CodeCache
 from ..kernels.errors import FieldError, TilepickError
 from ..kernels.instance import content_id
 from ..kernels.problem import Problem, parse_key
-from ..kernels.runtimes import local_devices
+from ..kernels.runtimes import LocalDevice, local_devices
 from ..profiler.daemon.crew import Crew
 from ..profiler.daemon.node import Node
-from ..profiler.daemon.worker import Pace
+from ..profiler.daemon.worker import DeviceWorker, Pace
 from ..tuning_db import tokens
+from .carrying import carry_results
 from .node import device_label, stop_requests, takes_node
 from .options import Db, DevicesHere
 from .progress import Interrupted, complain, follow, show_winners, watch_crew
@@ -55,10 +57,10 @@ def up(
     starter = [parse_key(key) for key in (CPU_STARTER if first.target.platform == "host" else GPU_STARTER)]
     logging.basicConfig(format="%(message)s")
     with (
-        stop_requests() as stop,
         _listen(port) as listener,
         closing(Service.open(db, background=True)) as service,
-        node.workers(service, devices, Pace(idle_s=0.5)) as workers,
+        _workers(service, node, devices) as workers,
+        stop_requests() as stop,
         _serving(service, listener) as url,
         Crew(workers) as crew,
         suppress(Interrupted),
@@ -80,6 +82,14 @@ def up(
         logging.getLogger("tilepick.profiler.daemon").setLevel(logging.INFO)
         while not stop.is_set() and not crew.wait(0.2):
             pass
+
+
+def _workers(
+    service: Service, node: Node, devices: Sequence[LocalDevice]
+) -> AbstractContextManager[list[DeviceWorker]]:
+    for target in dict.fromkeys(local.device.target for local in devices):
+        carry_results(service, target, CodeCache(node.bundles), node=node.name)
+    return node.workers(service, devices, Pace(idle_s=0.5))
 
 
 def _invitation(url: str, device: str, problem: Problem, token_file: Path) -> str:

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import IO, Any, Protocol
 
 from ..dispatcher.records import (
+    Bar,
+    BuildRecord,
     Comparison,
     DeviceStatus,
     Ending,
@@ -92,7 +94,10 @@ class Backend(Protocol):
         """Extend the lease by `lease_s`, or raise LeaseLost."""
 
     def report(self, lease: Lease, sequence: int, measurements: Sequence[Measurement]) -> Stored:
-        """Store results durably, and extend the lease. A `sequence` number already stored for it is skipped."""
+        """Store results durably, and extend the lease. A `sequence` number already stored for it is skipped.
+
+        A time that cannot be true raises Conflict: nothing is stored, and the job is left to other nodes.
+        """
 
     def finish(self, lease: Lease, ending: Ending = "done", reason: str = "") -> None: ...
 
@@ -105,6 +110,9 @@ class Backend(Protocol):
 
     def add(self, measurements: Iterable[Measurement], source: str = "") -> Stored:
         """Store results from outside the queue, leaving out those that are stored already."""
+
+    def add_builds(self, builds: Sequence[BuildRecord]) -> Stored:
+        """Say what instances compile to, which carries their results into the release that has those sources."""
 
     def import_file(
         self, path: Path, options: ImportOptions | None = None, progress: Callable[[int], None] | None = None
@@ -124,6 +132,12 @@ class Backend(Protocol):
     def reinstate(self, revocation: Revocation) -> None: ...
 
     def revocations(self) -> list[Revocation]: ...
+
+    def bars(self) -> list[Bar]:
+        """What nodes have claimed against instances, and nothing has overruled yet; the newest first."""
+
+    def lift(self, instance: str) -> None:
+        """Set aside all that has been claimed against this instance so far."""
 
     def create_snapshot(self, name: str) -> SnapshotInfo: ...
 

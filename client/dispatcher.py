@@ -138,7 +138,7 @@ class Dispatcher:
         return self._snapshot.version
 
     def pin(self) -> str:
-        """Keep the present answers, and return their version. An instance that is barred later still goes."""
+        """Keep the present answers, and return their version. Bars and revocations still come and go."""
         with _SELECTING:
             self._pinned = True
             return self.version

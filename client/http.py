@@ -11,6 +11,8 @@ from pydantic import BaseModel, ValidationError
 
 from ..dispatcher.records import (
     MAX_BATCH,
+    Bar,
+    BuildRecord,
     Comparison,
     Demand,
     DeviceStatus,
@@ -192,6 +194,10 @@ class Client:
         stored = [self._post("/v1/measurements", wire.Additions(source=source, results=part)).json() for part in parts]
         return Stored(added=sum(s["added"] for s in stored), duplicates=sum(s["duplicates"] for s in stored))
 
+    def add_builds(self, builds: Sequence[BuildRecord]) -> Stored:
+        added = sum(self._post("/v1/builds", wire.Builds(builds=part)).json()["added"] for part in _parts(builds))
+        return Stored(added=added, duplicates=len(builds) - added)
+
     def import_file(
         self, path: Path, options: ImportOptions | None = None, progress: Callable[[int], None] | None = None
     ) -> Imported:
@@ -236,6 +242,13 @@ class Client:
 
     def revocations(self) -> list[Revocation]:
         return [Revocation(**revocation) for revocation in self._send("GET", "/v1/revocations").json()]
+
+    def bars(self) -> list[Bar]:
+        return [Bar(**bar) for bar in self._send("GET", "/v1/bars", headers=self._freshness()).json()]
+
+    def lift(self, instance: str) -> None:
+        self._send("DELETE", "/v1/bars", params={"instance": instance})
+        self._changed_at = time.monotonic()
 
     def create_snapshot(self, name: str) -> SnapshotInfo:
         return SnapshotInfo(**self._post("/v1/snapshots", wire.SnapshotRequest(name=name)).json())

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from ..dispatcher.records import (
     MAX_BATCH,
+    BuildRecord,
     Demand,
     Detail,
     DeviceName,
@@ -81,3 +82,7 @@ class TokenRequest(Record):
 
 class SnapshotRequest(Record):
     name: SnapshotName
+
+
+class Builds(Record):
+    builds: Annotated[list[BuildRecord], Batch]

@@ -1,22 +1,22 @@
 """Which instances may be predicted for a specialisation, in pools whose members can be compared with each other."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from ..kernels.device import Device, parse_device
 from ..kernels.instance import OWN_LIBRARY, Instance
 from ..kernels.kernel import Kernel
 from ..kernels.problem import Problem
+from . import standing
+from .builds import Builds
 from .catalogue import catalogue
 from .predictor.cost_model import Traits
 from .predictor.model import Model, Range
 from .predictor.scoring import Scorer
 from .snapshot import Snapshot
-
-MAX_CACHED = 1024  # callers choose constraints, and so how many pools there are
 
 Candidate = Kernel | Range
 
@@ -29,7 +29,7 @@ class Constraints:
     toolchain: str | None = None  # None: the device's current one
     deterministic: bool = False
     max_workspace: int | None = None
-    launchable: frozenset[str] | None = None  # the ids of our own instances that the caller has
+    launchable: frozenset[str] | None = None  # the source hashes of our own instances that the caller has
 
     def admits(self, instance: Instance) -> bool:
         if self.libraries is not None and instance.library not in self.libraries:
@@ -37,12 +37,15 @@ class Constraints:
         return not self.deterministic or instance.deterministic is True
 
     def admits_kernel(self, kernel: Kernel) -> bool:
-        if self.launchable is not None and kernel.id not in self.launchable:
+        if self.launchable is not None and kernel.source_hash not in self.launchable:
             return False
         return not self.deterministic or kernel.deterministic
 
     def admits_workspace(self, workspace_bytes: int | None) -> bool:
         return self.max_workspace is None or (workspace_bytes is not None and workspace_bytes <= self.max_workspace)
+
+    def toolchain_on(self, snapshot: Snapshot, device: Device) -> str:
+        return snapshot.toolchain(device.name) if self.toolchain is None else self.toolchain
 
     @cached_property
     def kind(self) -> Hashable:
@@ -63,6 +66,10 @@ class Pool:
     model: Model | None = None
     model_device: str = ""
     protocol: str = ""
+    # Of a verified pool: what it was that passed.
+    builds: Builds = field(default_factory=dict)
+    toolchain: str = ""
+    versions: Mapping[str, list[str]] = field(default_factory=dict)
 
     @cached_property
     def scorer(self) -> Scorer:
@@ -97,33 +104,36 @@ def pools(snapshot: Snapshot, device: Device, spec: Problem, constraints: Constr
     scope = "pools", device.arch, device.units, device.model, spec.key, constraints.kind
     found: list[Pool] | None = snapshot.derived.get(scope)
     if found is None:
-        if len(snapshot.derived) > MAX_CACHED:
-            snapshot.derived.clear()
         tiers = (build(snapshot, device, spec, constraints) for build in (_verified, _reported, _unchecked))
-        found = snapshot.derived[scope] = [pool for tier in tiers for pool in tier if pool.candidates]
+        found = snapshot.derive(scope, lambda: [pool for tier in tiers for pool in tier if pool.candidates])
     return found
 
 
 def _verified(snapshot: Snapshot, device: Device, spec: Problem, constraints: Constraints) -> Iterator[Pool]:
-    if not (passed := snapshot.passed(device.name, constraints.toolchain)):
+    if device.name not in snapshot.tables:
         return
-    own = [kernel for kernel in _own(snapshot, device, spec, constraints) if kernel.id in passed]
+    toolchain = constraints.toolchain_on(snapshot, device)
+    passed = partial(standing.passed, snapshot, device, toolchain=toolchain)
+    probed = standing.probes(snapshot, device.name)
+    own = [kernel for kernel in _own(snapshot, device, spec, constraints) if passed(kernel)] if probed else []
     model = snapshot.models.get((device.name, spec.op))
     protocols = {
-        protocol: [each for each in _others(snapshot, ranges, constraints) if each.instance.id in passed]
+        protocol: [each for each in _others(snapshot, device, ranges, constraints) if passed(each.instance)]
         for protocol, ranges in (model.ranges.get(spec.key, {}) if model else {}).items()
     }
     ours = _own_pool(snapshot, device, spec, own, verified=True)
     if ours.model is model:
         ours = replace(ours, candidates=[*own, *protocols.pop(ours.protocol, ())])
     others = [Pool(ranges, spec, device, True, model, device.name, protocol) for protocol, ranges in protocols.items()]
-    yield from [ours, *others] if ours.model else [*others, ours]
+    versions = standing.others_passed(snapshot, device.name, toolchain)
+    for pool in [ours, *others] if ours.model else [*others, ours]:
+        yield replace(pool, builds=snapshot.trusted_builds, toolchain=toolchain, versions=versions)
 
 
 def _reported(snapshot: Snapshot, device: Device, spec: Problem, constraints: Constraints) -> Iterator[Pool]:
     for name, model in models_for(snapshot, device, spec.op):
         for protocol, ranges in model.ranges.get(spec.key, {}).items():
-            others = _others(snapshot, ranges, constraints)
+            others = _others(snapshot, device, ranges, constraints)
             own = _own(snapshot, device, spec, constraints) if others and protocol in model.own_protocols else []
             yield Pool([*own, *others], spec, device, False, model, name, protocol)
 
@@ -142,19 +152,20 @@ def _own_pool(snapshot: Snapshot, device: Device, spec: Problem, own: Sequence[K
 def _own(snapshot: Snapshot, device: Device, spec: Problem, constraints: Constraints) -> list[Kernel]:
     if not constraints.wants_own:
         return []
-    barred = snapshot.barred
+    barred = standing.barred(snapshot, constraints.toolchain_on(snapshot, device))
     kernels = catalogue(spec, device).kernels
     return [kernel for kernel in kernels if constraints.admits_kernel(kernel) and not (barred and kernel.id in barred)]
 
 
-def _others(snapshot: Snapshot, ranges: Sequence[Range], constraints: Constraints) -> list[Range]:
-    barred = snapshot.barred
+def _others(snapshot: Snapshot, device: Device, ranges: Sequence[Range], constraints: Constraints) -> list[Range]:
+    toolchain = constraints.toolchain_on(snapshot, device)
+    barred, retired = standing.barred(snapshot, toolchain), standing.retired(snapshot, device.name, toolchain)
     return [
         each
         for each in ranges
         if each.instance.id not in barred
         and constraints.admits(each.instance)
-        and constraints.admits_workspace(None if each.needs_workspace else 0)
+        and constraints.admits_workspace(None if each.needs_workspace or each.instance.id in retired else 0)
     ]
 
 

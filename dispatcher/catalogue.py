@@ -11,7 +11,7 @@ from ..kernels.targets import Target
 
 
 class Catalogue:
-    """Everything is lazy: enumerating and hashing kernels is wasted on a device that has imports only."""
+    """Everything is lazy: enumerating kernels is wasted on a device that has imports only."""
 
     def __init__(self, spec: Problem, target: Target) -> None:
         self._spec = spec
@@ -22,15 +22,11 @@ class Catalogue:
         return self._spec.kernels(self._target)
 
     @cached_property
-    def by_id(self) -> dict[str, Kernel]:
-        return {kernel.id: kernel for kernel in self.kernels}
-
-    @cached_property
     def by_name(self) -> dict[str, Kernel]:
         return {kernel.name: kernel for kernel in self.kernels}
 
     def find(self, instance: Instance) -> Kernel | None:
-        """The kernel itself, or its successor if the source has changed."""
+        """By name, which is unique within a specialisation and quicker to work out than an id."""
         return self.by_name.get(instance.name)
 
 

@@ -62,7 +62,7 @@ def write_problem(problem: Problem) -> dict[str, Any]:
 
 @cache
 def installed_release() -> str:
-    """A digest of the installed kernels, so that an upgrade is noticed even when the compiler stays the same."""
+    """A digest of the installed kernels, which tells nodes on different releases apart."""
     sources = sorted(path for path in TILES.parent.rglob("*") if path.suffix in (".py", ".hpp"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
@@ -171,6 +171,9 @@ class Worker(Record):
     release: Label = Field(default_factory=installed_release)
     state: WorkerState = "idle"
     detail: Detail = ""
+    libraries: Annotated[
+        dict[Name, Label], Field(max_length=200, description="Its providers, with their versions")
+    ] = {}
 
 
 class WorkerStatus(Worker):
@@ -254,6 +257,8 @@ class Result(Record):
     date: Date | None = None
     detail: Detail = ""
     reproduced: bool = False
+    launch_hash: Label = ""
+    source_hash: Label = ""
 
     @classmethod
     def of(cls, measurement: Measurement) -> Self:
@@ -315,6 +320,34 @@ class Revocation(Record):
     kind: Literal["instance", "node"]
     name: Annotated[Name, Field(description="An instance's id, or a node's name")]
     reason: Detail = ""
+
+
+class BuildRecord(Record):
+    """What one of our instances compiles to."""
+
+    instance: Annotated[Name, Field(description="Its id")]
+    source_hash: Name
+    toolchain: Name
+    code_hash: Name
+    node: Name
+
+
+class Bar(Record):
+    """A node's claim against an instance: a wrong result, or a failure on a probe."""
+
+    instance: Annotated[str, Field(description="Its id")]
+    name: str
+    device: str
+    problem: str
+    outcome: Outcome
+    detail: str
+    node: str
+    date: datetime | None
+    effect: Annotated[
+        Literal["barred", "unverified", "none"],
+        Field(description="Barred for all problems; not trusted beyond those it passed; or its code has changed since"),
+    ]
+    confirmed: Annotated[bool, Field(description="A second node has found the same")]
 
 
 class SnapshotInfo(Record):

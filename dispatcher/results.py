@@ -1,6 +1,7 @@
 """Measurements in columns: the form in which they enter a snapshot."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import struct
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import nan, sqrt
 from statistics import median
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from ..kernels.instance import Instance
 from ..kernels.measurement import Measurement, Outcome, Stage
+from .builds import Build, code_tag, tag
 
 # What a snapshot keeps of one measurement. `sequence` is its id in the database, which orders and deduplicates.
 RECORD = np.dtype(
@@ -22,8 +24,11 @@ RECORD = np.dtype(
         ("noise", "<f4"),
         ("workspace_bytes", "<i8"),  # -1: not known
         ("date", "<u4"),  # Unix seconds; 0: not known
+        ("code", "<u4"),  # the evidence key, as two tags; see builds.py
+        ("launch", "<u4"),
     ]
 )
+UNPACK_RECORDS = struct.Struct("<qIIffqIII").iter_unpack
 ROW = np.dtype([("problem", "<i8"), *RECORD.descr])
 
 Records = NDArray[np.void]
@@ -44,7 +49,35 @@ class Origin(NamedTuple):
     @property
     def node_toolchain(self) -> str:
         """Without another library's part: what was timed side by side shares this."""
-        return self.toolchain if self.stage == "import" else self.toolchain.partition(_WITH)[0]
+        return self.toolchain if self.stage == "import" else split_toolchain(self.toolchain)[0]
+
+    @property
+    def library_version(self) -> str:
+        return split_toolchain(self.toolchain)[1]
+
+
+class Run(NamedTuple):
+    """One check of an instance on a problem, whether or not it was timed."""
+
+    instance: Instance
+    device: str
+    problem: str  # its key
+    origin: Origin
+    code: int
+    launch: int
+    sequence: int
+    date: int
+
+
+def build_of(measurement: Measurement) -> Build:
+    """What a result that has a source hash says of its source."""
+    toolchain, _ = split_toolchain(measurement.toolchain)
+    return Build(measurement.instance.id, measurement.source_hash, toolchain, measurement.code_hash, measurement.node)
+
+
+def split_toolchain(joint: str) -> tuple[str, str]:
+    node_toolchain, _, library_toolchain = joint.partition(_WITH)
+    return node_toolchain, library_toolchain
 
 
 def joint_toolchain(node_toolchain: str, library_toolchain: str) -> str:
@@ -60,12 +93,15 @@ class Results:
     problems: Mapping[int, tuple[str, str]]  # device name and problem key
     instances: Mapping[int, Instance]
     origins: Mapping[int, Origin]
+    builds: Collection[Build] = ()
 
     @classmethod
     def of(cls, numbered: Iterable[tuple[int, Measurement]]) -> "Results":
         problems: dict[tuple[str, str], int] = {}
         instances: dict[Instance, int] = {}
         origins: dict[Origin, int] = {}
+        measurements = list(numbered)
+        builds = {build_of(m) for _, m in measurements if m.source_hash}
         rows = (
             (
                 problems.setdefault((m.device, m.problem.key), len(problems)),
@@ -78,11 +114,13 @@ class Results:
                 noise_of(m.samples_us),
                 -1 if m.workspace_bytes is None else m.workspace_bytes,
                 int(m.date.timestamp()) if m.date else 0,
+                code_tag(m.code_hash, m.launch_hash, m.source_hash),
+                tag(m.launch_hash),
             )
-            for sequence, m in numbered
+            for sequence, m in measurements
         )
         table = np.fromiter(rows, ROW)
-        return cls(table, dict(enumerate(problems)), dict(enumerate(instances)), dict(enumerate(origins)))
+        return cls(table, dict(enumerate(problems)), dict(enumerate(instances)), dict(enumerate(origins)), builds)
 
 
 def stripped(rows: Records) -> Records:

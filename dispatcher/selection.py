@@ -12,6 +12,9 @@ from ..kernels.errors import TilepickError
 from ..kernels.instance import OWN_LIBRARY, Instance
 from ..kernels.kernel import Kernel
 from ..kernels.problem import Problem
+from ..kernels.toolchain.code import Code
+from . import standing
+from .builds import code_hashes, tag
 from .candidates import Candidate, Constraints, Pool, models_for, pools
 from .catalogue import catalogue
 from .predictor import cost_model, scoring
@@ -20,6 +23,7 @@ from .ranking import Entry, Findings, Ranking, Source, findings
 from .records import write_problem
 from .results import rounded
 from .snapshot import Snapshot
+from .standing import CHANGES, Change
 
 __all__ = ["Alternative", "Constraints", "NoInstance", "Selection", "is_vendor", "select"]
 
@@ -88,7 +92,32 @@ class Selection:
             }
         if pool.protocol:
             evidence["protocol"] = pool.protocol
+        if self.kernel is not None and self.verified:
+            known = code_hashes(pool.builds.get(self.kernel.id, ()), self.kernel.source_hash, pool.toolchain)
+            evidence |= {"code_hashes": known} if known else {}
+        elif self.verified:
+            evidence["library_versions"] = pool.versions[self.instance.id]
         return evidence
+
+    @property
+    def beats_baseline(self) -> bool:
+        """Whether it was timed beside the vendor's default and did not lose. Otherwise the caller's kernel runs."""
+        return self.source == "measured" and self.evidence.get("gain_over_vendor", 0) >= 1
+
+    def check_code(self, code: Code) -> None:
+        """Raises TilepickError unless this is the code object that was verified. Call it before the first launch."""
+        known = self.evidence.get("code_hashes")
+        if known and not code.is_among(known):
+            raise TilepickError(
+                f"{self.instance.name} was verified as the code object {known[0]}, but is {code.key} here: "
+                "use the compiler or bundle that the daemons use"
+            )
+
+    def check_version(self, version: str) -> None:
+        """Likewise for another library's instance, given what `Provider.version_of` says of it here."""
+        known = self.evidence.get("library_versions")
+        if known and version not in known:
+            raise TilepickError(f"{self.instance.name} was verified with {known[0]!r}, but has {version!r} here")
 
     @property
     def stake_us(self) -> float:
@@ -158,42 +187,93 @@ class _Timed:
         self._device = device
         self._problem = problem
         self._constraints = constraints
-        self._rankings, self._failed = found
+        self._rankings = [ranking for ranking in found.rankings if ranking.finished]
+        self._toolchain = constraints.toolchain_on(snapshot, device)
         self._own = catalogue(problem, device)
 
     def best(self, top: int) -> Selection | None:
+        """From the first ranking with a result that holds. Failing that, the earlier winner, as stale."""
+        owed = any(ranking.basis == "stale" for ranking in self._rankings)
+        stale: tuple[Ranking, Entry, Change] | None = None
         for ranking in self._rankings:
-            if usable := list(islice(self._usable(ranking), top)):
-                entries, (winner, *alternatives) = zip(*usable, strict=True)
-                return Selection(
-                    self._device,
-                    self._problem,
-                    winner.instance,
-                    ranking.source,
-                    winner.time_us,
-                    verified=ranking.source == "measured" or self._passed(winner.instance),
-                    kernel=winner.kernel,
-                    alternatives=alternatives,
-                    is_miss=self._owes_retune(ranking),
-                    _basis=self._evidence(ranking, entries[0]),
-                )
-        return None
+            passed_over = False
+            for entry, _ in self._usable(ranking):
+                change = ranking.change(entry) or ("toolchain" if ranking.basis == "stale" else "")
+                # A runner-up stands in for a winner that has changed only if it was a finalist that beat the vendor.
+                if not change and not (passed_over and (is_vendor(entry.instance) or entry.stage != "final")):
+                    is_miss = passed_over or stale is not None or (owed and ranking.basis != "measured")
+                    return self._selection(ranking, entry, "", top, is_miss)
+                stale, passed_over = stale or (ranking, entry, change), True
+                if is_vendor(entry.instance) or entry.stage != "final" or ranking.basis == "stale":
+                    break
+        return stale and self._selection(*stale, top, is_miss=True)
+
+    def _selection(self, ranking: Ranking, entry: Entry, change: Change, top: int, is_miss: bool) -> Selection:
+        kernel = self._own.find(entry.instance) if entry.instance.library == OWN_LIBRARY else None
+        source = "stale" if change else ranking.basis
+        verified = source == "measured" or standing.passed(
+            self._snapshot, self._device, kernel or entry.instance, self._toolchain
+        )
+        others = (
+            alternative
+            for other, alternative in self._usable(ranking)
+            if other is not entry and (change or not ranking.change(other, launch=False))
+        )
+        evidence = self._evidence(ranking, entry)
+        if kernel is not None and verified and (known := self._code_hashes(kernel, entry, source)):
+            evidence["code_hashes"] = known
+        elif kernel is None and verified:
+            passed = standing.others_passed(self._snapshot, self._device.name, self._toolchain)
+            timed = source == "measured"
+            evidence["library_versions"] = [entry.origin.library_version] if timed else passed[entry.instance.id]
+        if change:
+            evidence["stale_because"] = CHANGES[change]
+        for vendor in ranking.entries:
+            if is_vendor(vendor.instance):
+                evidence["vendor_time_us"] = rounded(vendor.time_us)
+                evidence["vendor_version"] = vendor.origin.library_version
+                evidence["gain_over_vendor"] = rounded(vendor.time_us / entry.time_us)
+                is_miss |= bool(ranking.change(vendor))
+                break
+        instance = entry.instance if kernel is None else kernel.instance
+        alternatives = list(islice(others, top - 1))
+        return Selection(
+            self._device,
+            self._problem,
+            instance,
+            source,
+            entry.time_us,
+            verified,
+            kernel,
+            alternatives,
+            is_miss,
+            evidence,
+        )
 
     def _usable(self, ranking: Ranking) -> Iterator[tuple[Entry, Alternative]]:
-        constraints, barred = self._constraints, self._snapshot.barred
+        constraints = self._constraints
         for entry in ranking.entries:
             if entry.instance.library != OWN_LIBRARY:
-                if constraints.admits(entry.instance) and constraints.admits_workspace(entry.workspace_bytes):
+                # What another version of the library needed says nothing of this one.
+                known = constraints.max_workspace is None or not (ranking.basis == "stale" or ranking.change(entry))
+                if constraints.admits(entry.instance) and known and constraints.admits_workspace(entry.workspace_bytes):
                     yield entry, Alternative(entry.instance, entry.time_us)
             elif constraints.wants_own:
                 kernel = self._own.find(entry.instance)
-                if kernel is None or kernel.id in self._failed or kernel.id in barred:
-                    continue
-                if constraints.admits_kernel(kernel) and _runs(kernel, self._problem, constraints):
+                if (
+                    kernel is not None
+                    and constraints.admits_kernel(kernel)
+                    and _runs(kernel, self._problem, constraints)
+                ):
                     yield entry, Alternative(kernel.instance, entry.time_us, kernel)
 
-    def _passed(self, instance: Instance) -> bool:
-        return instance.id in self._snapshot.passed(self._device.name, self._constraints.toolchain)
+    def _code_hashes(self, kernel: Kernel, entry: Entry, source: Source) -> list[str]:
+        """Of the code that was timed, or else of that which passed its probes."""
+        builds = self._snapshot.trusted_builds.get(kernel.id, ())
+        known = code_hashes(builds, kernel.source_hash, self._toolchain)
+        if len(known) > 1 and source == "measured":
+            return [key for key in known if tag(key.partition(":")[0]) == entry.code] or known
+        return known
 
     def _evidence(self, ranking: Ranking, entry: Entry) -> dict[str, Any]:
         evidence: dict[str, Any] = {
@@ -205,12 +285,7 @@ class _Timed:
             "uncertainty": rounded(entry.noise) or None,
             "date": datetime.fromtimestamp(entry.date, UTC).isoformat() if entry.date else None,
         }
-        for vendor in ranking.entries:
-            if is_vendor(vendor.instance):
-                evidence["vendor_time_us"] = rounded(vendor.time_us)
-                evidence["gain_over_vendor"] = rounded(vendor.time_us / entry.time_us)
-                break
-        if others := self._other_protocols(ranking.protocol):
+        if len(self._rankings) > 1 and (others := self._other_protocols(ranking.protocol)):
             evidence["other_protocols"] = others
         return evidence
 
@@ -218,29 +293,10 @@ class _Timed:
         winners = {}
         for other in self._rankings:
             if other.protocol != protocol and other.protocol not in winners:
-                for _, winner in islice(self._usable(other), 1):
-                    winners[other.protocol] = {"protocol": other.protocol, "source": other.source, **winner.to_json()}
+                for entry, winner in islice(self._usable(other), 1):
+                    source = "stale" if other.change(entry) else other.basis
+                    winners[other.protocol] = {"protocol": other.protocol, "source": source, **winner.to_json()}
         return list(winners.values())
-
-    def _owes_retune(self, ranking: Ranking) -> bool:
-        """The answer is stale, an import hides one that is, or a faster instance has changed since it was timed."""
-        stale = [other for other in self._rankings if other.source == "stale"]
-        if ranking.source != "measured":
-            return bool(stale)
-        for other in stale:
-            comparable = (other.protocol, other.toolchain) == (ranking.protocol, ranking.toolchain)
-            if comparable and other.entries[0].time_us < ranking.entries[0].time_us:
-                successor = self._successor(other.entries[0].instance)
-                settled = {entry.instance.id for entry in ranking.entries} | self._failed | self._snapshot.barred
-                if successor is not None and successor.id not in settled:
-                    return True
-        return False
-
-    def _successor(self, instance: Instance) -> Instance | None:
-        if instance.library != OWN_LIBRARY:
-            return instance
-        kernel = self._own.find(instance)
-        return kernel.instance if kernel and kernel.supports(self._problem) else None
 
 
 def _runs(kernel: Kernel, problem: Problem, constraints: Constraints) -> bool:

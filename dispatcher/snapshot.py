@@ -3,29 +3,38 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..kernels.device import Device, parse_device
-from ..kernels.instance import OWN_LIBRARY, Instance
+from ..kernels.instance import OWN_LIBRARY, Instance, content_id
+from .builds import Builds, extended
+from .claims import Claim, claim_key, is_claim, standing_claims
 from .predictor.model import Model
-from .results import RECORD, Origin, Records, Results, merged, stripped
+from .results import RECORD, UNPACK_RECORDS, Origin, Records, Results, Run, merged, stripped
 
+T = TypeVar("T")
+
+MAX_DERIVED = 2048  # callers choose toolchains and constraints, and so how much is derived
 _MASK = (1 << 64) - 1
 
 
 @dataclass(frozen=True)
 class Policy:
-    """What an operator has decided. It applies when a question is asked, so it can be taken back."""
+    """What operators and the fleet have decided. It applies when a question is asked, so it can be taken back."""
 
     revoked_instances: frozenset[str] = frozenset()
     revoked_nodes: frozenset[str] = frozenset()
     toolchains: Mapping[str, str] = field(default_factory=dict)  # the current one, by device
+    # By device and library, the versions that nodes use now.
+    libraries: Mapping[tuple[str, str], frozenset[str]] = field(default_factory=dict)
+    lifted: frozenset[str] = frozenset()  # the keys of claims
+    claims: tuple[Claim, ...] | None = None  # those of the whole or a later snapshot, in place of this one's own
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,10 +43,13 @@ class Table:
 
     # By problem key, RECORDs in order of sequence. Bytes cost a third of what an array object does.
     records: Mapping[str, bytes] = field(default_factory=dict)
-    # The earliest sequence of each (instance, origin), which is all that verdicts across shapes need.
+    # The earliest sequence of each (instance, origin), which says who has run what under which toolchain.
     firsts: Mapping[tuple[int, int], int] = field(default_factory=dict)
     counts: Mapping[str, int] = field(default_factory=dict)  # by operation
     digest: int = 0  # a sum over the records, so that their order of arrival does not show
+    # The keys whose records say something of other problems too: where ours were probed, and where a claim was made.
+    probed: frozenset[str] = frozenset()
+    disputed: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +59,8 @@ class Snapshot:
     tables: Mapping[str, Table] = field(default_factory=dict)
     models: Mapping[tuple[str, str], Model] = field(default_factory=dict)  # by device and operation
     policy: Policy = Policy()
-    # What selection derives from all but the records. Updates that leave that alone hand it on.
+    builds: Builds = field(default_factory=dict)
+    # What selection derives from all but the timings. Updates that leave that alone hand it on.
     derived: dict[Any, Any] = field(default_factory=dict, repr=False)
 
     @property
@@ -58,11 +71,30 @@ class Snapshot:
     def count(self) -> int:
         return sum(sum(table.counts.values()) for table in self.tables.values())
 
+    def table(self, device: str) -> Table:
+        return self.tables.get(device, _EMPTY)
+
     def keys(self, device: str) -> Collection[str]:
-        return self.tables.get(device, _EMPTY).records.keys()
+        return self.table(device).records.keys()
 
     def records(self, device: str, key: str) -> bytes:
         return self.tables.get(device, _EMPTY).records.get(key, b"")
+
+    def runs(self, device: str, key: str) -> Iterator[Run]:
+        """What trusted nodes have reported of one problem, in order."""
+        revoked = self.policy.revoked_nodes
+        for sequence, instance, index, _, _, _, date, code, launch in UNPACK_RECORDS(self.records(device, key)):
+            if (origin := self.origins[index]).node not in revoked:
+                yield Run(self.instances[instance], device, key, origin, code, launch, sequence, date)
+
+    def derive(self, name: Hashable, work: Callable[[], T]) -> T:
+        """What `work` gives, which is kept for as long as only timings are added."""
+        value: T | None = self.derived.get(name)
+        if value is None:
+            if len(self.derived) > MAX_DERIVED:
+                self.derived.clear()
+            value = self.derived[name] = work()
+        return value
 
     @staticmethod
     def tables_of(device: Device) -> tuple[str, ...]:
@@ -74,9 +106,19 @@ class Snapshot:
         parts = [
             {device: table.digest for device, table in self.tables.items()},
             {" ".join(scope): model.id for scope, model in self.models.items()},
-            [sorted(self.policy.revoked_instances), sorted(self.policy.revoked_nodes), dict(self.policy.toolchains)],
+            self.derive("frame digest", self._frame_digest),
         ]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
+
+    def _frame_digest(self) -> str:
+        policy = self.policy
+        return content_id(
+            [sorted(names) for names in (policy.revoked_instances, policy.revoked_nodes, policy.lifted)],
+            dict(policy.toolchains),
+            sorted((scope, sorted(versions)) for scope, versions in policy.libraries.items()),
+            [(claim_key(claim.run), claim.confirmed) for claim in self.claims],
+            sorted(build for builds in self.trusted_builds.values() for build in builds),
+        )
 
     def stamp(self, device: Device, key: str) -> object:
         """While this compares equal, the answers for the problem stay the same."""
@@ -84,41 +126,41 @@ class Snapshot:
         return epoch, *[self.records(name, key) for name in self.tables_of(device)]
 
     @property
-    def barred(self) -> frozenset[str]:
-        """The ids that are never served: revoked, or found wrong twice by a node that is trusted."""
-        if (barred := self.derived.get("barred")) is None:
-            wrong = {
-                index
-                for index, origin in enumerate(self.origins)
-                if origin.outcome == "wrong" and origin.reproduced and origin.node not in self.policy.revoked_nodes
-            }
-            pairs = (pair for table in self.tables.values() for pair in table.firsts) if wrong else ()
-            found = {self.instances[instance].id for instance, origin in pairs if origin in wrong}
-            barred = self.derived["barred"] = self.policy.revoked_instances | found
-        return frozenset(barred)
+    def claims(self) -> tuple[Claim, ...]:
+        """Those that stand, the oldest first, whichever release's code they are on."""
+        return self.derive("claims", self._own_claims) if self.policy.claims is None else self.policy.claims
+
+    def _own_claims(self) -> tuple[Claim, ...]:
+        places = [(device, key) for device, table in self.tables.items() for key in table.disputed]
+        runs = (run for place in places for run in self.runs(*place))
+        claims = standing_claims(runs, self.trusted_builds, self.policy.lifted) if places else ()
+        return tuple(sorted(claims, key=lambda claim: claim.run.sequence))
+
+    @property
+    def trusted_builds(self) -> Builds:
+        """Without those that only revoked nodes reported, and without the nodes' names."""
+
+        def find() -> Builds:
+            revoked = self.policy.revoked_nodes
+            every = (build for builds in self.builds.values() for build in builds if build.node not in revoked)
+            return extended({}, (build._replace(node="") if build.node else build for build in every))
+
+        return self.derive("builds", find)
 
     def toolchain(self, device: str) -> str:
         """The device's current toolchain: the policy's, else the one that came last. Late results do not undo that."""
-        if (toolchain := self.policy.toolchains.get(device, self.derived.get(("toolchain", device)))) is None:
-            arrivals = list(dict.fromkeys(origin.node_toolchain for _, origin in self._verdicts(device)))
-            toolchain = self.derived["toolchain", device] = arrivals[-1] if arrivals else ""
-        return str(toolchain)
 
-    def superseded(self, device: str) -> frozenset[tuple[str, str]]:
-        """The (library, joint toolchain) pairs where a later version of the library has come since."""
-        if (superseded := self.derived.get(("superseded", device))) is None:
-            arrivals = dict.fromkeys((i.library, o.node_toolchain, o.toolchain) for i, o in self._verdicts(device))
-            newest = {(library, node): joint for library, node, joint in arrivals}
-            pairs = frozenset((library, joint) for library, node, joint in arrivals if joint != newest[library, node])
-            superseded = self.derived["superseded", device] = pairs
-        return frozenset(superseded)
+        def last_to_come() -> str:
+            return [*dict.fromkeys(["", *(origin.node_toolchain for _, origin in self.verdicts(device))])][-1]
 
-    def _verdicts(self, device: str) -> list[tuple[Instance, Origin]]:
+        if (toolchain := self.policy.toolchains.get(device)) is not None:
+            return toolchain
+        return self.derive(("toolchain", device), last_to_come) if device in self.tables else ""
+
+    def verdicts(self, device: str) -> list[tuple[Instance, Origin]]:
         """What trusted daemons have reported of each instance, whichever node said it, in the order first said."""
-        if device not in self.tables:
-            return []
-        verdicts: list[tuple[Instance, Origin]] | None = self.derived.get(("verdicts", device))
-        if verdicts is None:
+
+        def find() -> list[tuple[Instance, Origin]]:
             trusted = {
                 index: origin._replace(node="")
                 for index, origin in enumerate(self.origins)
@@ -126,28 +168,9 @@ class Snapshot:
             }
             firsts = self.tables[device].firsts
             pairs = dict.fromkeys((i, trusted[o]) for i, o in sorted(firsts, key=firsts.__getitem__) if o in trusted)
-            verdicts = self.derived["verdicts", device] = [(self.instances[i], origin) for i, origin in pairs]
-        return verdicts
+            return [(self.instances[i], origin) for i, origin in pairs]
 
-    def passed(self, device: str, toolchain: str | None = None) -> frozenset[str]:
-        """The ids that were checked here and found right; for our own, on ragged sizes."""
-        if toolchain is None:
-            toolchain = self.toolchain(device)
-        if (passed := self.derived.get(("passed", device, toolchain))) is not None:
-            return frozenset(passed)
-        right, doubted = set(), set()
-        for instance, origin in self._verdicts(device):
-            if origin.node_toolchain != toolchain:
-                continue
-            if origin.outcome == "ok":
-                if origin.stage == "probe" or instance.library != OWN_LIBRARY:
-                    right.add(instance.id)
-            elif origin.outcome == "wrong" or (origin.stage == "probe" and origin.outcome != "unsupported"):
-                doubted.add(instance.id)
-        passed = frozenset(right - doubted - self.barred)
-        if right or toolchain == self.toolchain(device):  # callers name toolchains, and unknown ones must take no room
-            self.derived["passed", device, toolchain] = passed
-        return passed
+        return self.derive(("verdicts", device), find) if device in self.tables else []
 
     def with_policy(self, policy: Policy) -> "Snapshot":
         return self if policy == self.policy else replace(self, policy=policy, derived={})
@@ -156,52 +179,83 @@ class Snapshot:
         return replace(self, models={**self.models, **models}, derived={}) if models else self
 
     def under(self, current: "Snapshot") -> "Snapshot":
-        """This snapshot with the bars and revocations of a later one."""
-        instances = self.policy.revoked_instances | current.barred
-        nodes = self.policy.revoked_nodes | current.policy.revoked_nodes
-        return self.with_policy(Policy(instances, nodes, self.policy.toolchains))
+        """This snapshot with a later one's revocations and claims, and what that knows of its instances' code."""
+        later = current.policy
+        policy = replace(
+            self.policy,
+            revoked_instances=later.revoked_instances,
+            revoked_nodes=later.revoked_nodes,
+            claims=current.claims,
+        )
+        names = {*self.builds, *(claim.run.instance.id for claim in current.claims)}
+        builds = {**self.builds, **{name: known for name, known in current.trusted_builds.items() if name in names}}
+        return replace(self, policy=policy, builds=builds, derived={})
 
     def after(self, earlier: "Snapshot") -> "Snapshot":
-        """This snapshot, with what an earlier copy has derived if the two differ only in their records."""
+        """This snapshot, with what an earlier copy has derived if the two differ only in their timings."""
         return replace(self, derived=earlier.derived) if self._frame() == earlier._frame() else self
 
     def _frame(self) -> object:
-        firsts = {device: table.firsts for device, table in self.tables.items()}
+        tables = {
+            device: (table.firsts, {key: table.records.get(key) for key in table.probed | table.disputed})
+            for device, table in self.tables.items()
+        }
         models = {scope: model.id for scope, model in self.models.items()}
-        return self.instances, self.origins, firsts, models, self.policy
+        return self.instances, self.origins, tables, models, self.policy, self.builds
 
     def with_results(self, *batches: Results) -> "Snapshot":
-        """Add measurements. Their order does not matter, and those already here are passed over."""
+        """Add measurements and builds. Their order does not matter, and those already here are passed over."""
+        builds = extended(self.builds, (build for batch in batches for build in batch.builds))
         results = merged(batches, self.instances, self.origins)
-        if not len(results.rows):
+        devices: dict[str, dict[int, str]] = {}
+        for index, (device, key) in results.problems.items():
+            devices.setdefault(device, {})[index] = key
+        tables, same = dict(self.tables), builds is self.builds
+        for device, keys in devices.items():
+            rows = results.rows if len(devices) == 1 else results.rows[np.isin(results.rows["problem"], list(keys))]
+            before = self.table(device)
+            table = tables[device] = _extended(before, rows, results)
+            same &= table.firsts is before.firsts and all(
+                table.records[key] == before.records.get(key)
+                for key in keys.values()
+                if key in table.probed or key in table.disputed
+            )
+        if same and all(table is self.tables.get(device) for device, table in tables.items()):
             return self
-        devices: dict[str, list[int]] = {}
-        for index, (device, _) in results.problems.items():
-            devices.setdefault(device, []).append(index)
-        tables = dict(self.tables)
-        for device, indices in devices.items():
-            rows = results.rows if len(devices) == 1 else results.rows[np.isin(results.rows["problem"], indices)]
-            tables[device] = _extended(tables.get(device, _EMPTY), rows, results.problems)
-        if all(table is self.tables.get(device) for device, table in tables.items()):
-            return self
-        same = all(table.firsts is self.tables.get(device, _EMPTY).firsts for device, table in tables.items())
         instances, origins = tuple(results.instances.values()), tuple(results.origins.values())
-        return Snapshot(instances, origins, tables, self.models, self.policy, self.derived if same else {})
+        return Snapshot(instances, origins, tables, self.models, self.policy, builds, self.derived if same else {})
 
     def subset(self, device: Device | str, keys: Iterable[str] | None = None) -> "Snapshot":
-        """What answers one device's questions; with `keys`, only those problems keep their measurements."""
+        """What answers one device's questions. With `keys`, only what tuning those problems needs."""
         known = parse_device(device) if isinstance(device, str) else device
         names = self.tables_of(known)
         tables = {name: table for name, table in self.tables.items() if name in names}
         if keys is not None:
-            wanted = list(keys)
-            for name, table in tables.items():
-                records = {key: table.records[key] for key in wanted if key in table.records}
-                tables[name] = replace(table, records=records)
+            wanted = set(keys)
+            tables = {name: _narrowed(table, wanted) for name, table in tables.items()}
         models = {scope: model for scope, model in self.models.items() if parse_device(scope[0]).arch == known.arch}
-        toolchains = {known.name: self.toolchain(known.name)}
-        policy = Policy(self.barred, self.policy.revoked_nodes, toolchains)
-        return Snapshot(self.instances, self.origins, tables, models, policy)
+        policy, builds, digest = self.derive(("subset", known.name), lambda: self._subset_frame(known))
+        return Snapshot(self.instances, self.origins, tables, models, policy, builds, {"frame digest": digest})
+
+    def _subset_frame(self, device: Device) -> tuple[Policy, Builds, str]:
+        """Every poll of every client asks for this."""
+        names = self.tables_of(device)
+        claims = tuple(
+            claim
+            for claim in self.claims
+            if claim.run.instance.library != OWN_LIBRARY or parse_device(claim.run.device).arch == device.arch
+        )
+        policy = replace(
+            self.policy,
+            toolchains={device.name: self.toolchain(device.name)},
+            libraries={scope: versions for scope, versions in self.policy.libraries.items() if scope[0] in names},
+            lifted=frozenset(),
+            claims=claims,
+        )
+        used = {self.instances[instance].id for name in names for instance, _ in self.table(name).firsts}
+        used |= {claim.run.instance.id for claim in claims}
+        builds = {name: known for name, known in self.trusted_builds.items() if name in used}
+        return policy, builds, Snapshot(policy=policy, builds=builds)._frame_digest()
 
 
 _EMPTY = Table()
@@ -213,7 +267,15 @@ def _names(arch: str, units: int, model: str) -> tuple[str, ...]:
     return (device.name, device.family.name) if device.model else (device.name,)
 
 
-def _extended(table: Table, rows: Records, problems: Mapping[int, tuple[str, str]]) -> Table:
+def _narrowed(table: Table, wanted: set[str]) -> Table:
+    operations = {key.partition(":")[0] for key in wanted}
+    kept = wanted | {key for key in table.probed | table.disputed if key.partition(":")[0] in operations}
+    records = {key: table.records[key] for key in kept if key in table.records}
+    return replace(table, records=records, probed=table.probed & kept, disputed=table.disputed & kept)
+
+
+def _extended(table: Table, rows: Records, results: Results) -> Table:
+    problems = results.problems
     rows = rows[np.lexsort((rows["sequence"], rows["problem"]))]
     repeated = (np.diff(rows["sequence"]) == 0) & (np.diff(rows["problem"]) == 0)
     if repeated.any():
@@ -236,7 +298,26 @@ def _extended(table: Table, rows: Records, problems: Mapping[int, tuple[str, str
         return table
     if not fresh.all():
         rows = rows[fresh]
-    return Table(records, _earliest(table.firsts, rows), dict(counts), (table.digest + _digest(rows)) & _MASK)
+    probed, disputed = (
+        known.union(problems[problem][1] for problem in np.unique(rows["problem"][chosen]).tolist())
+        for known, chosen in zip(
+            (table.probed, table.disputed),
+            far_reaching(rows, list(results.instances.values()), list(results.origins.values())),
+            strict=True,
+        )
+    )
+    digest = (table.digest + _digest(rows)) & _MASK
+    return Table(records, _earliest(table.firsts, rows), dict(counts), digest, probed, disputed)
+
+
+def far_reaching(
+    rows: Records, instances: Sequence[Instance], origins: Sequence[Origin]
+) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """Which rows are probes of our instances, and which are claims."""
+    own = np.array([instance.library == OWN_LIBRARY for instance in instances], bool)
+    probes = np.array([origin.stage == "probe" for origin in origins], bool)
+    claims = np.array([is_claim(origin) for origin in origins], bool)
+    return own[rows["instance"]] & probes[rows["origin"]], claims[rows["origin"]]
 
 
 def _interleaved(old: bytes, new: bytes) -> tuple[bytes, NDArray[np.bool_] | bool]:

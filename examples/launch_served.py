@@ -36,6 +36,9 @@ programs = {instance.id: instance.program for instance in bundle.manifest.instan
 if answer["instance"]["id"] not in programs:
     sys.exit("the bundle lacks this instance: build it with the service's release, and with no --limit")
 code = bundle.code(programs[answer["instance"]["id"]])
+# An id outlives a release, so make sure that this is the code that was verified.
+if (verified := answer["evidence"].get("code_hashes")) and not code.is_among(verified):
+    sys.exit("the bundle has other code for this instance: build it with the service's release")
 
 random = np.random.default_rng(0)
 a = random.uniform(-1, 1, (m, k)).astype(bfloat16)

@@ -1,14 +1,16 @@
 """Where code comes from: bundles first, then a content-addressed cache, which a compiler fills."""
 
+import errno
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from platformdirs import user_cache_path
 
 from .errors import TilepickError
+from .files import write_whole
 from .runtimes.host import usable_cores
 from .targets import Target
 from .toolchain.code import Code
@@ -16,9 +18,18 @@ from .toolchain.compiler import SUFFIXES, CompileError, Compiler, MissingCompile
 from .toolchain.manifest import Bundle
 from .toolchain.program import Program
 
+ROOM_BYTES = 4 << 20  # more than one compilation writes
+
+
+class CacheUnusable(TilepickError):
+    """The cache's disk is full, or cannot be written. That is the machine's trouble, and no program's."""
+
 
 class CodeCache:
-    """Any number of threads and processes may share one folder, since files appear in it by rename."""
+    """Any number of threads and processes may share one folder, since files appear in it by rename.
+
+    Each code file has its hash beside it. One that does not match is compiled again.
+    """
 
     def __init__(self, bundles: Iterable[Path] = (), *, folder: Path | None = None, compile: bool = True) -> None:
         self.bundles = [Bundle(Path(path)) for path in bundles]
@@ -44,11 +55,11 @@ class CodeCache:
         return "+".join(dict.fromkeys(names))
 
     def launchable(self, target: Target) -> frozenset[str] | None:
-        """The ids of the instances that it has code for, or None if it can compile any."""
+        """The source hashes of the instances that it has code for, or None if it can compile any."""
         if self.can_compile(target):
             return None
         manifests = [bundle.manifest for bundle in self.bundles if bundle.manifest.target == target.arch]
-        return frozenset(instance.id for manifest in manifests for instance in manifest.instances)
+        return frozenset(each.source_hash or each.id for manifest in manifests for each in manifest.instances)
 
     def offers(self, program: Program) -> bool:
         """Whether `get` has a way to this program's code."""
@@ -60,17 +71,17 @@ class CodeCache:
             bundle = next((b for b in self.bundles if program.id in b.manifest.programs), None)
             if bundle is not None:
                 self._known[program.id] = bundle.code(program.id)
-            elif self.can_compile(program.target) and (code := self._place(program)).path.exists():
+            elif self.can_compile(program.target) and _is_whole(code := self._place(program)):
                 self._known[program.id] = code
         return self._known.get(program.id)
 
     def get(self, program: Program) -> Code:
-        """The code, compiled now if need be. Raises CompileError or MissingCompiler."""
+        """The code, compiled now if need be. Raises CompileError, MissingCompiler or CacheUnusable."""
         return self.find(program) or self._compile(program)
 
     def build(
         self, programs: Iterable[Program], jobs: int | None = None
-    ) -> Iterator[tuple[Program, Code | CompileError]]:
+    ) -> Generator[tuple[Program, Code | CompileError], None, None]:
         """Compile in parallel, and yield each distinct program once, as it becomes ready."""
         missing = []
         for program in {program.id: program for program in programs}.values():
@@ -96,6 +107,19 @@ class CodeCache:
             codes[program.id] = code
         return codes
 
+    def check_room(self) -> None:
+        """Raises CacheUnusable unless there is room to compile."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=self.folder) as file:
+                file.write(os.urandom(ROOM_BYTES))  # zeros would take no room on a file system that compresses
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise self._unusable(error) from None
+
+    def _unusable(self, cause: object) -> CacheUnusable:
+        return CacheUnusable(f"cannot compile into {self.folder} (TILEPICK_CACHE moves it): {cause}")
+
     def _place(self, program: Program) -> Code:
         toolchain = self.compiler(program.target).toolchain
         return Code(self.folder / toolchain / (program.id + SUFFIXES[program.target.platform]), toolchain)
@@ -110,8 +134,26 @@ class CodeCache:
                     raise TilepickError("the tile library changed while this process was running: start it again")
                 with output.open("rb") as file:
                     os.fsync(file.fileno())
+                write_whole(_hash_file(code), Code(output, code.toolchain).hash.encode())
                 output.replace(code.path)
         except OSError as error:
-            raise TilepickError(f"cannot compile into {self.folder} (TILEPICK_CACHE moves it): {error}") from None
+            raise self._unusable(error) from None
+        except CompileError as error:
+            # A compiler that runs out of disk fails like one that refuses the program.
+            if any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT)):
+                raise self._unusable(error) from None
+            self.check_room()
+            raise
         self._known[program.id] = code
         return code
+
+
+def _hash_file(code: Code) -> Path:
+    return code.path.with_suffix(".hash")
+
+
+def _is_whole(code: Code) -> bool:
+    try:
+        return _hash_file(code).read_bytes() == code.hash.encode()
+    except OSError:
+        return False

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from .cached import cached
 from .device import Device
 from .errors import FieldError
+from .evidence import hash_launch, logical_id
 from .instance import OWN_LIBRARY, Instance, Trait, content_id
 from .launch import Step
 from .problem import Problem
@@ -80,7 +81,15 @@ class Kernel(ABC):
 
     @cached
     def id(self) -> str:
+        return logical_id(self.target.arch, self.spec, self.name)
+
+    @cached
+    def source_hash(self) -> str:
+        """Changes with any edit of the C++, even one that leaves the code object alone. It was the id in 0.1.0."""
         return content_id(self.name, self.traits, self.program.id)
+
+    def launch_hash(self, problem: Problem, device: Device) -> str:
+        return hash_launch(self.steps(problem, device), self.workspace(problem))
 
     @cached
     def instance(self) -> Instance:

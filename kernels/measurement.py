@@ -13,6 +13,8 @@ Outcome = Literal["ok", "wrong", "unsupported", "crashed", "timed_out"]
 # final: re-timed interleaved with its rivals. import: another tool's result, not verified by us.
 Stage = Literal["probe", "screen", "final", "import"]
 
+SEARCH_PROTOCOL = "cold-graph-"  # and a number: the protocols of tilepick's own profiler
+
 
 @dataclass(frozen=True, slots=True)
 class Measurement:
@@ -31,5 +33,8 @@ class Measurement:
     node: str = ""
     date: datetime | None = None
     detail: str = ""  # why it failed; or what a tool needs back in an export, as JSON
-    # Of a wrong result: a second run gave a wrong result too, which bars the instance for all shapes.
+    # Of a wrong result: a second run gave a wrong result too, which bars that code for all shapes.
     reproduced: bool = False
+    # With `code_hash`, the launch hash is the evidence key: the result holds in any release that has both the same.
+    launch_hash: str = ""
+    source_hash: str = ""  # what the code was compiled from

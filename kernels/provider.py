@@ -1,10 +1,14 @@
 """One interface to any library's kernels: the profiler times a Candidate, and a client launches the winner."""
 
+import hashlib
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import ClassVar
 
 from .cache import CodeCache
@@ -14,6 +18,8 @@ from .problem import Problem
 from .runtimes import LocalDevice
 from .runtimes.base import Runtime, Work
 from .toolchain.program import Program
+
+_SOURCE_SUFFIXES = {".py", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hip", ".hpp", ".so", ".cubin", ".hsaco"}
 
 
 class Unsupported(Exception):
@@ -74,6 +80,40 @@ class Provider:
     def measures(self, problem: Problem, site: Site) -> bool:
         """Whether `measure` has anything to run: the tool is installed, and knows this device and problem."""
         return False
+
+    def source_hash(self) -> str:
+        """Of all that its kernels are made from; by default, of the package or lone module that defines this class.
+
+        When it changes, their results go stale, and what was found wrong is tried again.
+        """
+        return _hash_package(type(self).__module__)
+
+    def version(self, site: Site) -> str | None:
+        """What a worker announces of it, or None if it has nothing to offer there."""
+        return self.source_hash()
+
+    def version_of(self, made: Candidate | Measurement) -> str:
+        """What is stored with a result, and what a client compares before it launches the candidate."""
+        return " ".join(filter(None, (made.toolchain, self.source_hash())))
+
+
+@cache
+def _hash_package(module: str) -> str:
+    if module.startswith("tilepick."):
+        return ""  # these only call another library, which has a version of its own
+    # The outermost one that has a file: a namespace package is shared with others.
+    names = [module.rsplit(".", depth)[0] for depth in range(module.count("."), -1, -1)]
+    file = next(filter(None, (getattr(sys.modules.get(name), "__file__", None) for name in names)), None)
+    if file is None:
+        return ""
+    path = Path(file)
+    files = sorted(path.parent.rglob("*")) if path.stem == "__init__" else [path]
+    digest = hashlib.sha256()
+    for each in files:
+        if each.suffix in _SOURCE_SUFFIXES and each.is_file():
+            with each.open("rb") as content:
+                digest.update(hashlib.file_digest(content, "sha256").digest())
+    return f"source-{digest.hexdigest()[:12]}"
 
 
 def added_providers() -> list[type[Provider]]:

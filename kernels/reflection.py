@@ -22,14 +22,15 @@ _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator
 def filter_kernels(kernels: Sequence[K], where: Iterable[str] = (), name: str | None = None) -> list[K]:
     """Those that meet every condition, such as `block_m>=128` or `atom=mfma16,mfma32`.
 
-    `name` is an id, a whole name, or failing those a part of a name.
+    `name` is an id, a whole name, or failing those a part of a name or a source hash, which 0.1.0 gave as the id.
     """
     tests = [_condition(text, kernels) for text in where]
     chosen = [kernel for kernel in kernels if all(test(kernel) for test in tests)]
     if name is None:
         return chosen
     exact = [kernel for kernel in chosen if name in (kernel.name, kernel.id)]
-    return exact or [kernel for kernel in chosen if name in kernel.name]
+    found = exact or [kernel for kernel in chosen if name in kernel.name]
+    return found or [kernel for kernel in chosen if isinstance(kernel, Kernel) and kernel.source_hash == name]
 
 
 def describe_kernel(kernel: Kernel, problem: Problem | None = None, code: Code | None = None) -> dict[str, Any]:

@@ -1,17 +1,18 @@
 """Which instances to time for a problem: the promising ones, guided by a model and by each time as it comes in."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from math import isqrt
+from math import inf, isqrt
 from typing import Protocol
 
 import numpy as np
 
-from ..dispatcher.ranking import findings
+from ..dispatcher import standing
+from ..dispatcher.ranking import Findings, findings
 from ..dispatcher.selection import is_vendor
 from ..dispatcher.snapshot import Snapshot
 from ..kernels.device import Device
-from ..kernels.instance import Instance
+from ..kernels.instance import OWN_LIBRARY, Instance
 from ..kernels.problem import Problem
 from .surrogate import Surrogate, prior
 
@@ -20,6 +21,8 @@ CUTOFF = 1.3
 # Finalists are those within this much of the best of the brief timings.
 FINAL_MARGIN = 1.05
 MAX_FINALISTS = 4
+# A winner whose code has changed keeps its place with no search, unless it has become this much slower.
+REGRESSION = 1.05
 SEEDS = 2  # from each earlier ranking
 # Instances to time, or about the square root of their number if that is more.
 COLD_BUDGET, INFORMED_BUDGET = 24, 12
@@ -53,20 +56,26 @@ def search(
     runner: Runner,
     snapshot: Snapshot | None = None,
     exhaustive: bool = False,
+    *,
+    toolchain: str | None = None,
+    barred: Collection[str] | None = None,
+    first: Collection[str] = (),
 ) -> SearchResult:
+    """The toolchain and the barred ids default to the snapshot's. The ids in `first` are timed whatever is expected."""
     snapshot = snapshot or Snapshot()
-    barred = snapshot.barred
+    toolchain = snapshot.toolchain(device.name) if toolchain is None else toolchain
+    barred = standing.barred(snapshot, toolchain) if barred is None else barred
     candidates = [candidate for candidate in dict.fromkeys(candidates) if candidate.id not in barred]
     if not candidates:
         return SearchResult(None, {}, 0)
-    incumbents, seeds = _earlier_winners(snapshot, device, problem, candidates)
+    earlier = findings(snapshot, device, problem, toolchain)
+    incumbents, seeds = _earlier_winners(earlier, candidates)
     vendors = [index for index, candidate in enumerate(candidates) if is_vendor(candidate)]
     screening = _Screening(candidates, runner, prior(snapshot, device, problem, candidates))
-    screening.run([*incumbents, *vendors, *seeds])
-    if exhaustive:
-        screening.everything()
-    else:
-        screening.guided()
+    required = [*vendors, *(index for index, candidate in enumerate(candidates) if candidate.id in first)]
+    if exhaustive or not screening.confirms(_to_confirm(earlier, candidates), required):
+        screening.run([*incumbents, *required, *seeds])
+        (screening.everything if exhaustive else screening.guided)()
     times_us = screening.times_us
     finalists: list[int] = []
     # Should every finalist fail, the next best get their turn.
@@ -110,6 +119,12 @@ class _Screening:
             else:
                 self.times_us[index] = time_us
         return [index for index in indices if index in self.times_us]
+
+    def confirms(self, earlier_us: dict[int, float], others: Sequence[int]) -> bool:
+        """Time these earlier leaders again, and say whether each is about as fast as it was."""
+        if earlier_us:
+            self.run([*earlier_us, *others])
+        return bool(earlier_us) and all(self.times_us.get(at, inf) <= REGRESSION * us for at, us in earlier_us.items())
 
     def everything(self) -> None:
         order = np.argsort(self.surrogate.mean, kind="stable").tolist()
@@ -162,20 +177,37 @@ def _constituencies(candidates: Sequence[Instance]) -> list[np.typing.NDArray[np
     ]
 
 
-def _earlier_winners(
-    snapshot: Snapshot, device: Device, problem: Problem, candidates: Sequence[Instance]
-) -> tuple[list[int], list[int]]:
-    """The incumbents, and what else did well before. A name outlives an edit of the source, which an id does not."""
+def _earlier_winners(earlier: Findings, candidates: Sequence[Instance]) -> tuple[list[int], list[int]]:
+    """The incumbents, and what else did well before. An import may know an instance by its name alone."""
     places = {(each.library, each.name): index for index, each in enumerate(candidates)}
     ids = {each.id: index for index, each in enumerate(candidates)}
     incumbents: list[int] = []
     seeds: list[int] = []
-    for ranking in findings(snapshot, device, problem).rankings[:4]:
+    for ranking in earlier.rankings[:4]:
         for rank, entry in enumerate(ranking.entries[:SEEDS]):
             index = ids.get(entry.instance.id, places.get((entry.instance.library, entry.instance.name)))
             if index is not None:
-                (incumbents if rank == 0 and ranking.source != "imported" else seeds).append(index)
+                (incumbents if rank == 0 and ranking.basis != "imported" else seeds).append(index)
     return incumbents, seeds
+
+
+def _to_confirm(earlier: Findings, candidates: Sequence[Instance]) -> dict[int, float]:
+    """Our leaders in an earlier search, with their times, if all that it lacks is today's code or the baseline."""
+    searched = (each for each in earlier.rankings if each.finished and each.basis != "imported")
+    ranking = next((each for each in searched if any(e.instance.library == OWN_LIBRARY for e in each.entries)), None)
+    if ranking is None or not all(each.library == OWN_LIBRARY or is_vendor(each) for each in candidates):
+        return {}
+    compared = {each.instance.id for each in ranking.entries if is_vendor(each.instance) and not ranking.change(each)}
+    uncompared = {each.id for each in candidates if is_vendor(each)} - compared - earlier.failed
+    ours = [entry for entry in ranking.entries if entry.instance.library == OWN_LIBRARY]
+    if not (ranking.basis == "stale" or ranking.change(ours[0]) or uncompared):
+        return {}
+    places = {each.id: index for index, each in enumerate(candidates)}
+    if ours[0].instance.id not in places:
+        return {}
+    ours = [entry for entry in ours if entry.instance.id in places]
+    leaders = [ours[int(each.argmax())] for each in _constituencies([e.instance for e in ours]) if each.any()]
+    return {places[entry.instance.id]: entry.time_us for entry in leaders}
 
 
 def _finalists(

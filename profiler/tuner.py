@@ -2,35 +2,27 @@
 
 import socket
 import threading
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from queue import Empty, SimpleQueue
-from statistics import median
 from typing import Self
 
 from ..dispatcher.results import joint_toolchain
 from ..dispatcher.snapshot import Snapshot
-from ..kernels.cache import CodeCache
-from ..kernels.instance import OWN_LIBRARY, Instance
-from ..kernels.measurement import Measurement, Stage
+from ..kernels.cache import CacheUnusable, CodeCache
+from ..kernels.measurement import Measurement
 from ..kernels.problem import Problem
 from ..kernels.runtimes import LocalDevice
-from ..kernels.support import checking_programs, find_reference
+from ..kernels.support import find_reference
 from ..kernels.toolchain.bundle import spread
-from ..kernels.toolchain.compiler import CompileError
+from . import rechecks
 from .errors import NotInstalled, Stopped
-from .probing import Prober
-from .providers import Candidate, Provider, Site, installed_providers
+from .live_runner import LiveRunner, Report, offer_of
+from .providers import Provider, Site, installed_providers
 from .search import search
 from .supervisor import DEADLINE_S, PATIENCE_S, Supervisor
-from .timing import PROTOCOL
-from .verify import Verdict
-from .workbench import Timing, Workbench
-
-Report = Callable[[Sequence[Measurement]], None]
-
-_DETAIL_CHARACTERS = 1000
+from .workbench import Workbench
 
 
 class Tuner:
@@ -44,6 +36,7 @@ class Tuner:
         *,
         limit: int | None = None,
         probe_all: bool = True,
+        node: str | None = None,
         deadline_s: float = DEADLINE_S,
         patience_s: float = PATIENCE_S,
     ) -> None:
@@ -58,11 +51,16 @@ class Tuner:
         self.supervisor = Supervisor(local, cache, deadline_s=deadline_s, patience_s=patience_s)
         self.limit = limit
         self.probe_all = probe_all
+        self.node = node or socket.gethostname()
+        self._cache_failed = False
         # Whether an instance passed its probes, by specialisation and id.
         self.probed: dict[tuple[str, str], bool] = {}
 
     def check(self) -> None:
-        """Raises NodeFault or DeviceBusy unless the device is fit for tuning."""
+        """Raises NodeFault, DeviceBusy or CacheUnusable unless the device is fit for tuning."""
+        if self._cache_failed:  # only then, since a cache that is read-only may have all that is needed
+            self.cache.check_room()
+            self._cache_failed = False
         self.supervisor.stop = threading.Event()
         self.supervisor.trusted(Workbench.check_health)
         self.supervisor.trusted(Workbench.check_calm)
@@ -87,6 +85,7 @@ class Tuner:
                 self._tune(problem, snapshot or Snapshot(), exhaustive, site, results.put)
                 results.put(None)
             except Exception as error:
+                self._cache_failed |= isinstance(error, CacheUnusable)
                 results.put(error)
 
         thread = threading.Thread(target=run, daemon=True)
@@ -122,137 +121,43 @@ class Tuner:
 
     def _tune(self, problem: Problem, snapshot: Snapshot, exhaustive: bool, site: Site, report: Report) -> None:
         self.supervisor.stop = site.stop
-        offered = [provider.candidates(problem, site) for provider in self.providers]
-        candidates = [
-            candidate
-            for group in offered
-            for candidate in spread([candidate for candidate in group if candidate.supports(problem)], self.limit)
-        ]
+        troubles: list[str] = []
+        offers = [offer_of(provider, problem, site, troubles) for provider in self.providers]
+        candidates = [candidate for offer in offers for candidate in spread(offer.suited, self.limit)]
         tools = [provider for provider in self.providers if provider.measures(problem, site)]
         if candidates and find_reference(problem, self.local.device.target) is not None:
-            runner = LiveRunner(self, problem, candidates, snapshot, report)
-            search(problem, self.local.device, [each.instance for each in candidates], runner, snapshot, exhaustive)
+            runner = LiveRunner(self, problem, offers, snapshot, report)
+            barred = runner.recheck(site)
+            instances = [candidate.instance for candidate in candidates if candidate.instance.id not in barred]
+            if not instances and not tools:
+                raise NotInstalled(
+                    f"every instance here that can run {problem} is barred or revoked; see tilepick bars"
+                )
+            first = rechecks.lone_failures(snapshot, self.local.device.name, problem, self.node)
+            device, toolchain = self.local.device, self.toolchain
+            search(
+                problem,
+                device,
+                instances,
+                runner,
+                snapshot,
+                exhaustive,
+                toolchain=toolchain,
+                barred=barred,
+                first=first,
+            )
             if self.probe_all:
-                runner.probe_compiled(candidate for group in offered for candidate in group)
+                runner.probe_compiled(candidate for offer in offers for candidate in offer.candidates)
             runner.prober.keep()
         elif not tools:
             where = "" if self.cache.can_compile(self.local.device.target) else ", which has only its bundles"
-            raise NotInstalled(f"no instance can run {problem} on {self.local.device.name}{where}")
+            raise NotInstalled(
+                "; ".join([f"no instance can run {problem} on {self.local.device.name}{where}", *troubles])
+            )
         for provider in tools:
             self.supervisor.close()
-            for measurement in provider.measure(problem, site):
-                report([_stamp(replace(measurement, toolchain=joint_toolchain(self.toolchain, measurement.toolchain)))])
+            for result in provider.measure(problem, site):
+                toolchain = joint_toolchain(self.toolchain, provider.version_of(result))
+                report([replace(result, toolchain=toolchain, node=self.node, date=datetime.now(UTC))])
         if site.stop.is_set():
             raise Stopped
-
-
-class LiveRunner:
-    """The search's runner on a real device. Nothing is timed before it has passed the probes and this problem."""
-
-    def __init__(
-        self, tuner: Tuner, problem: Problem, candidates: Sequence[Candidate], snapshot: Snapshot, report: Report
-    ) -> None:
-        self._tuner = tuner
-        self._supervisor = tuner.supervisor
-        self._problem = problem
-        self._candidates = {candidate.instance.id: candidate for candidate in candidates}
-        self._report = report
-        self.prober = Prober(tuner.supervisor, problem)
-        self._passed = snapshot.passed(tuner.local.device.name, tuner.toolchain)
-        self._barred = snapshot.barred
-        self._begun = False
-        self._supervisor.start()
-        self.prober.keep()
-
-    def screen(self, instances: Sequence[Instance], cutoff_us: float | None) -> Sequence[float | None]:
-        candidates = [self._candidates[instance.id] for instance in instances]
-        errors = self._compile(candidates)
-        if not self._begun:  # before taking memory that another user of the GPU may need
-            self._supervisor.trusted(Workbench.check_calm)
-            self._begun = True
-        times_us: list[float | None] = []
-        for candidate in candidates:
-            timing = None
-            if candidate.program and candidate.program.id in errors:
-                timing = Timing(Verdict("crashed", detail=errors[candidate.program.id]))
-            elif self._probe(candidate):
-                timing = self._supervisor.screen(self._problem, candidate, cutoff_us)
-            times_us += self._record("screen", [candidate], [timing])
-        return times_us
-
-    def final(self, instances: Sequence[Instance]) -> Sequence[float | None]:
-        candidates = [self._candidates[instance.id] for instance in instances]
-        return self._record("final", candidates, self._supervisor.final(self._problem, candidates))
-
-    def probe_compiled(self, candidates: Iterable[Candidate]) -> None:
-        for candidate in candidates:
-            if candidate.program and self._unproven(candidate) and self._tuner.cache.find(candidate.program):
-                self._probe(candidate)
-
-    def _compile(self, candidates: Sequence[Candidate]) -> dict[str, str]:
-        """The compiler's complaints by program id. Everything is compiled first, so that no timing runs beside it."""
-        target = self._tuner.local.device.target
-        programs = checking_programs(self._problem, target)
-        programs += [candidate.program for candidate in candidates if candidate.program]
-        errors = {}
-        for program, code in self._tuner.cache.build(programs):
-            if self._supervisor.stop.is_set():
-                raise Stopped
-            if isinstance(code, CompileError):
-                errors[program.id] = str(code)
-        return errors
-
-    def _unproven(self, candidate: Candidate) -> bool:
-        instance = candidate.instance
-        # Only the id of an instance of ours stands for one specialisation.
-        settled = instance.id in self._barred or (instance.library == OWN_LIBRARY and instance.id in self._passed)
-        known = (self._problem.specialisation.key, instance.id) in self._tuner.probed
-        return not (candidate.composite or settled or known)
-
-    def _probe(self, candidate: Candidate) -> bool:
-        key = (self._problem.specialisation.key, candidate.instance.id)
-        if self._unproven(candidate):
-            if (results := self.prober.run(candidate)) is None:
-                return False
-            self._tuner.probed[key] = not any(result.failed for result in results)
-            if results:
-                self._report(
-                    [self._measurement(each.probe, candidate, "probe", Timing(each.verdict)) for each in results]
-                )
-        return self._tuner.probed.get(key, True)
-
-    def _record(
-        self, stage: Stage, candidates: Sequence[Candidate], timings: Sequence[Timing | None]
-    ) -> list[float | None]:
-        results = [
-            timing and self._measurement(self._problem, candidate, stage, timing)
-            for candidate, timing in zip(candidates, timings, strict=True)
-        ]
-        if any(results):
-            self._report([result for result in results if result])
-        return [result.time_us if result else None for result in results]
-
-    def _measurement(self, problem: Problem, candidate: Candidate, stage: Stage, timing: Timing) -> Measurement:
-        tuner, verdict = self._tuner, timing.verdict
-        code = candidate.program and tuner.cache.find(candidate.program)
-        measurement = Measurement(
-            device=tuner.local.device.name,
-            problem=problem,
-            instance=candidate.instance,
-            outcome=verdict.outcome,
-            stage=stage,
-            protocol=PROTOCOL,
-            time_us=median(timing.samples_us) if timing.samples_us else None,
-            samples_us=timing.samples_us,
-            error=verdict.error,
-            workspace_bytes=None if candidate.composite else candidate.workspace(problem),
-            toolchain=joint_toolchain(tuner.toolchain, candidate.toolchain),
-            code_hash=code.hash if code else "",
-            detail=verdict.detail[:_DETAIL_CHARACTERS],
-            reproduced=verdict.reproduced,
-        )
-        return _stamp(measurement)
-
-
-def _stamp(measurement: Measurement) -> Measurement:
-    return replace(measurement, node=socket.gethostname(), date=datetime.now(UTC))

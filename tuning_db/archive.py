@@ -14,14 +14,16 @@ from math import inf
 from types import SimpleNamespace
 from typing import IO, Any
 
-from sqlalchemy import Connection, LargeBinary, Table, select
+from sqlalchemy import Connection, LargeBinary, Table, Text, select
 
+from ..dispatcher.builds import Build
 from ..dispatcher.records import Imported, Stored
 from ..dispatcher.refusals import Refused, TooLarge
 from ..kernels.measurement import Measurement
-from . import results, schema
+from . import first_release, results, schema
 from .database import Database, continue_ids, copy_in, exclude_others, upsert
 
+FIRST_VERSION = "0001"
 _MAGIC = b'{"format": "tilepick database"'
 _LINE_ROWS = 1000  # few enough that the widest rows stay within the limits below
 # A line is parsed whole, so these bound the memory that an import takes.
@@ -33,7 +35,7 @@ _BLOCK_BYTES = 1 << 20
 # In an order in which nothing refers ahead. The other two are rebuilt by themselves.
 _TABLES = {name: table for name, table in schema.metadata.tables.items() if name not in ("checkpoints", "duties")}
 # These mean the same in any database.
-_PORTABLE = (schema.revocations, schema.snapshots, schema.tokens)
+_PORTABLE = (schema.revocations, schema.lifts, schema.snapshots, schema.tokens)
 
 Rows = list[list[Any]]
 
@@ -84,18 +86,24 @@ def _unpacked(file: IO[bytes]) -> IO[bytes] | gzip.GzipFile:
 def read(database: Database, file: IO[bytes], name: str, with_tokens: bool, max_bytes: float = inf) -> Imported:
     """An empty database becomes a copy. Any other gains the results, revocations and snapshots that it lacks."""
     counts: Counter[str] = Counter()
-    tables = _tables(_bounded_lines(file, name, max_bytes), counts)
-    lines = ((table, rows) for table, rows in tables if with_tokens or table is not schema.tokens)
     notes = []
     try:
+        parsed = _bounded_lines(file, name, max_bytes)
+        if (version := next(parsed)["schema"]) not in (FIRST_VERSION, schema.VERSION):
+            raise Refused(f"this export is from a newer release (schema {version!s:.20}); upgrade tilepick")
+        tables = _tables(parsed, version, counts)
+        lines = ((table, rows) for table, rows in tables if with_tokens or table is not schema.tokens)
         with database.write(long=True) as connection:
             exclude_others(connection, "import")
             others = [table for table in _TABLES.values() if table is not schema.tokens]
             if any(connection.execute(select(*table.primary_key).limit(1)).first() for table in others):
                 stored = results.add(connection, _merging(connection, lines), name)
+                first_release.rename_revocations(connection)
                 notes.append("this database was not empty, so it keeps its own queue, workers, models and promotion")
             else:
                 _copy(connection, lines)
+                if version == FIRST_VERSION:
+                    first_release.adopt(connection)
                 stored = Stored(added=counts["measurements"], duplicates=0)
     except (ValueError, LookupError, TypeError, EOFError, RecursionError, zlib.error, gzip.BadGzipFile) as error:
         raise Refused(f"{name} is damaged or cut short, and nothing was imported: {str(error)[:200]}") from None
@@ -128,9 +136,7 @@ def _bounded_lines(file: IO[bytes], name: str, max_bytes: float) -> Iterator[Any
         yield json.loads(line.decode("ascii"))
 
 
-def _tables(lines: Iterator[Any], counts: Counter[str]) -> Iterator[tuple[Table, Rows]]:
-    if (version := next(lines)["schema"]) != schema.VERSION:
-        raise Refused(f"this export is from a newer release (schema {version!s:.20}); upgrade tilepick")
+def _tables(lines: Iterator[Any], version: str, counts: Counter[str]) -> Iterator[tuple[Table, Rows]]:
     for line in lines:
         if "counts" in line:
             # Reading on to the end is what checks gzip's checksum.
@@ -138,8 +144,13 @@ def _tables(lines: Iterator[Any], counts: Counter[str]) -> Iterator[tuple[Table,
                 raise ValueError("its rows are not those that it counts")
             return
         table, rows = _TABLES[line["table"]], line["rows"]
-        if line["columns"] != table.columns.keys() or not rows or any(len(row) != len(table.columns) for row in rows):
+        # The columns that were added since come last, and they alone have defaults.
+        added = [column for column in table.columns if column.server_default and version == FIRST_VERSION]
+        columns = table.columns.keys()[: len(table.columns) - len(added)]
+        if line["columns"] != columns or not rows or any(len(row) != len(columns) for row in rows):
             raise ValueError(f"the rows or columns of {table.name} are wrong")
+        if defaults := ["" if isinstance(column.type, Text) else False for column in added]:
+            rows = [row + defaults for row in rows]
         for index, column in enumerate(table.columns):
             if isinstance(column.type, LargeBinary):
                 for row in rows:
@@ -173,6 +184,8 @@ def _merging(connection: Connection, lines: Iterator[tuple[Table, Rows]]) -> Ite
     for table, rows in lines:
         if table in _PORTABLE:
             _add_portable(connection, table, rows)
+        elif table is schema.builds:
+            results.add_builds(connection, [Build(*row[2:]) for row in rows], "import")
         columns = table.columns.keys()
         for row in (SimpleNamespace(**dict(zip(columns, values, strict=True))) for values in rows):
             if table is schema.problems:

@@ -222,8 +222,12 @@ def _use_write_ahead_log(connection: Connection) -> None:
             time.sleep(0.02)
 
 
+def default_path() -> Path:
+    return user_data_path("tilepick") / "tilepick.db"
+
+
 def _read_url(given: str | None) -> URL:
-    url = URL.create("sqlite", database=str(user_data_path("tilepick") / "tilepick.db"))
+    url = URL.create("sqlite", database=str(default_path()))
     if given:
         try:
             url = make_url(given)

@@ -1,4 +1,6 @@
-"""What operators decide: revocations, named snapshots, and which of those is served."""
+"""What operators decide: revocations, lifted claims, named snapshots, and which of those is served."""
+
+from collections.abc import Iterable
 
 from sqlalchemy import Connection, delete, func, insert, select
 
@@ -7,8 +9,9 @@ from ..dispatcher.refusals import Conflict, NotFound
 from ..dispatcher.snapshot import Snapshot
 from ..dispatcher.storage import dump_snapshot, load_snapshot
 from .database import Database, Now, exclude_others, upsert
+from .first_release import logical_id_of
 from .results import read_date
-from .schema import instances, origins, promotions, revocations, snapshots, workers
+from .schema import instances, lifts, origins, promotions, revocations, snapshots, workers
 
 _REVOKED = select(revocations).order_by(revocations.c.created_at)
 _PROMOTED = select(promotions.c.snapshot).order_by(promotions.c.id.desc()).limit(1)
@@ -16,6 +19,7 @@ _PROMOTED = select(promotions.c.snapshot).order_by(promotions.c.id.desc()).limit
 
 def revoke(connection: Connection, revocation: Revocation) -> bool:
     """Whether it was not revoked before."""
+    revocation = _by_logical_id(connection, revocation)
     # A misspelt name would leave the bad results in service, with the operator sure that they are gone.
     columns = [instances.c.key] if revocation.kind == "instance" else [origins.c.node, workers.c.node]
     if not any(connection.scalar(select(column).where(column == revocation.name).limit(1)) for column in columns):
@@ -25,13 +29,30 @@ def revoke(connection: Connection, revocation: Revocation) -> bool:
     return connection.scalar(statement.on_conflict_do_nothing().returning(revocations.c.name)) is not None
 
 
+def _by_logical_id(connection: Connection, revocation: Revocation) -> Revocation:
+    if revocation.kind != "instance":
+        return revocation
+    return revocation.model_copy(update={"name": logical_id_of(connection, revocation.name)})
+
+
 def reinstate(connection: Connection, revocation: Revocation) -> None:
+    revocation = _by_logical_id(connection, revocation)
     if not connection.execute(delete(revocations).filter_by(kind=revocation.kind, name=revocation.name)).rowcount:
-        raise NotFound(f"the {revocation.kind} {revocation.name!r} is not revoked")
+        hint = "; tilepick bars --lift lifts what a node has claimed of it" if revocation.kind == "instance" else ""
+        raise NotFound(f"the {revocation.kind} {revocation.name!r} is not revoked{hint}")
 
 
 def revoked(connection: Connection) -> list[Revocation]:
     return [Revocation(kind=row.kind, name=row.name, reason=row.reason) for row in connection.execute(_REVOKED)]
+
+
+def lift(connection: Connection, claims: Iterable[str]) -> None:
+    for key in sorted(claims):
+        connection.execute(upsert(connection, lifts).values(claim=key, created_at=Now()).on_conflict_do_nothing())
+
+
+def lifted(connection: Connection) -> frozenset[str]:
+    return frozenset(connection.scalars(select(lifts.c.claim)))
 
 
 def save_snapshot(database: Database, name: str, snapshot: Snapshot) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select, union_all, update
 
+from ..dispatcher.builds import Build, code_tag, tag
 from ..dispatcher.predictor.model import Model
 from ..dispatcher.results import ROW, Origin, Results
 from ..dispatcher.snapshot import Policy, Snapshot
@@ -22,7 +23,7 @@ from ..kernels.instance import Instance
 from . import decisions, fleet
 from .database import MAX_PARAMETERS, Database, exclude_others, parts, plain_rows, upsert
 from .results import by_id, read_instance, read_origin
-from .schema import batches, checkpoints, instances, measurements, models, origins, problems
+from .schema import batches, builds, checkpoints, instances, measurements, models, origins, problems
 
 READ_ROWS = 20_000  # in one statement, which bounds the Python objects alive at once
 MERGE_ROWS = 200_000
@@ -40,7 +41,11 @@ _ROWS = select(
     measurements.c.noise,
     func.coalesce(measurements.c.workspace_bytes, -1),
     func.coalesce(measurements.c.measured_at, 0),
+    measurements.c.code_hash,
+    measurements.c.launch_hash,
+    measurements.c.source_hash,
 ).where(measurements.c.batch_id.in_(bindparam("batches")))
+_BUILDS = select(*[builds.c[name] for name in Build._fields]).where(builds.c.batch_id.in_(bindparam("batches")))
 _PROBLEMS = select(problems).where(problems.c.id.in_(bindparam("ids")))
 _MODELS = select(models.c.device, models.c.op, models.c.digest)
 
@@ -95,6 +100,8 @@ class Follower:
                 frozenset(revocation.name for revocation in revoked if revocation.kind == "instance"),
                 frozenset(revocation.name for revocation in revoked if revocation.kind == "node"),
                 fleet.current_toolchains(connection),
+                fleet.libraries_in_use(connection),
+                decisions.lifted(connection),
             )
         self.snapshot = snapshot.with_policy(policy)
         self._revision = max([revision, *(batch.revision for batch in listed if batch.revision)])
@@ -113,8 +120,9 @@ class Follower:
             connection.execute(insert(checkpoints).values(revision=self._revision, content=content))
 
     def _read(self, connection: Connection, part: Sequence[Row[Any]]) -> Results:
-        found = plain_rows(connection, _ROWS, {"batches": [batch.id for batch in part]})
-        rows = np.array(found, ROW)
+        wanted = {"batches": [batch.id for batch in part]}
+        found = plain_rows(connection, _ROWS, wanted)
+        rows = np.array([(*row[:-3], code_tag(*row[-3:]), tag(row[-2])) for row in found], ROW)
         unknown = set(rows["instance"].tolist()) - self._instances.keys()
         self._instances |= {row.id: read_instance(row) for row in by_id(connection, instances, unknown)}
         unknown = set(rows["origin"].tolist()) - self._origins.keys()
@@ -124,7 +132,11 @@ class Follower:
             for ids in parts(np.unique(rows["problem"]).tolist())
             for row_id, device, key in plain_rows(connection, _PROBLEMS, {"ids": ids})
         }
-        return Results(rows, named, self._instances, self._origins)
+        built = {Build(*row) for row in plain_rows(connection, _BUILDS, wanted)}
+        for instance, index, source_hash, code_hash in {(row[2], row[3], row[-1], row[-3]) for row in found if row[-1]}:
+            origin = self._origins[index]
+            built.add(Build(self._instances[instance].id, source_hash, origin.node_toolchain, code_hash, origin.node))
+        return Results(rows, named, self._instances, self._origins, built)
 
 
 def rows_since_checkpoint(connection: Connection) -> int:

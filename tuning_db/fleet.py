@@ -1,17 +1,32 @@
-"""Workers, and the toolchain that is current on each device."""
+"""Workers, and what most of a device's nodes run: its current toolchain and release, and other libraries' versions."""
 
-from typing import NamedTuple
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, and_, bindparam, delete, exists, func, or_, select, text, update
+from sqlalchemy import Connection, and_, bindparam, case, delete, distinct, exists, func, or_, select, text, update
 
 from ..dispatcher.records import Worker, WorkerStatus
 from ..dispatcher.results import joint_toolchain
 from .database import Now, exclude_others, upsert
 from .results import read_date
-from .schema import RUNNING, devices, generations, jobs, measurements, origins, problems, revocations, workers
+from .schema import (
+    RUNNING,
+    devices,
+    generations,
+    jobs,
+    library_versions,
+    measurements,
+    origins,
+    problems,
+    revocations,
+    workers,
+)
 
 ALIVE_S = 90
+RESTING_S = 36 * 3600  # a node that tunes once a night still belongs to the fleet by day
 FORGET_S = 7 * 24 * 3600
+TOOLCHAIN_CHANGED = "the toolchain changed"
 
 _ALIVE = and_(
     workers.c.state != "stopped",
@@ -23,40 +38,67 @@ _ALIVE = and_(
 _REVOKED_NODES = select(revocations.c.name).where(revocations.c.kind == "node")
 _TOOLCHAINS = select(devices.c.name, generations.c.toolchain, generations.c.release).join(generations)
 _CURRENT = select(devices.c.generation_id).where(devices.c.name == bindparam("device"))
-# Toolchains go by their own first appearance, so that a new release on the old one does not undo an upgrade.
-_KIN = generations.alias()
-_ARRIVAL = select(func.min(_KIN.c.id)).filter_by(device=generations.c.device, toolchain=generations.c.toolchain)
-_NEWEST_ALIVE = (
-    select(workers.c.generation_id)
+_LAST_HEARD = select(workers, _ALIVE.label("alive")).where(workers.c.name == bindparam("name"))
+_VOTES = (
+    select(
+        workers.c.generation_id,
+        func.count(distinct(case((_ALIVE, workers.c.node)))),
+        func.count(distinct(case((workers.c.seen_at > Now() - RESTING_S, workers.c.node)))),
+    )
     .join(generations)
-    .where(generations.c.device == bindparam("device"), workers.c.node.not_in(_REVOKED_NODES), _ALIVE)
-    .order_by(_ARRIVAL.scalar_subquery().desc(), generations.c.id.desc())
-    .limit(1)
+    .where(generations.c.device == bindparam("device"), workers.c.state != "faulted")
+    .where(workers.c.node.not_in(_REVOKED_NODES))
+    .group_by(workers.c.generation_id)
 )
 
 
-class Standing(NamedTuple):
-    generation: int
-    current: bool  # so it may take the jobs that name no toolchain
-    revoked: bool
+class Arrival(NamedTuple):
+    """A worker that could take no job before, and now can."""
+
+    restarted: bool  # so it may have other bundles or providers; otherwise it has recovered from a fault
 
 
-def announce(connection: Connection, worker: Worker) -> None:
-    """Note that the worker is alive. The newest generation among a device's live workers becomes its current one."""
+def announce(connection: Connection, worker: Worker) -> Arrival | None:
+    """Note that the worker is alive, and count its node's vote for the device's current toolchain and release."""
     identity = {"device": worker.device, "toolchain": worker.toolchain, "release": worker.release}
     find = select(generations.c.id).filter_by(**identity)
     if (generation := connection.scalar(find)) is None:
         connection.execute(upsert(connection, generations).values(identity).on_conflict_do_nothing())
-        generation = connection.scalar(find)
-    values = {**worker.model_dump(include={"node", "state", "detail"}), "generation_id": generation, "seen_at": Now()}
+        generation = connection.execute(find).scalar_one()
+    last = connection.execute(_LAST_HEARD, {"name": worker.name}).first()
+    libraries = libraries_text(worker)
+    values = worker.model_dump(include={"node", "state", "detail"})
+    values |= {"generation_id": generation, "libraries": libraries, "seen_at": Now()}
     statement = upsert(connection, workers).values(name=worker.name, **values)
     connection.execute(statement.on_conflict_do_update(index_elements=["name"], set_=values))
-
-    scope = {"device": worker.device}
-    if worker.state != "stopped" and connection.scalar(_NEWEST_ALIVE, scope) != connection.scalar(_CURRENT, scope):
+    if last is not None and last.libraries != libraries:
+        before = json.loads(last.libraries or "{}")
+        changed = [name for name, version in worker.libraries.items() if before.get(name, version) != version]
+        mine = delete(library_versions).filter_by(device=worker.device, node=worker.node)
+        connection.execute(mine.where(library_versions.c.library.in_(changed)))
+    if worker.state in ("stopped", "faulted"):
+        return None
+    if _outvotes(connection, worker.device, generation):
         exclude_others(connection, f"generation of {worker.device}")
-        if (newest := connection.scalar(_NEWEST_ALIVE, scope)) is not None:
-            _make_current(connection, worker.device, newest)
+        if _outvotes(connection, worker.device, generation):
+            _make_current(connection, worker.device, generation)
+    if last is None or not last.alive or (last.generation_id, last.libraries) != (generation, libraries):
+        return Arrival(restarted=True)
+    return Arrival(restarted=False) if last.state == "faulted" else None
+
+
+def libraries_text(worker: Worker) -> str:
+    return json.dumps(worker.libraries, sort_keys=True) if worker.libraries else ""
+
+
+def _outvotes(connection: Connection, device: str, generation: int) -> bool:
+    """It takes more live, sound nodes than the current one has. One node does not outvote several that are resting."""
+    current = connection.scalar(_CURRENT, {"device": device})
+    if current == generation:
+        return False
+    votes = {voted: (alive, recent) for voted, alive, recent in connection.execute(_VOTES, {"device": device})}
+    (challengers, _), (defenders, resting) = votes.get(generation, (0, 0)), votes.get(current, (0, 0))
+    return bool(challengers > defenders and (challengers > 1 or resting <= 1))
 
 
 def _make_current(connection: Connection, device: str, generation: int) -> None:
@@ -76,14 +118,23 @@ def _make_current(connection: Connection, device: str, generation: int) -> None:
         or_(origins.c.toolchain == toolchain, origins.c.toolchain.startswith(joint, autoescape=True)),
         origins.c.node.not_in(_REVOKED_NODES),
     )
-    outdated = (jobs.c.device == device, jobs.c.toolchain == "", jobs.c.state.in_(("done", "parked")), ~measured)
-    connection.execute(update(jobs).where(*outdated).values(requeued("the toolchain changed")))
+    here = update(jobs).where(jobs.c.device == device, jobs.c.toolchain == "")
+    # On going back, the retunes that the earlier change queued are not needed.
+    needless = jobs.c.state == "queued", jobs.c.reason == TOOLCHAIN_CHANGED, ~jobs.c.requested, measured
+    connection.execute(here.where(*needless).values(state="done", reason=""))
+    connection.execute(here.where(jobs.c.state.in_(("done", "parked")), ~measured).values(requeued(TOOLCHAIN_CHANGED)))
 
 
 def requeued(reason: str) -> dict[str, object]:
     """The values that put a finished job back among the misses."""
-    afresh = {"attempts": 0, "unconfirmed": 0, "fence": None, "queued_at": Now()}
-    return {"state": "queued", "requested": False, "reason": reason, **afresh}
+    afresh = {"attempts": 0, "unconfirmed": 0, "fence": None, "declined_by": "", "failed_by": "", "followup": ""}
+    return {"state": "queued", "requested": False, "reason": reason, "queued_at": Now(), **afresh}
+
+
+class Standing(NamedTuple):
+    generation: int
+    current: bool  # so it may take the jobs that name no toolchain
+    revoked: bool
 
 
 _STANDING = select(
@@ -94,15 +145,16 @@ _STANDING = select(
 
 
 def standing(connection: Connection, worker: Worker) -> Standing:
-    return Standing(*connection.execute(_STANDING, {"name": worker.name}).one())
+    found = Standing(*connection.execute(_STANDING, {"name": worker.name}).one())
+    if found.current:
+        return found
+    return found._replace(
+        current=any(each.name == worker.name for each in Roster(connection).suited(worker.device, ""))
+    )
 
 
 def current_toolchains(connection: Connection) -> dict[str, str]:
     return {row.name: row.toolchain for row in connection.execute(_TOOLCHAINS)}
-
-
-def current_releases(connection: Connection) -> dict[str, str]:
-    return {row.name: row.release for row in connection.execute(_TOOLCHAINS)}
 
 
 def wanted_generation(connection: Connection, device: str, toolchain: str) -> int | None:
@@ -112,33 +164,77 @@ def wanted_generation(connection: Connection, device: str, toolchain: str) -> in
     return generation
 
 
-def listing(connection: Connection) -> list[WorkerStatus]:
+def note_libraries(connection: Connection, device: str, node: str, versions: Mapping[str, str]) -> None:
+    """The versions of other libraries that a node has just reported results of."""
+    for library, version in sorted(versions.items()):
+        values = {"version": version, "since": Now()}
+        statement = upsert(connection, library_versions).values(device=device, library=library, node=node, **values)
+        changed = library_versions.c.version != version
+        connection.execute(statement.on_conflict_do_update(index_elements=_VERSION_KEY, set_=values, where=changed))
+
+
+_VERSION_KEY = ["device", "library", "node"]
+_IN_USE = (
+    select(library_versions.c.device, library_versions.c.library, library_versions.c.version)
+    .where(library_versions.c.node.not_in(_REVOKED_NODES))
+    .distinct()
+)
+
+
+def libraries_in_use(connection: Connection) -> dict[tuple[str, str], frozenset[str]]:
+    """By device and library. A version stays in use until the last node that has it moves on or leaves."""
+    used: dict[tuple[str, str], frozenset[str]] = {}
+    for device, library, version in connection.execute(_IN_USE):
+        used[device, library] = used.get((device, library), frozenset()) | {version}
+    return used
+
+
+def listing(connection: Connection, *conditions: Any) -> list[WorkerStatus]:
     busy = set(connection.scalars(select(jobs.c.worker).where(text(RUNNING))))
-    rows = connection.execute(
-        select(workers, generations, _ALIVE.label("alive")).join(generations).order_by(workers.c.name)
-    )
+    query = select(workers, generations, _ALIVE.label("alive")).join(generations).order_by(workers.c.name)
     return [
         WorkerStatus(
-            **{name: getattr(row, name) for name in Worker.model_fields if name != "state"},
+            **{name: getattr(row, name) for name in Worker.model_fields if name not in ("state", "libraries")},
             state="working" if row.state == "idle" and row.name in busy else row.state,
+            libraries=json.loads(row.libraries or "{}"),
             seen=read_date(row.seen_at),
             alive=row.alive,
         )
-        for row in rows
+        for row in connection.execute(query.where(*conditions))
     ]
 
 
+def has_library(connection: Connection, library: str) -> bool:
+    """Whether any worker has announced it."""
+    offering = workers.c.libraries.contains(json.dumps(library) + ":", autoescape=True)
+    return connection.scalar(select(workers.c.name).where(offering).limit(1)) is not None
+
+
 class Roster:
+    """The live workers of nodes that are not revoked."""
+
     def __init__(self, connection: Connection) -> None:
-        self.alive = [worker for worker in listing(connection) if worker.alive]
-        self._toolchains, self._releases = current_toolchains(connection), current_releases(connection)
+        self.alive = listing(connection, _ALIVE, workers.c.node.not_in(_REVOKED_NODES))
+        self._current = {row.name: (row.toolchain, row.release) for row in connection.execute(_TOOLCHAINS)}
 
     def suited(self, device: str, toolchain: str) -> list[WorkerStatus]:
-        """The live workers that may take a job of this toolchain, or with none, of the current one."""
-        needed = toolchain or self._toolchains.get(device)
-        suited = [worker for worker in self.alive if worker.device == device and worker.toolchain == needed]
-        return [worker for worker in suited if toolchain or worker.release == self._releases[device]]
+        """Those that may take a job of this toolchain, or with none, of the current one.
+
+        Such a job is for the current release, and for others only while that has no sound worker.
+        """
+        current, release = self._current.get(device, (None, None))
+        suited = [each for each in self.alive if each.device == device and each.toolchain == (toolchain or current)]
+        preferred = [each for each in suited if each.release == release]
+        return preferred if not toolchain and any(each.state != "faulted" for each in preferred) else suited
 
 
 def forget_absent(connection: Connection) -> None:
     connection.execute(delete(workers).where(workers.c.seen_at < Now() - FORGET_S, ~_ALIVE))
+    present = select(workers.c.node).where(workers.c.seen_at > Now() - RESTING_S)
+    other = library_versions.alias()
+    replaced = exists().where(
+        other.c.device == library_versions.c.device,
+        other.c.library == library_versions.c.library,
+        other.c.node.in_(present),
+    )
+    connection.execute(delete(library_versions).where(library_versions.c.node.not_in(present), replaced))

@@ -1,4 +1,8 @@
-"""A job in a worker's hands: claimed, extended, and finished or taken back."""
+"""A job in a worker's hands: claimed, extended, and finished or taken back.
+
+A job lists the nodes that have declined it and those that it failed on, so that no one node can keep it from the rest.
+A job that is done may still have a `followup`, which queues it again whenever some node can give it that.
+"""
 
 import secrets
 from collections.abc import Sequence
@@ -9,6 +13,7 @@ from sqlalchemy import (
     Connection,
     Row,
     Select,
+    Text,
     TextClause,
     Update,
     and_,
@@ -23,50 +28,63 @@ from sqlalchemy import (
 
 from ..dispatcher.records import Ending, Lease, Worker, read_key
 from ..dispatcher.refusals import Forbidden, LeaseLost
+from ..dispatcher.selection import VENDOR_LIBRARY
 from . import fleet
 from .database import Now, parts
 from .queue import read_job
-from .schema import QUEUED, RUNNING, jobs
+from .schema import FOLLOWED_UP, PARKED, QUEUED, RUNNING, jobs
 
-# A job's reason lists the nodes that have declined it, so that whatever queues it afresh also forgets them.
-_DECLINED = " [declined by "
-
-
-def _mark(node: str) -> str:
-    return f"{_DECLINED}{node}]"
-
-
-def _reason_has(part: object) -> ColumnElement[bool]:
-    return func.replace(jobs.c.reason, part, "") != jobs.c.reason  # SQLite's LIKE would ignore case
+FOLLOWUPS = {
+    "baseline": "it has not been timed beside the vendor's default",
+    "recheck": "another node is to check what one has reported",
+}
+SETTLED_AT_ONCE = 500
 
 
-_DECLINED_HERE = _reason_has(bindparam("mark", type_=jobs.c.reason.type))
+def _mark(node: Any) -> Any:
+    """A node in a job's list of them."""
+    return "\n" + node + "\n"
+
+
+def _lists(column: ColumnElement[str], mark: object) -> ColumnElement[bool]:
+    return func.replace(column, mark, "") != column  # SQLite's LIKE would ignore case
+
+
+def _with_holder(column: ColumnElement[str]) -> ColumnElement[str]:
+    return func.replace(column, _mark(jobs.c.node), "", type_=Text).concat(_mark(jobs.c.node))
+
+
+_MARK = bindparam("mark", type_=Text)
+_NOT_FOR_IT = or_(
+    _lists(jobs.c.declined_by, _MARK), _lists(jobs.c.failed_by, _MARK), jobs.c.followup == bindparam("lacks")
+)
+# A job that has its results is done, though no node could follow them up.
+_GIVEN_UP = case((jobs.c.followup != "", "done"), else_="parked")
+_TAKE = (
+    update(jobs)
+    .values(state="running", rerun=False, doubted=False, unconfirmed=jobs.c.unconfirmed + 1)
+    .values(expires_at=Now() + bindparam("lease_s"))
+    .returning(jobs)
+)
 
 
 class _Offer(NamedTuple):
     """Statements over the queued jobs that a worker may be given."""
 
     claim: Update
-    declined: Select[Any]
+    passed_over: Select[Any]
 
 
 def _offer(*conditions: ColumnElement[bool] | TextClause) -> _Offer:
     most_urgent = (
         select(jobs.c.id)
-        .where(*conditions, ~_DECLINED_HERE)
+        .where(*conditions, ~_NOT_FOR_IT)
         .order_by(jobs.c.requested.desc(), jobs.c.stake_us.desc(), jobs.c.id)
         .limit(1)
         .with_for_update(skip_locked=True)
     )
-    claim = (
-        update(jobs)
-        .where(jobs.c.id == most_urgent.correlate(None).scalar_subquery())
-        .values(
-            state="running", rerun=False, unconfirmed=jobs.c.unconfirmed + 1, expires_at=Now() + bindparam("lease_s")
-        )
-        .returning(jobs)
-    )
-    return _Offer(claim, select(jobs).where(*conditions, _DECLINED_HERE).with_for_update(skip_locked=True))
+    claim = _TAKE.where(jobs.c.id == most_urgent.correlate(None).scalar_subquery())
+    return _Offer(claim, select(jobs).where(*conditions, _NOT_FOR_IT).limit(SETTLED_AT_ONCE))
 
 
 _ANY = _offer(text(QUEUED), jobs.c.device == bindparam("on"), jobs.c.toolchain == bindparam("under"))
@@ -84,35 +102,65 @@ def claim(connection: Connection, worker: Worker, lease_s: float, only: Sequence
     standing = fleet.standing(connection, worker)
     if standing.revoked:
         raise Forbidden(f"the node {worker.node!r} is revoked. Once it is repaired, give it a new name")
-    fence = secrets.token_hex(16)
-    values = {"worker": worker.name, "node": worker.node, "generation_id": standing.generation, "fence": fence}
-    values |= {"on": worker.device, "lease_s": lease_s, "mark": _mark(worker.node)}
+    fence, has_baseline = secrets.token_hex(16), VENDOR_LIBRARY in worker.libraries
+    holder = {"worker": worker.name, "node": worker.node, "generation_id": standing.generation, "fence": fence}
+    holder |= {"libraries": fleet.libraries_text(worker), "compared": has_baseline, "lease_s": lease_s}
+    asker = {"on": worker.device, "mark": _mark(worker.node), "lacks": "nothing" if has_baseline else "baseline"}
     toolchains = [""] if standing.current or only is not None else []
     if worker.toolchain:
         toolchains.append(worker.toolchain)
     for toolchain in toolchains:
         for among in [{}] if only is None else [{"only": part} for part in parts(only)]:
-            offer, given = _AMONG if among else _ANY, {**values, **among, "under": toolchain}
-            while (row := connection.execute(offer.claim, given).first()) is not None:
+            offer, given = _AMONG if among else _ANY, {**asker, **among, "under": toolchain}
+            while (row := connection.execute(offer.claim, given | holder).first()) is not None:
                 if read_key(row.key):
                     return Lease(job=read_job(row), fence=fence, lease_s=lease_s)
                 # Left at the head of the queue, it would stop every job behind it.
                 parked = {"state": "parked", "expires_at": None, "reason": "the service could not read its problem"}
                 connection.execute(update(jobs).where(jobs.c.id == row.id).values(parked))
             # The node that they were left for may have gone since.
-            _park_unwanted(connection, connection.execute(offer.declined, given).all())
+            for job in _settle(connection, connection.execute(offer.passed_over, given).all(), worker):
+                again = _TAKE.where(jobs.c.id == job, jobs.c.state == "queued")
+                if (row := connection.execute(again, holder).first()) is not None:
+                    return Lease(job=read_job(row), fence=fence, lease_s=lease_s)
     return None
 
 
-def _park_unwanted(connection: Connection, declined: Sequence[Row[Any]]) -> None:
-    """Those of these jobs that every node with a sound worker for them has declined."""
-    if not declined:
-        return
-    roster = fleet.Roster(connection)
-    for job in declined:
-        sound = (worker for worker in roster.suited(job.device, job.toolchain) if worker.state != "faulted")
-        if all(_mark(worker.node) in job.reason for worker in sound):
-            connection.execute(update(jobs).where(jobs.c.id == job.id).values(state="parked"))
+def _may_take(worker: Worker, job: Row[Any]) -> bool:
+    lacking = job.followup == "baseline" and VENDOR_LIBRARY not in worker.libraries
+    return worker.state != "faulted" and not lacking and _mark(worker.node) not in job.declined_by
+
+
+def _settle(connection: Connection, queued: Sequence[Row[Any]], asker: Worker | None = None) -> list[int]:
+    """End the jobs that no worker is left for. Returns those that the asker may try again, there being no other."""
+    if not queued:
+        return []
+    roster, unwanted, retries = fleet.Roster(connection), [], []
+    for job in queued:
+        takers = [worker for worker in roster.suited(job.device, job.toolchain) if _may_take(worker, job)]
+        untried = any(each.state != "waiting" and _mark(each.node) not in job.failed_by for each in takers)
+        if asker is not None and not untried and _may_take(asker, job):
+            retries.append(job.id)
+        elif not takers:
+            unwanted.append(job.id)
+    if unwanted:
+        connection.execute(update(jobs).where(jobs.c.id.in_(unwanted), text(QUEUED)).values(state=_GIVEN_UP))
+    return retries
+
+
+def revive(connection: Connection, worker: Worker, arrival: fleet.Arrival, max_attempts: int) -> None:
+    """Queue again what had been given up for want of such a worker."""
+    mark = _mark(worker.node)
+    theirs = update(jobs).where(jobs.c.device == worker.device, jobs.c.toolchain.in_(("", worker.toolchain)))
+    # A job that has failed on several nodes is at fault itself, and must not go on to tour the fleet.
+    failures = (func.length(jobs.c.failed_by) - func.length(func.replace(jobs.c.failed_by, "\n", ""))) // 2
+    theirs = theirs.where(~_lists(jobs.c.failed_by, mark), failures < max_attempts)
+    theirs = theirs.values(state="queued", attempts=0, unconfirmed=0, queued_at=Now())
+    not_declined = ~_lists(jobs.c.declined_by, mark)
+    parked = theirs.where(text(PARKED)).values(declined_by=func.replace(jobs.c.declined_by, mark, ""))
+    connection.execute(parked if arrival.restarted else parked.where(not_declined))
+    offered = list(FOLLOWUPS) if VENDOR_LIBRARY in worker.libraries else ["recheck"]
+    connection.execute(theirs.where(text(FOLLOWED_UP), jobs.c.followup.in_(offered), not_declined))
 
 
 # An attempt counts from when its worker is first heard from: a claim whose answer was lost is not the job's fault.
@@ -126,7 +174,8 @@ def reap(connection: Connection, max_attempts: int) -> None:
     statement = update(jobs).where(jobs.c.id.in_(expired.correlate(None)))
     # Unconfirmed claims are bounded too, in case the job kills each worker at once.
     spent = or_(jobs.c.attempts >= max_attempts, jobs.c.unconfirmed >= 3 * max_attempts)
-    connection.execute(statement.values(state=case((spent, "parked"), else_="queued"), reason=reason))
+    state = case((spent, _GIVEN_UP), else_="queued")
+    connection.execute(statement.values(state=state, reason=reason, failed_by=_with_holder(jobs.c.failed_by)))
 
 
 _FENCED = and_(jobs.c.id == bindparam("job"), jobs.c.fence == bindparam("proof"))
@@ -136,7 +185,7 @@ _EXTEND = (
     .where(_HELD)
     .values(state="running", expires_at=Now() + bindparam("lease_s"), results=jobs.c.results + bindparam("more"))
     .values(attempts=_ATTEMPTS, unconfirmed=0)
-    .returning(jobs.c.device, jobs.c.key, jobs.c.node)
+    .returning(jobs.c.device, jobs.c.key, jobs.c.node, jobs.c.compared)
 )
 
 
@@ -145,27 +194,54 @@ def extend(connection: Connection, job: int, fence: str, lease_s: float, results
     return connection.execute(_EXTEND, {"job": job, "proof": fence, "lease_s": lease_s, "more": results}).first()
 
 
+def note(connection: Connection, job: int, *, compared: bool, doubted: bool) -> None:
+    """Whether a report had the vendor's default in it, and whether it had something for another node to check."""
+    if values := {name: True for name, found in (("compared", compared), ("doubted", doubted)) if found}:
+        connection.execute(update(jobs).where(jobs.c.id == job).values(values))
+
+
 def lost(job: int) -> LeaseLost:
     return LeaseLost(f"this worker does not hold job {job}")
 
 
 def finish(connection: Connection, job: int, fence: str, ending: Ending, reason: str, max_attempts: int) -> None:
-    values: dict[str, Any] = {
-        "state": case((max_attempts <= _ATTEMPTS, "parked"), else_="queued"),
-        "attempts": _ATTEMPTS,
-    }
-    if ending in ("released", "declined"):
-        values = {"state": "queued", "attempts": _ATTEMPTS - 1}
-    elif ending == "done":
-        values = {"state": case((jobs.c.rerun, "queued"), else_="done"), "attempts": 0}
+    values: dict[str, Any] = {"state": "queued", "attempts": _ATTEMPTS - 1, "reason": reason}
+    if ending == "done":
+        values = _done(reason)
+    elif ending == "failed":
+        values["state"] = case((max_attempts <= _ATTEMPTS, _GIVEN_UP), else_="queued")
+        values |= {"attempts": _ATTEMPTS, "failed_by": _with_holder(jobs.c.failed_by)}
+    elif ending == "declined":
+        values["declined_by"] = _with_holder(jobs.c.declined_by)
+        values["reason"] = f"{reason} [declined by " + jobs.c.node + "]"
     proof = {"job": job, "proof": fence}
-    values |= {"reason": reason, "expires_at": None, "unconfirmed": 0}
-    if ending == "declined":
-        earlier = case((_reason_has(_DECLINED), jobs.c.reason), else_=reason)
-        values["reason"] = earlier + _DECLINED + jobs.c.node + "]"
-    ended = connection.execute(update(jobs).where(_HELD).values(values).returning(jobs), proof).all()
-    if ending == "declined":
-        _park_unwanted(connection, ended)
-    # The fence outlives the lease, so that a repeat of this call succeeds.
-    if not ended and connection.scalar(select(jobs.c.id).where(_FENCED), proof) is None:
-        raise lost(job)
+    values |= {"expires_at": None, "unconfirmed": 0}
+    ended = connection.execute(update(jobs).where(_HELD).values(values).returning(jobs), proof).first()
+    if ended is None:
+        # The fence outlives the lease, so that a repeat of this call succeeds.
+        if connection.scalar(select(jobs.c.id).where(_FENCED), proof) is None:
+            raise lost(job)
+    elif ending == "declined":
+        _settle(connection, [ended])
+    elif ended.state == "done" and ended.followup and _has_taker(connection, ended):
+        connection.execute(update(jobs).where(jobs.c.id == job).values(state="queued", queued_at=Now()))
+
+
+def _has_taker(connection: Connection, job: Row[Any]) -> bool:
+    # A fleet with no PyTorch comes here after every job, and need not list its workers for that.
+    if job.followup == "baseline" and not fleet.has_library(connection, VENDOR_LIBRARY):
+        return False
+    return any(_may_take(worker, job) for worker in fleet.Roster(connection).suited(job.device, job.toolchain))
+
+
+def _done(reason: str) -> dict[str, Any]:
+    followup = case((jobs.c.rerun, ""), (jobs.c.doubted, "recheck"), (~jobs.c.compared, "baseline"), else_="")
+    return {
+        "state": case((jobs.c.rerun, "queued"), else_="done"),
+        "attempts": 0,
+        "followup": followup,
+        "reason": case(FOLLOWUPS, value=followup, else_=reason),
+        "failed_by": "",
+        # A node does not check its own word.
+        "declined_by": case((followup == "recheck", _with_holder(jobs.c.declined_by)), else_=""),
+    }

@@ -14,6 +14,7 @@ from sqlalchemy import (
     delete,
     exists,
     func,
+    literal_column,
     or_,
     select,
     text,
@@ -24,13 +25,13 @@ from ..dispatcher.records import Job, JobState, QueueStatus, WorkerStatus, read_
 from . import fleet
 from .database import Now, parts, upsert
 from .results import by_id, read_date
-from .schema import DISPOSABLE, generations, jobs, measurements, origins, problems
+from .schema import DISPOSABLE, generations, jobs, library_versions, measurements, origins, problems, workers
 
 
 class Need(NamedTuple):
     calls: int
     stake_us: float  # of all those calls
-    outdated: bool = False  # a library that it was tuned with has been upgraded since
+    outdated: bool = False  # some of its results no longer hold
 
 
 def read_job(row: Any) -> Job:
@@ -40,6 +41,13 @@ def read_job(row: Any) -> Job:
 
 def _read_jobs(rows: Iterable[Any]) -> list[Job]:
     return [read_job(row) for row in rows if read_key(row.key)]
+
+
+# The worker that did the job has other providers now. Spelt out, since an upsert cannot correlate its table.
+_OTHER_PROVIDERS = exists().where(
+    workers.c.name == literal_column("jobs.worker"),
+    text("jobs.libraries NOT IN ('', workers.libraries)"),
+)
 
 
 def enqueue(
@@ -59,12 +67,22 @@ def enqueue(
     old, new = jobs.c, statement.excluded
 
     # A finished job runs again only if that could turn out differently. Otherwise a miss would loop for ever.
-    reasons: list[ColumnElement[bool]] = [
-        old.generation_id.is_distinct_from(fleet.wanted_generation(connection, device, toolchain)),
-        and_(old.state == "done", bindparam("outdated", type_=Boolean)),
-    ]
+    outdated = bindparam("outdated", type_=Boolean)
+    reasons: list[ColumnElement[bool]]
     if requested:
-        reasons += [old.state == "parked", old.results == 0, and_(new.exhaustive, ~old.exhaustive)]
+        reasons = [
+            outdated,
+            old.state == "parked",
+            old.results == 0,
+            and_(new.exhaustive, ~old.exhaustive),
+            _OTHER_PROVIDERS,
+        ]
+    else:
+        upgraded_at = connection.scalar(select(func.max(library_versions.c.since)).filter_by(device=device)) or 0
+        reasons = [
+            old.generation_id.is_distinct_from(fleet.wanted_generation(connection, device, toolchain)),
+            and_(old.state == "done", outdated, old.queued_at < upgraded_at),
+        ]
     again = or_(old.state == "done", old.state == "parked")
     if not retune:
         again = and_(again, or_(*reasons))

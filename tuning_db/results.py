@@ -11,6 +11,8 @@ from typing import Any
 from pydantic import ValidationError
 from sqlalchemy import ColumnElement, Connection, Table, bindparam, insert, or_, select
 
+from ..dispatcher.builds import Build
+from ..dispatcher.first_release import upgraded
 from ..dispatcher.records import (
     MAX_TOOLCHAIN,
     InstanceRecord,
@@ -25,7 +27,7 @@ from ..dispatcher.results import Origin, noise_of
 from ..kernels.instance import Instance, content_id
 from ..kernels.measurement import Measurement
 from .database import Now, copy_in, exclude_others, parts, plain_rows, upsert
-from .schema import batches, instances, measurements, origins, problems, revocations
+from .schema import batches, builds, instances, measurements, origins, problems, revocations
 
 BATCH_ROWS = 10_000
 REMEMBERED_IDS = 50_000
@@ -77,6 +79,8 @@ class RowIds:
                 m.error,
                 m.code_hash,
                 m.detail and storable(m.detail),
+                m.launch_hash,
+                m.source_hash,
             ]
             for m, kind in zip(taken, kinds, strict=True)
         ]
@@ -160,6 +164,8 @@ def read_measurement(row: Any, device: str, key: str, instance: Instance, origin
         code_hash=row.code_hash,
         date=None if row.measured_at is None else read_date(row.measured_at),
         detail=row.detail,
+        launch_hash=row.launch_hash,
+        source_hash=row.source_hash,
     )
 
 
@@ -184,7 +190,7 @@ def append(connection: Connection, rows: list[list[Any]], source: str, key: str 
 def add(connection: Connection, stream: Iterable[Measurement], source: str) -> Stored:
     """Store a stream of any length in bounded memory, leaving out what was stored before it began."""
     exclude_others(connection, "import")
-    ids, remaining = RowIds(), iter(stream)
+    ids, remaining = RowIds(), map(upgraded, stream)
     added = duplicates = 0
     before = select(*[measurements.c[name] for name in _COLUMNS[_IDENTITY]])
     before = before.where(measurements.c.problem_id.in_(bindparam("ids")))
@@ -201,6 +207,22 @@ def add(connection: Connection, stream: Iterable[Measurement], source: str) -> S
         added += len(rows)
         duplicates += len(taken) - len(rows)
     return Stored(added=added, duplicates=duplicates)
+
+
+def add_builds(connection: Connection, found: Collection[Build], source: str) -> int:
+    """In a batch of their own, so that replicas follow them as they do results. Returns how many were new."""
+    stated = select(*[builds.c[name] for name in Build._fields]).where(builds.c.source_hash.in_(bindparam("sources")))
+    new = set(found)
+    for part in parts(sorted({build.source_hash for build in found})):
+        new -= set(plain_rows(connection, stated, {"sources": part}))
+    if new:
+        batch, _ = connection.execute(_NEW_BATCH, {"key": None, "source": source, "size": len(new)}).one()
+        copy_in(connection, builds, ["batch_id", *Build._fields], [(batch, *build) for build in sorted(new)])
+    return len(new)
+
+
+def details(connection: Connection, ids: Iterable[int]) -> dict[int, str]:
+    return {row.id: row.detail for row in by_id(connection, measurements, ids)}
 
 
 def by_id(connection: Connection, table: Table, ids: Iterable[int]) -> Iterable[Any]:

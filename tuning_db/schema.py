@@ -16,10 +16,11 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    false,
     text,
 )
 
-VERSION = "0001"
+VERSION = "0002"
 VERSION_TABLE = "tilepick_version"
 
 metadata = MetaData(
@@ -41,6 +42,11 @@ def _id() -> Column[int]:
 
 def _required(name: str, kind: Any, *constraints: Any, **options: Any) -> Column[Any]:
     return Column(name, kind, *constraints, nullable=False, **options)
+
+
+def _added(name: str, kind: Any = Text) -> Column[Any]:
+    """A column that came after the first release, whose rows get the empty text or false."""
+    return Column(name, kind, nullable=False, server_default="" if kind is Text else false())
 
 
 def _partial(name: str, *columns: Any, where: str) -> Index:
@@ -113,14 +119,30 @@ measurements = Table(
     Column("error", Double),
     _required("code_hash", Text),
     _required("detail", Text),
+    _added("launch_hash"),
+    _added("source_hash"),
     CheckConstraint("time_us BETWEEN 1e-6 AND 1e15", name="time"),
     Index("measurements_batch", "batch_id"),
     Index("measurements_problem", "problem_id"),
 )
 
+# What a source compiles to, where no measurement says so. Their batch holds no measurements.
+builds = Table(
+    "builds",
+    metadata,
+    _id(),
+    _required("batch_id", BigInteger),
+    _required("instance", Text),  # Instance.id
+    _required("source_hash", Text),
+    _required("toolchain", Text),
+    _required("code_hash", Text),
+    _required("node", Text),
+    Index("builds_batch", "batch_id"),
+)
+
 # The fleet and its queue.
 
-# What a worker builds its kernels with. Ids give the order in which they first appeared.
+# What a worker builds its kernels with.
 generations = Table(
     "generations",
     metadata,
@@ -147,11 +169,25 @@ workers = Table(
     _required("state", Text),
     _required("detail", Text),
     _required("seen_at", Double),
+    _added("libraries"),  # JSON
+)
+
+# The version of each other library that each node last reported a result of.
+library_versions = Table(
+    "library_versions",
+    metadata,
+    Column("device", Text, primary_key=True),
+    Column("library", Text, primary_key=True),
+    Column("node", Text, primary_key=True),
+    _required("version", Text),
+    _required("since", Double),
 )
 
 # Queries use these very words, so that both planners see that the partial indexes apply.
 QUEUED = "state = 'queued'"
 RUNNING = "state = 'running'"
+PARKED = "state = 'parked'"
+FOLLOWED_UP = "state = 'done' AND followup <> ''"
 # What a miss left behind, and no result depends on.
 DISPOSABLE = "state <> 'running' AND NOT requested AND results = 0"
 
@@ -178,11 +214,19 @@ jobs = Table(
     Column("node", Text),
     Column("fence", Text),
     Column("expires_at", Double),  # null once the holder has ended the lease
+    _added("libraries"),  # of the last worker to hold it
+    _added("declined_by"),  # nodes, each between line ends
+    _added("failed_by"),
+    _added("followup"),  # what its results still need: "baseline" or "recheck"
+    _added("compared", Boolean),  # its holder has the vendor's default
+    _added("doubted", Boolean),  # its holder has reported something for another node to check
     UniqueConstraint("device", "key", "toolchain"),
     CheckConstraint("state IN ('queued', 'running', 'done', 'parked')", name="state"),
     CheckConstraint("state <> 'running' OR (fence IS NOT NULL AND expires_at IS NOT NULL)", name="lease"),
     _partial("jobs_urgent", "device", "toolchain", text("requested DESC"), text("stake_us DESC"), "id", where=QUEUED),
     _partial("jobs_leased", "expires_at", where=RUNNING),
+    _partial("jobs_parked", "device", where=PARKED),
+    _partial("jobs_followup", "device", "followup", where=FOLLOWED_UP),
     _partial("jobs_disposable", "state", "stake_us", where=DISPOSABLE),
     # Ids are handed to clients, so those of evicted jobs must not come back.
     sqlite_autoincrement=True,
@@ -209,6 +253,13 @@ revocations = Table(
     _required("reason", Text),
     _required("created_at", Double),
     CheckConstraint("kind IN ('instance', 'node')", name="kind"),
+)
+
+lifts = Table(
+    "lifts",
+    metadata,
+    Column("claim", Text, primary_key=True),  # Claim.key
+    _required("created_at", Double),
 )
 
 snapshots = Table(

@@ -62,14 +62,9 @@ def leagues(
 
 
 def _is_served(ranking: Ranking, entry: Entry, selection: Selection) -> bool:
-    # By name, since a stale winner is served as its successor, which has another id.
-    if (entry.instance.name, entry.time_us, ranking.source) != (
-        selection.instance.name,
-        selection.time_us,
-        selection.source,
-    ):
+    if (entry.instance.name, entry.time_us) != (selection.instance.name, selection.time_us):
         return False
-    return all(getattr(ranking, name) == selection.evidence[name] for name in ("device", "protocol", "toolchain"))
+    return all(getattr(ranking, name) == selection.evidence.get(name) for name in ("device", "protocol", "toolchain"))
 
 
 def failures(history: Sequence[Measurement], whole: bool) -> tuple[Counter[str], list[Measurement]]:

@@ -24,6 +24,7 @@ from ...dispatcher.records import (
 )
 from ...dispatcher.refusals import NotFound
 from ...dispatcher.snapshot import Snapshot
+from ...dispatcher.standing import barred
 from ...kernels.device import parse_device
 from ...kernels.problem import Problem, parse_key
 from ...tuning_db import decisions, queue
@@ -154,6 +155,7 @@ def problem_page(
     values: dict[str, Any] = {
         "leagues": evidence.leagues(rankings(results, known, problem), history, answered.selection, whole),
         "failures": evidence.failures(history, whole),
+        "barred": barred(results, results.toolchain(known.name)),
         "roofline": roofline(known, neighbours, link, focus=answered),
         "elsewhere": [name for name in results.devices if name != device and results.records(name, key)],
     }

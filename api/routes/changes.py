@@ -1,4 +1,4 @@
-"""Change over time: named snapshots, comparisons and revocations."""
+"""Change over time: named snapshots, comparisons, revocations and bars."""
 
 from typing import Annotated, Literal
 
@@ -7,6 +7,7 @@ from fastapi import Query
 from ...client import wire
 from ...dispatcher.records import (
     MAX_BATCH,
+    Bar,
     Comparison,
     DeviceName,
     Name,
@@ -81,3 +82,15 @@ def revoke(service: TheService, revocation: Revocation) -> None:
 @admin.delete("/v1/revocations", status_code=204)
 def reinstate(service: TheService, kind: Literal["instance", "node"], name: Name) -> None:
     service.reinstate(Revocation(kind=kind, name=name))
+
+
+@reads.get("/v1/bars")
+def list_bars(service: TheService) -> list[Bar]:
+    """What nodes have claimed against instances, and nothing has overruled yet; the newest first."""
+    return service.bars()
+
+
+@admin.delete("/v1/bars", status_code=204)
+def lift(service: TheService, instance: Name) -> None:
+    """Set aside all that has been claimed against an instance so far. A new claim bars it again."""
+    service.lift(instance)

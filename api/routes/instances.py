@@ -13,6 +13,7 @@ from ...kernels.cache import CodeCache
 from ...kernels.problem import operations, parse_key
 from ...kernels.reflection import describe_kernel, filter_kernels
 from ...kernels.targets import find_target
+from ..bars import barred_anywhere
 from ..guard import TheService, router
 
 reads = router("read", "instances")
@@ -37,7 +38,7 @@ class CatalogueQuery(Narrowing):
 
 
 class StoredInstance(InstanceRecord):
-    barred: Annotated[bool, Field(description="Revoked, or found wrong twice")]
+    barred: Annotated[bool, Field(description="Revoked, or found wrong twice as it is now")]
 
 
 @reads.get("/v1/instances")
@@ -47,7 +48,7 @@ def list_instances(service: TheService, query: Annotated[StoredQuery, Query()]) 
     ops = [op for op in operations() if query.op in (None, op)]
     known = [i for i in live.instances if i.op in ops and query.library in (None, i.library)]
     chosen = sorted(filter_kernels(known, query.where, query.name), key=lambda i: (i.library, i.name, i.id))
-    barred = live.barred
+    barred = barred_anywhere(live)
     return [StoredInstance(**asdict(i), barred=i.id in barred) for i in chosen[query.offset :][: query.limit]]
 
 

@@ -57,6 +57,12 @@ def announce(service: TheService, worker: Worker) -> None:
     service.announce(worker)
 
 
+@work.post("/v1/builds")
+def add_builds(service: TheService, found: wire.Builds) -> Stored:
+    """Say what instances compile to, which carries their results into the release that has those sources."""
+    return service.add_builds(found.builds)
+
+
 @admin.post("/v1/jobs")
 def submit(service: TheService, submission: wire.Submission) -> list[Job]:
     """Queue problems ahead of all misses. There is one job a distinct problem, however often it is submitted."""

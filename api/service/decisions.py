@@ -1,11 +1,14 @@
-"""Operators' decisions: tokens, revocations and named snapshots, and the comparisons that inform them."""
+"""Operators' decisions: tokens, revocations, bars and named snapshots, and the comparisons that inform them."""
 
 from ...client import wire
-from ...dispatcher.records import Comparison, NewToken, Promoted, Revocation, Scope, SnapshotInfo, TokenInfo
+from ...dispatcher.claims import claim_key, is_claim
+from ...dispatcher.records import Bar, Comparison, NewToken, Promoted, Revocation, Scope, SnapshotInfo, TokenInfo
+from ...dispatcher.refusals import NotFound
 from ...kernels.device import parse_device
 from ...kernels.problem import operations
-from ...tuning_db import decisions, queue, tokens
-from .. import comparison
+from ...tuning_db import decisions, queue, results, tokens
+from ...tuning_db.first_release import logical_id_of
+from .. import bars, comparison
 from .core import Core
 
 
@@ -34,6 +37,25 @@ class DecisionCalls(Core):
     def revocations(self) -> list[Revocation]:
         with self.database.read() as connection:
             return decisions.revoked(connection)
+
+    def bars(self) -> list[Bar]:
+        self.replica.catch_up()
+        live = self.replica.live
+        with self.database.read() as connection:
+            details = results.details(connection, [claim.run.sequence for claim in live.claims])
+        return [bars.describe(live, claim, details) for claim in reversed(live.claims)]
+
+    def lift(self, instance: str) -> None:
+        self.replica.catch_up()
+        live = self.replica.live
+        with self._changing() as connection:
+            name = logical_id_of(connection, instance)
+            # Those that a repeat has replaced too, or the next of them would stand in turn.
+            places = {(run.device, run.problem) for run, _ in live.claims if run.instance.id == name}
+            if not places:
+                raise NotFound(f"no node has a claim against an instance with the id {instance!r}")
+            runs = (run for place in places for run in live.runs(*place) if run.instance.id == name)
+            decisions.lift(connection, {claim_key(run) for run in runs if is_claim(run.origin)})
 
     def create_snapshot(self, name: str) -> SnapshotInfo:
         name = wire.SnapshotRequest(name=name).name

@@ -1,10 +1,15 @@
 """The queue and its workers."""
 
+import logging
 import time
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import Connection, Row
 
 from ...client import wire
+from ...dispatcher.first_release import upgraded
 from ...dispatcher.records import (
     MAX_BATCH,
     Ending,
@@ -19,17 +24,23 @@ from ...dispatcher.records import (
     read_problem,
     storable,
 )
-from ...dispatcher.refusals import Forbidden
+from ...dispatcher.refusals import Conflict, Forbidden
+from ...dispatcher.results import split_toolchain
+from ...dispatcher.selection import is_vendor
 from ...kernels.device import parse_device
+from ...kernels.instance import OWN_LIBRARY
 from ...kernels.measurement import Measurement
 from ...kernels.problem import Problem
 from ...tuning_db import fleet, leases, queue, results
 from ...tuning_db.database import Database
-from ..misses import outdated, stake_us
+from .. import scrutiny
+from ..misses import need_of
 from ..settings import Settings
 from .core import Core
 
 ANNOUNCE_S = 5  # a worker that polls faster than this is not written down each time
+
+log = logging.getLogger("tilepick.service")
 
 
 class JobCalls(Core):
@@ -49,12 +60,7 @@ class JobCalls(Core):
     ) -> list[Job]:
         self.replica.catch_up()
         known, live = parse_device(device), self.replica.live
-        needs = {
-            problem.key: queue.Need(
-                count, count * stake_us(live, known, problem, toolchain), outdated(live, known.name, problem.key)
-            )
-            for problem, count in calls.items()
-        }
+        needs = {problem.key: need_of(live, known, problem, toolchain, count) for problem, count in calls.items()}
         with self.database.write(long=len(needs) > 1000) as connection:
             rows = queue.enqueue(
                 connection, known.name, toolchain, needs, requested=True, retune=retune, exhaustive=exhaustive
@@ -77,7 +83,8 @@ class JobCalls(Core):
 
     def announce(self, worker: Worker) -> None:
         with self.database.write() as connection:
-            fleet.announce(connection, worker)
+            if arrival := fleet.announce(connection, worker):
+                leases.revive(connection, worker, arrival, self.settings.max_attempts)
         if len(self._announced) > MAX_BATCH:
             self._announced.clear()
         self._announced[worker.name] = worker, time.monotonic()
@@ -114,10 +121,28 @@ class JobCalls(Core):
             if held is None:
                 raise leases.lost(job)
             _check_belongs(report.results, held.device, read_problem(held.key))
-            taken = [result.plain(node=held.node, date=result.date or now) for result in report.results]
-            ids.witness = results.append(connection, ids.rows(connection, taken)[0], f"job {job}", key)
+            taken = [upgraded(result.plain(node=held.node, date=result.date or now)) for result in report.results]
+            if refusal := scrutiny.impossible(taken):
+                leases.finish(connection, job, report.fence, "declined", storable(refusal), self.settings.max_attempts)
+            else:
+                ids.witness = results.append(connection, ids.rows(connection, taken)[0], f"job {job}", key)
+                self._weigh(connection, job, held, taken)
+        if refusal:
+            log.error("refused: %s", refusal)
+            raise Conflict(refusal)
         self._stored_results, self._row_ids = True, ids
         return Stored(added=count, duplicates=0)
+
+    def _weigh(self, connection: Connection, job: int, held: Row[Any], taken: Sequence[Measurement]) -> None:
+        """Note what a report says of its node's libraries, and what it leaves for another node to do."""
+        others = {m.instance.library: m.toolchain for m in taken if m.instance.library != OWN_LIBRARY}
+        versions = {library: version for library, joint in others.items() if (version := split_toolchain(joint)[1])}
+        fleet.note_libraries(connection, held.device, held.node, versions)
+        doubts = list(scrutiny.doubts(self.replica.live, taken))
+        for doubt in doubts:
+            log.warning("%s", doubt)
+        compared = not held.compared and any(is_vendor(m.instance) for m in taken)
+        leases.note(connection, job, compared=compared, doubted=bool(doubts))
 
     def finish(self, lease: Lease, ending: Ending = "done", reason: str = "") -> None:
         self.end(lease.job.id, wire.Finish(fence=lease.fence, ending=ending, reason=storable(reason)))
@@ -136,6 +161,8 @@ class JobCalls(Core):
 
 def _check_belongs(reported: Sequence[Result], device: str, problem: Problem) -> None:
     for index, result in enumerate(reported):
-        probe = result.stage == "probe" and result.problem.specialisation == problem.specialisation
+        # Another library's instance spans specialisations, so the recheck of a claim against it may be of another.
+        spans = result.instance.library != OWN_LIBRARY and result.problem.op == problem.op
+        probe = result.stage == "probe" and (spans or result.problem.specialisation == problem.specialisation)
         if result.device != device or result.instance.op != problem.op or not (probe or result.problem == problem):
             raise Forbidden(f"result {index} is not of this job, which is {problem} on {device}")

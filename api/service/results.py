@@ -2,14 +2,16 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from math import inf
 from pathlib import Path
 from typing import IO
 
+from ...dispatcher.builds import Build
 from ...dispatcher.records import (
     MAX_BATCH,
+    BuildRecord,
     DeviceStatus,
     Imported,
     ImportOptions,
@@ -21,6 +23,7 @@ from ...dispatcher.records import (
 from ...formats.options import MAX_BYTES, Options
 from ...kernels.measurement import Measurement
 from ...tuning_db import archive, results
+from ...tuning_db.first_release import logical_id_of
 from .. import comparison, refit
 from ..tuned import tuned_keys
 from .core import SETTLE_S, Core
@@ -48,6 +51,8 @@ class ResultCalls(Core):
 
     def measurement_page(self, query: MeasurementQuery, after: int, limit: int) -> list[tuple[int, Measurement]]:
         with self.database.read() as connection:
+            if query.instance is not None:
+                query = query.model_copy(update={"instance": logical_id_of(connection, query.instance)})
             return results.page(connection, query, after, limit)
 
     def add(self, measurements: Iterable[Measurement], source: str = "") -> Stored:
@@ -58,6 +63,11 @@ class ResultCalls(Core):
             stored = results.add(connection, measurements, storable(source))
         self._stored_results |= stored.added > 0
         return stored
+
+    def add_builds(self, builds: Sequence[BuildRecord]) -> Stored:
+        with self._changing() as connection:
+            added = results.add_builds(connection, [Build(**dict(build)) for build in builds], "builds")
+        return Stored(added=added, duplicates=len(builds) - added)
 
     def import_file(
         self, path: Path, options: ImportOptions | None = None, progress: Callable[[int], None] | None = None

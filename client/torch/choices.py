@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 
-from ...dispatcher.results import joint_toolchain
 from ...dispatcher.selection import NoInstance, Selection, is_vendor
 from ...kernels.cache import CodeCache
 from ...kernels.errors import TilepickError
@@ -24,6 +23,7 @@ from ..dispatcher import Dispatcher
 from .launching import CandidateLauncher, Form, KernelLauncher, Launcher, TorchLauncher
 
 UNTUNED = "not tuned"
+UNCOMPARED = "not yet timed beside PyTorch's own kernel"
 PYTORCH_WON = "PyTorch's own kernel is faster"
 
 
@@ -57,8 +57,10 @@ class Chooser:
         # A dispatcher that is limited to one library answers with its best, even where PyTorch beat it.
         if is_vendor(selection.instance) or selection.evidence.get("gain_over_vendor", 1) < 1:
             return Choice(selection, reason=PYTORCH_WON if selection.source == "measured" else UNTUNED)
+        if not (selection.beats_baseline or self._predicted):
+            return Choice(selection, reason=UNCOMPARED)
         try:
-            winner = self._checked(selection.kernel) if selection.kernel else self._candidate(selection)
+            winner = self._checked(selection, selection.kernel) if selection.kernel else self._candidate(selection)
         except TilepickError as error:
             warnings.warn(f"tilepick leaves a call to PyTorch: {error}", stacklevel=1)
             return Choice(selection, reason=str(error))
@@ -74,24 +76,24 @@ class Chooser:
                 return KernelLauncher(form, winner, runtime)
             return CandidateLauncher(form, winner, runtime)
 
-    def _checked(self, kernel: Kernel) -> Kernel:
+    def _checked(self, selection: Selection, kernel: Kernel) -> Kernel:
         dispatcher = self.dispatcher
-        built = _code_cache(dispatcher.bundles).get(kernel.program).toolchain
+        code = _code_cache(dispatcher.bundles).get(kernel.program)
         verified = dispatcher.constraints.toolchain or dispatcher.snapshot.toolchain(dispatcher.device.name)
-        if built not in (verified or "").split("+"):
-            raise TilepickError(f"its instance was verified with {verified}, but is built with {built} here")
+        if code.toolchain not in (verified or "").split("+"):
+            raise TilepickError(f"its instance was verified with {verified}, but is built with {code.toolchain} here")
+        selection.check_code(code)
         return kernel
 
     def _candidate(self, selection: Selection) -> Candidate:
         instance, problem = selection.instance, selection.problem
         site = Site(self._local, _code_cache(self.dispatcher.bundles))
         providers = [kind() for kind in added_providers() if kind.library == instance.library]
-        for candidate in (each for provider in providers for each in provider.candidates(problem, site)):
-            if candidate.instance.id == instance.id and candidate.supports(problem):
-                here = joint_toolchain(selection.evidence.get("toolchain", ""), candidate.toolchain)
-                if all(origin.toolchain != here for origin in self.dispatcher.snapshot.origins):
-                    raise TilepickError(f"{instance.name} was not verified with {candidate.toolchain}")
-                return candidate
+        for provider in providers:
+            for candidate in provider.candidates(problem, site):
+                if candidate.instance.id == instance.id and candidate.supports(problem):
+                    selection.check_version(provider.version_of(candidate))
+                    return candidate
         raise TilepickError(f"no provider that is installed here can launch {instance.name} of {instance.library}")
 
 

@@ -98,6 +98,7 @@ def build_bundle(
                 traits=kernel.traits,
                 program=kernel.program.id,
                 file=file,
+                source_hash=kernel.source_hash,
             )
         )
     write_whole(folder / MANIFEST, manifest.model_dump_json(indent=1).encode())

@@ -27,6 +27,7 @@ class BundledInstance(BaseModel):
     traits: dict[str, Trait]
     program: str
     file: FileName
+    source_hash: str = ""  # 0.1.0 wrote it as the id
 
 
 class Versioned(BaseModel):

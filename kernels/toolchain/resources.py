@@ -1,7 +1,7 @@
 """What a compiled kernel takes of a GPU, read from its code object."""
 
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -14,9 +14,9 @@ from ..kernel import Kernel
 from ..launch import Step, ceil_div, round_up
 from ..targets import KIB, Target
 from .code import Code
+from .elf import NV_FRAME_BYTES, NV_REGISTERS, nv_records
 
 _AMDGPU_METADATA = 32  # the type of the ELF note
-_NV_SIZED_RECORD, _NV_FRAME_BYTES, _NV_REGISTERS = 0x04, 0x11, 0x2F
 _SIMDS = 4  # in a CDNA compute unit, an RDNA workgroup processor and an NVIDIA multiprocessor alike
 _LARGE_RDNA = ("gfx1100", "gfx1101", "gfx1151", "gfx1200", "gfx1201")
 
@@ -67,25 +67,16 @@ def amd_metadata(path: Path) -> Mapping[str, Mapping[str, Any]]:
     return {kernel[".name"]: kernel for kernel in msgpack.unpackb(packed)["amdhsa.kernels"]}
 
 
-def _nv_records(data: bytes) -> Iterator[tuple[int, bytes]]:
-    at = 0
-    while at < len(data):
-        form, attribute, size = struct.unpack_from("<BBH", data, at)
-        size = size if form == _NV_SIZED_RECORD else 0
-        yield attribute, data[at + 4 : at + 4 + size]
-        at += 4 + size
-
-
 @lru_cache(maxsize=4096)
 def _nvidia_metadata(path: Path) -> Mapping[tuple[str, int], int]:
     """A cubin's numbers by symbol and attribute."""
     with path.open("rb") as file:
         cubin = ELFFile(file)
         symbols = [symbol.name for symbol in cubin.get_section_by_name(".symtab").iter_symbols()]
-        records = list(_nv_records(cubin.get_section_by_name(".nv.info").data()))
+        records = list(nv_records(cubin.get_section_by_name(".nv.info").data()))
     numbers = {}
     for attribute, payload in records:
-        if attribute in (_NV_FRAME_BYTES, _NV_REGISTERS):
+        if attribute in (NV_FRAME_BYTES, NV_REGISTERS):
             symbol, value = struct.unpack("<II", payload)
             numbers[symbols[symbol], attribute] = value
     return numbers
@@ -98,8 +89,8 @@ def _read(step: Step, code: Code, target: Target) -> Resources:
         shared_bytes, scratch_bytes = facts[".group_segment_fixed_size"], facts[".private_segment_fixed_size"]
     else:
         numbers = _nvidia_metadata(code.path)
-        registers, scalar_registers = numbers[step.symbol, _NV_REGISTERS], None
-        shared_bytes, scratch_bytes = step.shared_bytes, numbers.get((step.symbol, _NV_FRAME_BYTES), 0)
+        registers, scalar_registers = numbers[step.symbol, NV_REGISTERS], None
+        shared_bytes, scratch_bytes = step.shared_bytes, numbers.get((step.symbol, NV_FRAME_BYTES), 0)
     unit, waves = _unit(target), ceil_div(step.threads, target.wave_size)
     room = min(unit.waves, unit.registers // round_up(max(registers, 1), unit.register_granule))
     by_memory = unit.shared_bytes // max(shared_bytes + unit.reserved_bytes, 1)

@@ -21,7 +21,8 @@ from ...dispatcher.refusals import Unavailable
 from ...kernels.errors import TilepickError
 from ...kernels.measurement import Measurement
 
-HEADER = b"tilepick spool 1\n"
+HEADER = b"tilepick spool 2\n"
+_FIRST_HEADER = b"tilepick spool 1\n"  # its results lack two hashes, and are otherwise the same
 BATCH_RESULTS = 500  # keeps a report far below the service's limit on a body
 
 
@@ -101,8 +102,13 @@ class Spool:
 
     def clear(self) -> None:
         with self._lock:
-            self._file.truncate(len(HEADER))
+            self._start()
             self._forget()
+
+    def _start(self) -> None:
+        self._file.truncate(0)
+        self._file.write(HEADER)
+        self._file.flush()
 
     def _forget(self) -> None:
         self.lease: Lease | None = None
@@ -133,12 +139,10 @@ class Spool:
     def _recover(self, path: Path) -> None:
         self._file.seek(0)
         header = self._file.readline()
-        if header != HEADER:
-            if not HEADER.startswith(header):
+        if header not in (HEADER, _FIRST_HEADER):
+            if not (HEADER.startswith(header) or _FIRST_HEADER.startswith(header)):
                 raise TilepickError(f"{path} is not a spool that this release reads; run the release that wrote it")
-            self._file.truncate(0)
-            self._file.write(HEADER)
-            self._file.flush()
+            self._start()
             return
         whole = len(HEADER)
         for line in self._file:
@@ -150,6 +154,8 @@ class Spool:
                 break  # a power cut leaves rubbish after the last good line
             whole += len(line)
         self._file.truncate(whole)
+        if self.lease is None:
+            self._start()
 
 
 def _open_alone(path: Path) -> IO[bytes]:

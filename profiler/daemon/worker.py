@@ -4,7 +4,7 @@ import logging
 import random
 import threading
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from time import monotonic
@@ -12,9 +12,10 @@ from typing import Protocol
 
 from ...client.backend import Backend
 from ...dispatcher.records import Ending, Job, Lease, Worker, WorkerState
-from ...dispatcher.refusals import LeaseLost, NotFound, Unavailable
+from ...dispatcher.refusals import Conflict, LeaseLost, NotFound, Refused, Unavailable
 from ...dispatcher.snapshot import Snapshot
 from ...dispatcher.storage import load_snapshot
+from ...kernels.cache import CacheUnusable
 from ...kernels.errors import TilepickError
 from ...kernels.measurement import Measurement
 from ...kernels.problem import Problem
@@ -54,7 +55,17 @@ class Pace:
 
 
 class DeviceWorker:
-    def __init__(self, service: Backend, station: Station, identity: Worker, spool: Spool, pace: Pace) -> None:
+    def __init__(
+        self,
+        service: Backend,
+        station: Station,
+        identity: Worker,
+        spool: Spool,
+        pace: Pace,
+        prepare: Callable[[threading.Event], None] | None = None,
+    ) -> None:
+        """`prepare` has to succeed once before the first job. It raises Stopped soon after its event is set."""
+        self._prepare = prepare
         self.identity = identity  # with its present state
         self._service = service
         self._station = station
@@ -113,6 +124,9 @@ class DeviceWorker:
                 return False
             self._stopping.wait(min(self._next_check - monotonic(), self._pace.announce_s))
             return True
+        if self._prepare is not None:
+            self._run_preparation(self._prepare)
+            return True
         if lease := self._claim():
             self._work(lease)
             return True
@@ -122,6 +136,16 @@ class DeviceWorker:
             return False
         self._stopping.wait(self._pace.idle_s)
         return True
+
+    def _run_preparation(self, prepare: Callable[[threading.Event], None]) -> None:
+        try:
+            with suppress(Stopped):
+                prepare(self._stopping)
+            self._prepare = None
+        except (Unavailable, Refused):
+            raise
+        except TilepickError as trouble:
+            self._set_aside(trouble)
 
     def _claim(self) -> Lease | None:
         for _ in range(len(self._lots)):
@@ -159,10 +183,17 @@ class DeviceWorker:
 
     def _work(self, lease: Lease) -> None:
         started = monotonic()
-        self._spool.begin(lease)
-        with closing(Reporter(self._service, self._spool, self._abandon, self._pace.gather_s)):
-            ending, reason = self._attempt(lease.job)
-            self._spool.end(ending, reason)
+        try:
+            self._spool.begin(lease)
+            with closing(Reporter(self._service, self._spool, self._abandon, self._pace.gather_s)):
+                ending, reason = self._attempt(lease.job)
+                self._spool.end(ending, reason)
+        except OSError as error:
+            # The spool cannot say how the job ended, and a lease that ran out would cost the job an attempt.
+            self._become("faulted", str(error))
+            with suppress(TilepickError):
+                self._service.finish(lease, "released", str(error))
+            raise
         self._abandon.clear()
         if self._stopping.is_set():
             self._abandon.set()
@@ -177,9 +208,9 @@ class DeviceWorker:
             return "released", "the daemon is stopping" if self._stopping.is_set() else "the service took it back"
         except Unavailable as error:
             return "released", str(error)
-        except (DeviceBusy, NodeFault) as trouble:
+        except (DeviceBusy, CacheUnusable, NodeFault) as trouble:
             self._set_aside(trouble)
-            if isinstance(trouble, DeviceBusy):
+            if not isinstance(trouble, NodeFault):
                 return "released", str(trouble)
             # A job that brings down a healthy device twice must use up its attempts, or it would tour the fleet.
             again, self._faulted_on = self._faulted_on == job.id, job.id
@@ -220,6 +251,8 @@ class DeviceWorker:
             self._spool.deliver(self._service)
         except (LeaseLost, NotFound):
             self._log(logging.WARNING, f"{lease.job.problem} has passed to another worker", job=lease.job.id)
+        except Conflict as impossible:  # the service has taken the job back
+            self._set_aside(impossible)
         except REJECTIONS as error:
             self._log(logging.ERROR, f"the results of {lease.job.problem} were refused: {error}", job=lease.job.id)
             with suppress(LeaseLost, *REJECTIONS):
@@ -230,6 +263,8 @@ class DeviceWorker:
 
     def _leave(self) -> None:
         try:
+            if self.identity.state == "faulted":  # first, since the spool may be what is at fault
+                self._service.announce(self.identity)
             if self._spool.lease and not self._spool.ending:
                 self._spool.end("released", "the daemon is stopping")
             self._deliver()

@@ -20,6 +20,9 @@ PROGRAM = "ckProfiler"
 class CkProvider(Provider):
     library = LIBRARY
 
+    def version(self, site: Site) -> str | None:
+        return None if find_program(PROGRAM, site) is None else ""
+
     def measures(self, problem: Problem, site: Site) -> bool:
         return find_program(PROGRAM, site) is not None and bool(_commands(problem, site))
 

@@ -42,6 +42,9 @@ class _Timed:
 class HipblasltProvider(Provider):
     library = LIBRARY
 
+    def version(self, site: Site) -> str | None:
+        return None if find_program(PROGRAM, site) is None else ""
+
     def measures(self, problem: Problem, site: Site) -> bool:
         return find_program(PROGRAM, site) is not None and _arguments(problem, site) is not None
 

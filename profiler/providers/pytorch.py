@@ -31,6 +31,9 @@ class VendorCandidate(TorchCandidate):
 class VendorProvider(Provider):
     library = VENDOR_LIBRARY
 
+    def version(self, site: Site) -> str | None:
+        return torch_toolchain(site.local.device.target.platform)
+
     def candidates(self, problem: Problem, site: Site) -> Sequence[Candidate]:
         toolchain = torch_toolchain(site.local.device.target.platform)
         variants = ("", *problem.vendor_variants)

@@ -66,7 +66,8 @@ def test_devices_stay_apart(backend):
 def test_a_new_toolchain_makes_results_stale_and_queues_retunes(backend):
     tune(backend, gemm(), {"a": 10.0, "b": 12.0})
     tune(backend, gemm(2), {"a": 5.0})
-    backend.announce(NEW)
+    for upgraded in (NEW, worker("w3", toolchain="new")):
+        backend.announce(upgraded)
     assert answer(backend) == ("stale", "a")
     assert answer(backend, toolchain="old") == ("measured", "a")
     assert backend.claim(worker()) is None
@@ -91,8 +92,8 @@ def test_a_new_toolchain_makes_results_stale_and_queues_retunes(backend):
     assert backend.claim(worker()).job.problem == gemm(3)
 
     # The upgrade is rolled back, and the old results count again with no retune.
-    backend.announce(worker("w2", toolchain="new", state="stopped"))
-    backend.announce(worker())
+    for name in ("w2", "w3"):
+        backend.announce(worker(name))
     assert answer(backend) == ("measured", "a")
     assert backend.list_jobs(state="queued") == []
 
@@ -108,7 +109,8 @@ def test_a_new_release_retunes_only_what_is_missed(backend):
 
 
 def test_a_new_release_on_the_old_toolchain_does_not_undo_an_upgrade(backend):
-    backend.announce(worker())
+    for each in (worker(), worker("w3", toolchain="new")):
+        backend.announce(each)
     tune(backend, gemm(), {"a": 1.0}, NEW)
     backend.announce(worker(release="next"))
     assert answer(backend) == ("measured", "a")
@@ -118,7 +120,8 @@ def test_a_new_release_on_the_old_toolchain_does_not_undo_an_upgrade(backend):
 def test_a_new_version_of_a_library_retunes_its_stale_winners_once(backend, asked):
     def work(version):
         lease = backend.claim(worker())
-        backend.report(lease, 0, [result("a", 1.0, lease.job.problem, toolchain=f"old with ck-{version}")])
+        if version is not None:
+            backend.report(lease, 0, [result("a", 1.0, lease.job.problem, toolchain=f"old with ck-{version}")])
         backend.finish(lease)
 
     def ask():
@@ -136,7 +139,7 @@ def test_a_new_version_of_a_library_retunes_its_stale_winners_once(backend, aske
     assert ask() == [gemm()]
     assert answer(backend) == ("stale", "a")
     backend.behind.flush_misses()
-    work(0)  # on a node that has not been upgraded, which must not start a loop
+    work(1 if asked == "submitted" else None)  # a node that lacks the library must not make the misses loop
     assert ask() == []
 
 

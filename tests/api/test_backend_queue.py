@@ -1,6 +1,7 @@
 """The queue's contract, on both databases, in process and over HTTP."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 from sqlalchemy import update
@@ -9,6 +10,7 @@ from rigs.service import DEVICE, gemm, result, tune, worker
 from tilepick.api import misses
 from tilepick.dispatcher.records import Filters, MeasurementQuery
 from tilepick.dispatcher.refusals import Forbidden, LeaseLost
+from tilepick.kernels.targets import find_target
 from tilepick.tuning_db import leases, schema
 
 
@@ -148,7 +150,7 @@ def test_a_job_that_no_node_is_left_for_is_parked(backend, last):
         backend.announce(worker("w2", state=last))
         assert backend.claim(worker()) is None
     (parked,) = backend.list_jobs(state="parked")
-    assert parked.reason.startswith("not in the bundle [declined by node-w1]")
+    assert parked.reason.endswith("[declined by node-w2]" if last == "declines" else "bundle [declined by node-w1]")
     backend.submit(DEVICE, {gemm(): 1})
     assert backend.claim(worker()).job.id == job.id
 
@@ -156,13 +158,13 @@ def test_a_job_that_no_node_is_left_for_is_parked(backend, last):
 def test_a_worker_reports_only_on_its_job(backend):
     backend.submit(DEVICE, {gemm(1): 1, gemm(2): 1})
     mine, theirs = backend.claim(worker()), backend.claim(worker("w2"))
-    own = mine.job.problem
+    own, other = mine.job.problem, gemm(dtype="fp32")
     with pytest.raises(LeaseLost):
         backend.report(theirs.model_copy(update={"fence": mine.fence}), 0, [result("a", 1.0, theirs.job.problem)])
     for stray in (
         result("a", 1.0, theirs.job.problem),
         result("a", 1.0, own, device="gfx942-80"),
-        result("a", None, gemm(dtype="fp32"), stage="probe"),
+        replace(result("a", None, other, stage="probe"), instance=other.kernels(find_target("gfx942"))[0].instance),
     ):
         with pytest.raises(Forbidden):
             backend.report(mine, 0, [result("a", 1.0, own), stray])

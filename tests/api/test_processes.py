@@ -119,7 +119,7 @@ def test_the_operators_commands(new_database, tmp_path):
 
         tune(service, gemm(), {"a": 10.0})
         run("snapshots", "create", "monday")
-        tune(service, gemm(), {"[bold]b": 20.0}, by=worker("w2", toolchain="new"))
+        tune(service, gemm(), {"[bold]b": 20.0}, by=worker(toolchain="new"))
         compared = run("snapshots", "compare", "monday").out
         assert "[bold]b" in compared
         assert "1 slower" in compared
@@ -139,4 +139,4 @@ def test_the_operators_commands(new_database, tmp_path):
         run("tokens", "revoke", "ci")
         assert secret not in run("tokens", "list").out
         assert json.loads(run("status", "--json").out)["devices"][0]["toolchain"] == "new"
-        assert "w2" in run("status").out
+        assert "w1" in run("status").out

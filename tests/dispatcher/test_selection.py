@@ -1,6 +1,5 @@
 import json
 import random
-from dataclasses import replace
 from itertools import pairwise
 from statistics import median
 
@@ -58,8 +57,8 @@ def test_the_vendor_competes_and_the_gain_over_it_is_given():
     assert select(snapshot, DEVICE, gemm()).evidence["gain_over_vendor"] == 1.5
     snapshot = added(snapshot, result("a", 10), result(vendor, 5, toolchain=joint_toolchain("one", "torch-1")))
     assert answer(snapshot) == ("default", "measured")
-    upgraded = added(snapshot, result(vendor, 5, gemm(99), toolchain=joint_toolchain("one", "torch-2")))
-    assert answer(upgraded) == ("a", "measured") and select(upgraded, DEVICE, gemm()).is_miss
+    upgraded = snapshot.with_policy(Policy(libraries={(DEVICE.name, "vendor"): frozenset({"torch-2"})}))
+    assert answer(upgraded) == ("default", "stale"), "what lost to the earlier version has beaten no version"
     assert answer(snapshot.with_policy(Policy(toolchains={DEVICE.name: "two"})))[1] == "stale"
 
 
@@ -96,17 +95,6 @@ def test_two_toolchains_are_served_at_once_and_a_late_result_does_not_undo_the_u
     assert answer(snapshot, gemm(99)) == ("a", "stale")
 
 
-def test_an_edited_kernel_is_stale_and_its_successor_is_what_launches():
-    winner, second = PLAIN[:2]
-    snapshot = snapshot_of(result(replace(winner.instance, id="before the edit"), 1))
-    selection = select(snapshot, DEVICE, gemm())
-    assert (selection.source, selection.instance.id, selection.verified) == ("stale", winner.id, False)
-    snapshot = added(snapshot, result(second.instance, 2))
-    selection = select(snapshot, DEVICE, gemm())
-    assert (selection.source, selection.kernel, selection.is_miss) == ("measured", second, True)
-    assert not select(added(snapshot, result(winner.instance, 3)), DEVICE, gemm()).is_miss
-
-
 def test_devices_stay_apart_and_borrowing_is_labelled():
     snapshot = fitted(snapshot_of(result("a", 1)))
     assert answer(snapshot) == ("a", "measured")
@@ -130,7 +118,8 @@ def test_constraints_filter_and_change_nothing_for_others():
     assert answer(snapshot, deterministic=True)[0] == SPLIT.name
     assert answer(snapshot, deterministic=True, max_workspace=0)[0] == PLAIN[0].name
     assert answer(snapshot, libraries=frozenset({"triton"}))[0] == "unknown"
-    assert answer(snapshot, libraries=frozenset({"tilepick"}), launchable=frozenset({PLAIN[0].id}))[0] == PLAIN[0].name
+    bundled = frozenset({PLAIN[0].source_hash})
+    assert answer(snapshot, libraries=frozenset({"tilepick"}), launchable=bundled)[0] == PLAIN[0].name
     with pytest.raises(NoInstance, match="constraints"):
         answer(snapshot, libraries=frozenset({"triton"}), max_workspace=0)
     assert answer(snapshot)[0] == "atomic"

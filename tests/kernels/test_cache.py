@@ -1,9 +1,12 @@
+import errno
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
-from tilepick.kernels.cache import CodeCache
+from tilepick.kernels.cache import CacheUnusable, CodeCache
 from tilepick.kernels.errors import TilepickError
 from tilepick.kernels.support import support
 from tilepick.kernels.targets import TARGETS
@@ -37,7 +40,35 @@ def test_a_second_process_finds_the_code_without_compiling(tmp_path, monkeypatch
 def test_racing_builders_leave_one_whole_file(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         hashes = set(pool.map(lambda _: CodeCache(folder=tmp_path).get(SMALL).hash, range(4)))
-    assert len(hashes) == 1 and len([path for path in tmp_path.rglob("*") if path.is_file()]) == 1
+    assert len(hashes) == 1
+    assert sorted(path.suffix for path in tmp_path.rglob("*") if path.is_file()) == [".hash", ".so"]
+
+
+@pytest.mark.parametrize("damage", ["a flipped bit", "cut short", "emptied", "no hash"])
+def test_a_damaged_entry_is_compiled_again(tmp_path, damage):
+    path = CodeCache(folder=tmp_path).get(SMALL).path
+    whole = path.read_bytes()
+    if damage == "no hash":
+        path.with_suffix(".hash").unlink()
+    path.write_bytes({"cut short": whole[:500], "emptied": b""}.get(damage, whole[:-1] + bytes([whole[-1] ^ 4])))
+    cache = CodeCache(folder=tmp_path)
+    assert cache.find(SMALL) is None
+    assert cache.get(SMALL).path.read_bytes() == whole
+
+
+@pytest.mark.parametrize("complaint", ["error: No space left on device", "was killed by signal 7"])
+def test_a_full_disk_is_not_taken_for_the_programs_failure(tmp_path, monkeypatch, complaint):
+    def fail(*arguments):
+        raise CompileError(complaint)
+
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(compiler.Compiler, "compile", fail)
+    if "signal" in complaint:  # as a linker ends that maps its output
+        monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(CacheUnusable, match="No space"):
+        dict(CodeCache(folder=tmp_path).build([SMALL]))
 
 
 def test_an_error_or_a_crash_of_the_compiler_costs_one_program(tmp_path):
@@ -76,3 +107,29 @@ def test_rocms_clang_is_preferred_where_installed(tmp_path, monkeypatch):
     monkeypatch.setenv("ROCM_PATH", str(tmp_path))
     assert compiler.find_compiler.__wrapped__("hip").toolchain == "rocm-clang-19.0.0-6.4.1"
     assert compiler.find_compiler.__wrapped__("host").toolchain.startswith("zig-clang")
+
+
+def machine_code(cache, arch, declarations, value):
+    source = f"""#include "core.hpp"
+        namespace tile {{ struct Traits; struct k_arguments {{ int* p; }};
+        {declarations}
+        template <class> TP_DEVICE void k(const auto& g, char*) {{ *g.p = {value}; }} }}
+        TP_KERNEL(k, 1, 1, 0)
+    """
+    return cache.get(Program(TARGETS[arch], source)).key.partition(":")[0]
+
+
+@pytest.mark.parametrize(
+    "arch", ["gfx942", "sm90", "x86v3", *(pytest.param(a, marks=pytest.mark.slow) for a in ("sm75", "sm100", "sm120"))]
+)
+def test_the_machine_hash_follows_what_runs_and_nothing_else(arch):
+    platform = TARGETS[arch].platform
+    if not has_compiler(platform):
+        pytest.skip("no NVRTC")
+    hashed = partial(machine_code, CodeCache(), arch)
+    plain = hashed("constexpr int ONE = 1;", "ONE")
+    assert hashed("constexpr int UNUSED = 7, RENAMED = 1; // a comment", "RENAMED") == plain
+    assert hashed("constexpr int ONE = 2;", "ONE") != plain
+    # Only data differs here, and the instructions that read it are the same.
+    table = "" if platform == "host" else "__attribute__((device))"
+    assert len({hashed(f"{table} int table[2] = {{3, {last}}};", "table[*g.p]") for last in (4, 5)}) == 2

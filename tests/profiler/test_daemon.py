@@ -107,11 +107,11 @@ def submit(service, count=1):
 
 
 def stored(service):
-    return sorted(result.code_hash for result in service.measurements(MeasurementQuery()))
+    return sorted(result.detail for result in service.measurements(MeasurementQuery()))
 
 
 def made(*stations):
-    return sorted(result.code_hash for station in stations for result in station.made)
+    return sorted(result.detail for station in stations for result in station.made)
 
 
 def test_workers_share_a_queue_and_exit_when_it_is_empty(service, hire):
@@ -195,7 +195,7 @@ def test_a_revoked_token_ends_the_daemon_and_loses_nothing(service, hire):
     worker.spool.close()
     hire(Scripted()).run(exit_when_empty=True)
     assert job().state == "done"
-    assert {each.code_hash for each in station.made if each.stage == "screen"} <= set(stored(service))
+    assert {each.detail for each in station.made if each.stage == "screen"} <= set(stored(service))
 
 
 def test_a_zombie_drops_its_job_and_goes_on(service, hire):
@@ -322,7 +322,7 @@ def test_a_spool_has_one_owner_and_leaves_no_empty_file(tmp_path):
 
 
 def test_a_later_releases_spool_is_left_untouched(tmp_path):
-    (tmp_path / "spool").write_bytes(content := b"tilepick spool 2\n{}\n")
+    (tmp_path / "spool").write_bytes(content := b"tilepick spool 3\n{}\n")
     with pytest.raises(TilepickError, match="not a spool that this release reads"):
         Spool(tmp_path / "spool")
     assert (tmp_path / "spool").read_bytes() == content
@@ -332,7 +332,7 @@ class Ledger(dict):
     """Batches by number, of which the first stands, as in the service."""
 
     def report(self, lease, sequence, measurements):
-        self.setdefault(sequence, [each.code_hash for each in measurements])
+        self.setdefault(sequence, [each.detail for each in measurements])
 
     def finish(self, *arguments):
         pass
@@ -363,5 +363,5 @@ def test_a_journal_cut_anywhere_doubles_nothing_and_keeps_every_whole_line(tmp_p
             spool.end("failed")
             spool.deliver(service)
     delivered = [tag for batch in service.values() for tag in batch]
-    assert delivered == [result.code_hash for result in results[: len(delivered)]]
+    assert delivered == [result.detail for result in results[: len(delivered)]]
     assert len(delivered) >= journal.rpartition(b"\n")[0].count(b'"results"')

@@ -14,6 +14,7 @@ from rigs.failing import BreakingProvider, FailingDevice
 from rigs.planted import PlantedProvider
 from tilepick.dispatcher.results import Results
 from tilepick.dispatcher.snapshot import Snapshot
+from tilepick.dispatcher.standing import barred
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.errors import FieldError, TilepickError
 from tilepick.kernels.instance import foreign_instance
@@ -89,7 +90,7 @@ def test_wrong_kernels_get_no_time_and_are_barred(tune):
     }
     assert {result.instance.traits["fault"] for result in results if result.time_us} == {"none"}
     snapshot = Snapshot().with_results(Results.of(list(enumerate(results, 1))))
-    assert len(snapshot.barred) == 4
+    assert len(barred(snapshot, results[0].toolchain)) == 4
     again = tune(PlantedProvider("drops_one_k", "odd_sizes", "none"), snapshot=snapshot)
     assert [(result.instance.traits["fault"], result.stage) for result in again] == [
         ("none", "screen"),
@@ -183,7 +184,7 @@ def test_a_tool_that_times_by_itself_runs_with_the_device_given_up(tune, warm_tu
 
     child = warm_tuner.supervisor.start()
     (result,) = tune(Tool())
-    assert result.toolchain == f"{warm_tuner.toolchain} with tool-1" and result.date
+    assert result.toolchain.startswith(f"{warm_tuner.toolchain} with tool-1 source-") and result.date
     assert (result.time_us, result.protocol) == (3, "tool")
 
 

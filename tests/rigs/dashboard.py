@@ -18,7 +18,9 @@ def fill(service):
     for m in SIZES[:3]:
         tune(service, gemm(m), {"small": {1: 8.0, 16: 20.0, 64: 30.0}[m]}, old)
     service.create_snapshot("before")
+    service.announce(worker("w1", state="stopped"))
     service.announce(new)
+    service.announce(old)
     for m in SIZES:
         (job,) = service.submit(DEVICE, {gemm(m): 10}, retune=True)
         lease = service.claim(new, [job.id])

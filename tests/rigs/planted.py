@@ -1,11 +1,12 @@
 """A GEMM for the cpu with one planted fault an instance. They share a program, so the rig compiles once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tilepick.kernels.instance import foreign_instance
 from tilepick.kernels.kernel import Kernel, trait
 from tilepick.kernels.launch import WORKSPACE, Pointer, Step
 from tilepick.kernels.runtimes.host import host_device
-from tilepick.profiler.providers import Provider
+from tilepick.profiler.providers import Candidate, Provider
 from tilepick.profiler.providers.own import KernelCandidate
 
 FAULTS = (
@@ -82,3 +83,24 @@ class PlantedProvider(Provider):
 
     def candidates(self, problem, site):
         return [KernelCandidate(kernel) for kernel in planted(problem, *self.faults)]
+
+
+class Mended(Planted):
+    """The same instance and code, launched so that its fault is gone."""
+
+    def steps(self, problem, device):
+        (step,) = super().steps(problem, device)
+        return [replace(step, arguments={**step.arguments, "fault": FAULTS.index("none")})]
+
+
+class Theirs(Candidate):
+    """A planted kernel as another library's."""
+
+    instance = foreign_instance("theirs", "gemm", "planted_theirs")
+
+    def __init__(self, problem, fault):
+        self.inner = PlantedProvider(fault).candidates(problem, None)[0]
+        self.program, self.workspace = self.inner.program, self.inner.workspace
+
+    def bind(self, *arguments):
+        return self.inner.bind(*arguments)

@@ -48,7 +48,7 @@ def identity(name):
 
 
 class ReplayStation:
-    """Each result's `code_hash` is unique, so that it can be followed into the database."""
+    """Each result's `detail` is unique, so that it can be followed into the database."""
 
     def __init__(self, pause_s=0.0):
         self._pause_s = pause_s
@@ -66,7 +66,7 @@ class ReplayStation:
         runner = ReplayRunner(times_us, noise=0.01)
         search(problem, DEVICE, INSTANCES, runner, snapshot, exhaustive)
         results = [
-            replace(result, code_hash=f"{self._prefix}-{next(self._serials)}")
+            replace(result, detail=f"{self._prefix}-{next(self._serials)}")
             for result in runner.measurements(DEVICE.name, problem, TOOLCHAIN)
         ]
         for _, stage in itertools.groupby(results, key=lambda result: result.stage):
@@ -94,7 +94,7 @@ class Balanced:
 
     def report(self, lease, sequence, measurements):
         stored = self.__getattr__("report")(lease, sequence, measurements)
-        entry = {"results": [each.code_hash for each in measurements], "repeat": stored.duplicates > 0}
+        entry = {"results": [each.detail for each in measurements], "repeat": stored.duplicates > 0}
         os.write(self._ledger, json.dumps(entry).encode() + b"\n")
         return stored
 

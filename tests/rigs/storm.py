@@ -217,7 +217,7 @@ class Storm:
         reports = [json.loads(line) for line in lines]
         acknowledged = {tag for report in reports for tag in report["results"]}
         rows = list(self.service.measurements(MeasurementQuery()))
-        stored = Counter(row.code_hash for row in rows)
+        stored = Counter(row.detail for row in rows)
         jobs = self.service.list_jobs(limit=self.plan.jobs)
         self.stuck = [f"{job.problem} is {job.state}: {job.reason}" for job in jobs if job.state != "done"]
         finished = {job.problem for job in jobs if job.state == "done"}

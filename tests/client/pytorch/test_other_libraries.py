@@ -46,12 +46,15 @@ class OtherLayout(Marker, TorchCandidate):
         return lambda: tensors["a"][0, 0].view(4, 16).t().double().contiguous().t()
 
 
-def install(monkeypatch, winner, offered):
+def install(monkeypatch, winner, offered, edit=""):
     class Installed(Provider):
         library = winner.instance.library
 
         def candidates(self, problem, site):
             return offered
+
+        def source_hash(self):
+            return edit
 
     monkeypatch.setattr("tilepick.client.torch.choices.added_providers", lambda: [Installed])
     tp.use(Dispatcher(snapshot_for([PROBLEM], device_of("cpu"), winner=winner), "cpu"))
@@ -78,11 +81,11 @@ def test_the_example_providers_winner(launches, monkeypatch):
     assert calls == [4]
 
 
-@pytest.mark.parametrize("trouble", ["no provider", "verified with"])
+@pytest.mark.parametrize("trouble", ["no provider", "has 'marker-2'", "has 'marker-1 edited'"])
 def test_a_winner_that_is_absent_or_changed_is_not_launched(launches, monkeypatch, trouble):
     changed = InPlace()
-    changed.toolchain = "marker-2"
-    install(monkeypatch, InPlace(), [] if trouble == "no provider" else [changed])
+    changed.toolchain = "marker-2" if "2" in trouble else "marker-1"
+    install(monkeypatch, InPlace(), [] if trouble == "no provider" else [changed], "edited" * ("edited" in trouble))
     x, weight = operands()
     with pytest.warns(UserWarning, match=trouble):
         assert_close(tp.linear(x, weight), x @ weight.t())

@@ -1,0 +1,49 @@
+"""Which claims against instances this node is to check, by running the very problem that each was made on."""
+
+from collections.abc import Iterator
+
+from ..dispatcher.builds import code_tag, tag
+from ..dispatcher.claims import Claim
+from ..dispatcher.records import read_key
+from ..dispatcher.results import Run
+from ..dispatcher.snapshot import Snapshot
+from ..kernels.instance import OWN_LIBRARY
+from ..kernels.measurement import Measurement
+from ..kernels.problem import Problem
+
+
+def claims_near(snapshot: Snapshot, device: str, problem: Problem) -> Iterator[tuple[Claim, Problem]]:
+    """Those on this device against instances that might run the problem, each with the problem it was made on."""
+    for claim in snapshot.claims:
+        run = claim.run
+        if run.device != device or run.instance.op != problem.op or (witness := read_key(run.problem)) is None:
+            continue
+        # Only the id of an instance of ours stands for one specialisation.
+        if run.instance.library != OWN_LIBRARY or witness.specialisation == problem.specialisation:
+            yield claim, witness
+
+
+def is_owed(snapshot: Snapshot, claim: Claim, planned: Measurement) -> bool:
+    """Whether the run that is planned would add anything: a second node's word, or the first on other code."""
+    run = claim.run
+    if _is_repeat(run, planned):
+        return run.origin.node != planned.node and not claim.confirmed
+    later = (each for each in snapshot.runs(run.device, run.problem) if each.sequence > run.sequence)
+    return not any(_is_repeat(each, planned) for each in later)
+
+
+def _is_repeat(run: Run, planned: Measurement) -> bool:
+    code = code_tag(planned.code_hash, planned.launch_hash, planned.source_hash)
+    ran = run.instance.id, run.code, run.launch, run.origin.toolchain
+    return ran == (planned.instance.id, code, tag(planned.launch_hash), planned.toolchain)
+
+
+def lone_failures(snapshot: Snapshot, device: str, problem: Problem, node: str) -> set[str]:
+    """The instances that crashed or hung on this problem when they last ran it, by the word of one other node."""
+    accusers: dict[str, set[str]] = {}
+    for run in snapshot.runs(device, problem.key):
+        if run.origin.outcome in ("crashed", "timed_out"):
+            accusers.setdefault(run.instance.id, set()).add(run.origin.node)
+        else:
+            accusers.pop(run.instance.id, None)
+    return {instance for instance, nodes in accusers.items() if len(nodes) == 1 and node not in nodes}
