@@ -1,22 +1,24 @@
-"""Each PyTorch operator beside PyTorch's own call, on small and large drawn sizes; and how `switch` scales.
+"""Each PyTorch operator beside PyTorch's own call, on small and large drawn sizes; and the cost of going back to it.
 
 python benchmarks/torch_operators.py [--seed N]
 python benchmarks/torch_operators.py --device cpu --shrink 64     # checks the script, with no GPU
 """
 
 import argparse
+import copy
 import random
 import time
-import tracemalloc
 from functools import partial
 
 import torch
+from torch import nn
 from torch.nn import functional
-from torch_end_to_end import captured, race, tune
-from torch_models import Llama, LlamaShape, rotate
+from torch_timing import captured, race, seconds, tune
+from transformers.pytorch_utils import Conv1D
 
 import tilepick.client.torch as tp
 from tilepick.client import Dispatcher
+from tilepick.client.torch.rotary import ROTARY
 from tilepick.dispatcher.snapshot import Snapshot
 from tilepick.kernels.runtimes import local_devices
 
@@ -41,7 +43,7 @@ def cases(draw, device, scale):
     q, keys, values = (tensor(max(scale // 8, 1), tokens, count, 128).transpose(1, 2) for count in (heads, 4, 4))
     attend = (tp.scaled_dot_product_attention, functional.scaled_dot_product_attention)
     yield "attention", *(partial(each, is_causal=True, enable_gqa=True) for each in attend), (q, keys, values)
-    yield "rotary", tp.rotary, rotate, (q, tensor(tokens, 128), tensor(tokens, 128))
+    yield "rotary", tp.rotary, ROTARY.pytorch, (q, tensor(tokens, 128), tensor(tokens, 128))
 
 
 def operators(options):
@@ -52,7 +54,7 @@ def operators(options):
         with tp.record() as calls:
             for _, ours, _, arguments in drawn:
                 ours(*arguments)
-        tuned = Dispatcher(tune(options, local, list(calls)), local.device)
+        tuned = Dispatcher(tune(local, list(calls)), local.device)
         for (name, *functions, arguments), problem in zip(drawn, calls, strict=True):
             works = [partial(function, *arguments) for function in functions]
             tp.use(Dispatcher(Snapshot(), local.device))
@@ -62,7 +64,7 @@ def operators(options):
             got, first_ms = works[0](), 1e3 * (time.perf_counter() - start)
             torch.testing.assert_close(got, expected := works[1](), rtol=0, atol=0.02 * expected.abs().max().item())
             # Several calls a graph, or a small one's time would be that of the replay.
-            graphs = [captured(lambda work=work: [work() for _ in range(8)][-1], ())[0] for work in works]
+            graphs = [captured(lambda work=work: [work() for _ in range(8)][-1])[0] for work in works]
             times_us = {"eager": race(works), "replay": [each / 8 for each in race(graphs)]}
             times_us |= {"host": race(works, 50, wait=False), "untuned host": untuned_us}
             figures = "  ".join(f"{kind} {ours:8.1f} {theirs:8.1f}" for kind, (ours, theirs) in times_us.items())
@@ -70,25 +72,21 @@ def operators(options):
             print(f"{label:9} {name:10} {figures}  first {first_ms:.0f} ms  {answer.instance.library} {problem}")
 
 
-def switching():
-    """On the meta device, so that only our own work and memory count."""
-    for layers in (1, 32, 320):
-        with torch.device("meta"):
-            model = Llama(LlamaShape(layers)).bfloat16()
-            inputs = model.inputs(8, 1, 1024)
-        tracemalloc.start()
-        tp.restore(tp.switch(model))
-        peak_bytes = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        marks = [time.perf_counter()]
-        with tp.record(model):
-            model(*inputs)
-        for step in (lambda model: model, tp.switch, tp.restore):
-            step(model)
-            marks.append(time.perf_counter())
-        steps = zip(("record", "switch", "restore"), marks, marks[1:], strict=False)
-        figures = ", ".join(f"{name} {1e3 * (end - start):.0f} ms" for name, start, end in steps)
-        print(f"{layers:3} layers: {figures}; switching allocates {peak_bytes / 1e6:.1f} MB")
+def way_back():
+    """The host time that a call pays for going back to PyTorch. The layers are tiny, so that nothing else shows."""
+    tp.use(Dispatcher(Snapshot(), "cpu"))
+    layers = {"nn.Linear": (nn.Linear(8, 8), (1, 8)), "nn.Conv2d": (nn.Conv2d(2, 2, 1), (1, 2, 2, 2))}
+    layers["GPT-2's Conv1D"] = (Conv1D(8, 8), (1, 8))
+    pairs = {
+        f"a switched {name}": [partial(each, torch.randn(shape)) for each in (tp.switch(copy.deepcopy(layer)), layer)]
+        for name, (layer, shape) in layers.items()
+    }
+    operands = torch.randn(1, 8), torch.randn(8, 8)
+    pairs["tp.linear"] = [partial(function, *operands) for function in (tp.linear, functional.linear)]
+    for name, works in pairs.items():
+        rounds = [[seconds(work, 300) for work in works] for _ in range(100)]
+        ours_us, theirs_us = (1e6 * min(times) for times in zip(*rounds, strict=True))
+        print(f"{name}, untuned: {ours_us - theirs_us:+.1f} us over PyTorch's {theirs_us:.1f}")
 
 
 @torch.no_grad()
@@ -97,10 +95,12 @@ def main():
     parser.add_argument("--device", default="gpu", choices=("gpu", "cpu"))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--shrink", type=int, default=1, help="divides the larger sizes")
-    parser.set_defaults(match="", cached_only=False, budget=float("inf"))
+    parser.add_argument("--way-back", action="store_true", help="only that, which needs no GPU")
     torch.backends.cudnn.benchmark = True
-    switching()
-    operators(parser.parse_args())
+    options = parser.parse_args()
+    way_back()
+    if not options.way_back:
+        operators(options)
 
 
 if __name__ == "__main__":

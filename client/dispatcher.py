@@ -133,6 +133,10 @@ class Dispatcher:
         return self._snapshot
 
     @property
+    def reports_misses(self) -> bool:
+        return self._subscription is not None
+
+    @property
     def version(self) -> str:
         """Dispatchers with one version and the same options give the same answers."""
         return self._snapshot.version

@@ -31,6 +31,7 @@ class Fusion:
 
 _BUILT_IN = (
     Fusion("scale", "x * y", lambda t, x, y: x * y.to(x.dtype), "scalar"),
+    Fusion("column_scale", "x * y", lambda t, x, y: x * y, "column"),
     Fusion("bias", "x + y", lambda t, x, y: x + y, "column"),
     Fusion("residual", "x + y", lambda t, x, y: x + y, "matrix"),
     Fusion("relu", "x < 0 ? 0 : x", lambda t, x, y: t.relu(x)),
@@ -79,6 +80,10 @@ class Epilogue:
     @property
     def compilable(self) -> bool:
         return all(stage.code is not None for stage in self.stages)
+
+    def eager_kernels(self, *, fused_bias: bool = False) -> int:
+        """Those that `on_torch` launches. PyTorch's GEMM takes a first bias in, and a gate is two."""
+        return len(self.stages) + self.gated - (fused_bias and self.name.startswith("bias"))
 
     def tensors(self, output: Tensor) -> list[Tensor]:
         """The stages' operands, for an output whose last axis is the columns."""

@@ -137,6 +137,14 @@ class Problem(BaseModel):
         raise NotImplementedError
 
     @property
+    def fusible(self) -> bool:
+        """Whether `vendor` launches several element-wise kernels, which torch.compile would make one.
+
+        Inductor's kernel then competes too.
+        """
+        return False
+
+    @property
     def vendor_variants(self) -> tuple[str, ...]:
         """Other PyTorch calls that compete. Variant X is the method `vendor_X`, which works as `vendor` does."""
         return ()

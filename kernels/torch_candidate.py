@@ -13,6 +13,8 @@ from .provider import Candidate, Unsupported
 from .runtimes.base import OutOfMemory, Runtime, Work
 from .tensor import Tensor
 
+INDUCTOR = "inductor"  # the variant of the vendor's call that is what torch.compile makes of it
+
 
 class TorchCandidate(Candidate):
     in_place = False

@@ -1,26 +1,41 @@
-"""PyTorch operators that launch the selected instance, and the switch of a model over to them."""
+"""PyTorch operators that launch the selected instance, and two ways to put a model on them."""
 
+from typing import Any
+
+from . import bmm, conv_patterns, quantised  # noqa: F401 (they register patterns)
 from .attention import attention, scaled_dot_product_attention
 from .conv import conv
 from .grouped import grouped_mm
 from .joined import joined_linear, linears
 from .linear import linear
 from .recording import record
+from .reporting import report
 from .rotary import rotary
 from .state import use
 from .switching import restore, switch
+from .tuning import tuning
 
 __all__ = [
     "attention",
+    "backend",
     "conv",
     "grouped_mm",
     "joined_linear",
     "linear",
     "linears",
     "record",
+    "report",
     "restore",
     "rotary",
     "scaled_dot_product_attention",
     "switch",
+    "tuning",
     "use",
 ]
+
+
+def backend(module: Any, inputs: Any, **settings: Any) -> Any:
+    """What `torch.compile(model, backend="tilepick")` calls. It takes Inductor's `mode` and `options`."""
+    from .compiling import compile_graph  # importing Inductor takes seconds, which eager callers are spared
+
+    return compile_graph(module, inputs, **settings)

@@ -1,15 +1,19 @@
 """Attention, on tensors indexed as `scaled_dot_product_attention` indexes them: batch, head, token, dimension."""
 
+from collections.abc import Iterator
 from math import prod
 from typing import Any
 
 import torch
 from torch._C._nn import scaled_dot_product_attention as torch_attention
+from torch.fx import Node
 
 from ...kernels.errors import FieldError
 from ...kernels.ops.attention import Attention as AttentionProblem
+from ...kernels.ops.attention.baselines import masked
 from ...kernels.ops.attention.space import has_kernels
 from ...kernels.problem import make_problem
+from .graph import RESHAPES, Apply, Match, Refusal, aten, is_call, is_view, items, named_arguments, pattern, same, val
 from .launching import Call, dtype_name, layout_name
 from .operators import HALF_DTYPES, Operator
 
@@ -68,28 +72,13 @@ class Attention(Operator):
     operands = ("q", "k", "v", "kv_lengths", "page_table")
 
     def pytorch(self, *arguments: Any) -> torch.Tensor:
-        q, k, v, kv_lengths, page_table, causal, window, scale = arguments
+        q, k, v, kv_lengths, _, causal, window, scale = arguments
         shared = True if q.shape[-3] != k.shape[-3] else False  # noqa: SIM210 (a symbolic size compares to no bool)
         queries = q.shape[-2]
         if kv_lengths is None and window is None and (not causal or queries in (1, k.shape[-2])):
             causal = True if causal and queries > 1 else False  # noqa: SIM210
             return torch_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=shared)
-        if page_table is not None:
-            # Entries past a sequence's last page may hold anything.
-            pages = page_table.clamp(0, k.shape[0] - 1)
-            k, v = (pool[pages].transpose(1, 2).flatten(2, 3) for pool in (k, v))
-        keys = torch.arange(k.shape[-2], device=q.device)
-        lengths = k.shape[-2] if kv_lengths is None else kv_lengths.view(-1, 1, 1, 1)
-        behind = torch.arange(-queries, 0, device=q.device).view(-1, 1) + lengths - keys
-        visible = (keys < lengths) & (behind >= 0 if causal else torch.ones_like(behind, dtype=torch.bool))
-        if window is not None:
-            visible = visible & (behind.abs() < window)
-        if kv_lengths is not None:  # a masked NaN would still spread
-            k, v = (cache.where(visible.any(-2).unsqueeze(-1), 0) for cache in (k, v))
-        # What a row with no key gives depends on the back end, so it sees all and is cleared afterwards.
-        blind = ~visible.any(-1, keepdim=True)
-        output = torch_attention(q, k, v, visible | blind, scale=scale, enable_gqa=shared)
-        return output.masked_fill(blind, 0)
+        return masked(torch, *arguments)
 
     def limit(self, *arguments: Any) -> str | None:
         q, k, v, _, page_table, *_ = arguments
@@ -137,3 +126,52 @@ class Attention(Operator):
 
 
 ATTENTION = Attention()
+
+_FORWARD = (
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
+    aten._scaled_dot_product_flash_attention.default,
+    aten._scaled_dot_product_efficient_attention.default,
+    aten._scaled_dot_product_cudnn_attention.default,
+)
+
+
+@pattern(*_FORWARD)
+def _match(node: Node) -> Iterator[Match | Refusal]:
+    given, results = named_arguments(node), items(node)
+    q, k, v, causal = given["query"], _unrepeated(given["key"]), _unrepeated(given["value"]), given["is_causal"]
+    if not same(val(k).shape[1:2], val(v).shape[1:2]):
+        k, v = given["key"], given["value"]
+    flops = ATTENTION.flops(val(q), val(k), val(v))
+    masked = not _is_zero(given.get("attn_mask") or given.get("attn_bias"))
+    if masked or given["dropout_p"] or (causal and not same(val(q).shape[2:3], val(k).shape[2:3])):
+        yield Refusal(ATTENTION.name, flops, UNUSUAL)
+    elif results.keys() != {0} or isinstance(given["scale"], Node):
+        yield Refusal(ATTENTION.name, flops, "it needs a gradient, or its scale varies")
+    else:
+        yield Match(Apply(ATTENTION.opaque, q, k, v, None, None, causal, None, given["scale"]), [results[0]], [node])
+
+
+@pattern(*(getattr(aten, f"{each.overloadpacket.__name__}_backward").default for each in _FORWARD))
+def _match_backward(node: Node) -> Iterator[Refusal]:
+    forward_flops = ATTENTION.flops(*map(val, node.args[1:4]))
+    yield Refusal("attention backward", forward_flops * 5 // 2, "we have no kernel for it")
+
+
+def _is_zero(mask: Node | None) -> bool:
+    while mask is not None and is_view(mask):
+        mask = mask.args[0]
+    return mask is None or (is_call(mask, aten.full.default) and mask.args[1] == 0 and val(mask).is_floating_point())
+
+
+def _unrepeated(heads: Node) -> Node:
+    """K or V as it was before each head was copied for the query heads that share it."""
+    source = heads
+    for targets in (RESHAPES, [aten.clone.default], [aten.expand.default], [aten.unsqueeze.default]):
+        if is_call(source, *targets):
+            last, source = source, source.args[0]
+        elif targets != [aten.clone.default]:  # a single head is repeated with no copy
+            return heads
+    before, after = val(source).shape, val(heads).shape
+    whole = len(before) == 4 and same([before[0], *before[2:]], [after[0], *after[2:]])
+    expanded = val(heads.args[0]).shape
+    return source if whole and last.args[1] == 2 and same([*expanded[:2], *expanded[3:]], before) else heads

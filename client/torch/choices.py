@@ -1,30 +1,34 @@
 """Whether a dispatcher's answer may take the place of PyTorch's call, and if not, why."""
 
+import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
 from pathlib import Path
 
 import torch
 
-from ...dispatcher.selection import NoInstance, Selection, is_vendor
+from ...dispatcher.selection import Alternative, NoInstance, Selection, is_vendor, select
 from ...kernels.cache import CodeCache
 from ...kernels.errors import TilepickError
+from ...kernels.instance import Instance
 from ...kernels.kernel import Kernel
 from ...kernels.problem import Problem
 from ...kernels.provider import Candidate, Site, added_providers
 from ...kernels.runtimes import LocalDevice, platform_devices
 from ...kernels.runtimes.base import Runtime
 from ...kernels.targets import Platform
-from ...kernels.torch_candidate import TorchCandidate
+from ...kernels.torch_candidate import INDUCTOR, TorchCandidate
 from ..dispatcher import Dispatcher
 from .launching import CandidateLauncher, Form, KernelLauncher, Launcher, TorchLauncher
 
 UNTUNED = "not tuned"
 UNCOMPARED = "not yet timed beside PyTorch's own kernel"
 PYTORCH_WON = "PyTorch's own kernel is faster"
+AWAITS_TUNING = (UNTUNED, UNCOMPARED)
+NOT_BESIDE_INDUCTOR = "not yet timed beside the kernel of torch.compile; tune it with --retune"
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,12 +48,51 @@ class Chooser:
         self._device = device
         self._local = local
         self._predicted = predicted
+        self._for_graph = lru_cache(maxsize=4096)(self._choose_for_graph)
 
     def select(self, problem: Problem) -> Selection | None:
         try:
             return self.dispatcher.select(problem)
         except NoInstance:
             return None
+
+    def for_graph(self, problem: Problem) -> Choice:
+        """In the place of Inductor's code. The problem may never run, so this counts as no miss."""
+        return self._for_graph(self.dispatcher.version, problem)
+
+    def _choose_for_graph(self, version: str, problem: Problem) -> Choice:
+        choice = self.choose(self._best(problem, self.dispatcher.constraints.libraries))
+        if choice.winner is None or not problem.fusible or self._predicted:
+            return choice
+        compared = any(_is_inductor(each.instance) for each in self._ranking(problem))
+        return choice if compared else Choice(choice.selection, reason=NOT_BESIDE_INDUCTOR)
+
+    def for_eager_call(self, selection: Selection | None) -> Choice:
+        """An eager call cannot run Inductor's kernel, so where that won the runner-up stands against PyTorch's own."""
+        if selection is None or selection.source != "measured" or not _is_inductor(selection.instance):
+            return self.choose(selection)
+        eager = [each for each in self._ranking(selection.problem) if not _is_inductor(each.instance)]
+        vendor = next((each for each in eager if is_vendor(each.instance)), None)
+        if vendor is None:
+            return self.choose(selection)
+        admitted = next(each for each in eager if each is vendor or self.dispatcher.constraints.admits(each.instance))
+        if admitted is vendor or not (best := self._best(selection.problem, frozenset([admitted.instance.library]))):
+            return self.choose(replace(selection, instance=vendor.instance, time_us=vendor.time_us))
+        best.evidence.update(vendor_time_us=vendor.time_us, gain_over_vendor=vendor.time_us / best.time_us)
+        return self.choose(best)
+
+    def _best(self, problem: Problem, libraries: frozenset[str] | None, top: int = 1) -> Selection | None:
+        dispatcher = self.dispatcher
+        constraints = replace(dispatcher.constraints, libraries=libraries)
+        try:
+            return select(dispatcher.snapshot, dispatcher.device, problem, constraints, top)
+        except NoInstance:
+            return None
+
+    def _ranking(self, problem: Problem) -> list[Alternative]:
+        """Every library's instances that were timed side by side, fastest first."""
+        best = self._best(problem, None, top=sys.maxsize)
+        return [Alternative(best.instance, best.time_us), *best.alternatives] if best else []
 
     def choose(self, selection: Selection | None) -> Choice:
         if selection is None or not selection.verified or not (selection.source == "measured" or self._predicted):
@@ -95,6 +138,10 @@ class Chooser:
                     selection.check_version(provider.version_of(candidate))
                     return candidate
         raise TilepickError(f"no provider that is installed here can launch {instance.name} of {instance.library}")
+
+
+def _is_inductor(instance: Instance) -> bool:
+    return is_vendor(instance) and instance.name.endswith(f"_{INDUCTOR}")
 
 
 def find_chooser(dispatchers: Sequence[Dispatcher], device: torch.device, predicted: bool) -> Chooser | None:

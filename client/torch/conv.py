@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -47,7 +47,7 @@ def conv(
 class Conv(Operator):
     name = "conv"
     schema = f"Tensor x, Tensor weight, Tensor? bias, Tensor? residual, {_GEOMETRY}, str epilogue"
-    operands = ("x", "w", "bias", "residual")
+    operands: ClassVar[tuple[str, ...]] = ("x", "w", "bias", "residual")
 
     def pytorch(self, *arguments: Any) -> torch.Tensor:
         (x, weight, bias, residual, *_), geometry = arguments, arguments[-5:-1]
@@ -61,7 +61,7 @@ class Conv(Operator):
         return epilogue.on_torch(torch, convolve(x, weight, bias if biased else None, *geometry), operands, biased)
 
     def vendor(self, instance: str) -> TorchCall:
-        return self._fused if instance.endswith("_fused") else self.pytorch
+        return self._fused if instance == "pytorch_conv_fused" else self.pytorch
 
     def _fused(self, *arguments: Any) -> torch.Tensor:
         return convolve_fused(torch, *arguments[:4], *arguments[-5:-1])
@@ -105,6 +105,14 @@ class Conv(Operator):
         if epilogue.gated:
             raise FieldError("epilogue", "a convolution takes no gated stage")
         return epilogue, operands
+
+
+class ScaledConv(Conv):
+    """With a factor for each channel among its stages, which is how a batch norm needs no folded copy of the weight."""
+
+    name = "scaled_conv"
+    schema = Conv.schema.replace("residual,", "residual, Tensor column_scale,")
+    operands = (*Conv.operands, "column_scale")
 
 
 class ConvGradient(Operator):
@@ -202,4 +210,5 @@ def _conv_call(views: dict[str, torch.Tensor], *geometry: Any, **fields: Any) ->
 
 
 CONV = Conv()
+SCALED_CONV = ScaledConv()
 CONV_GRADIENT = ConvGradient()

@@ -1,15 +1,19 @@
 """Grouped GEMM, the expert layers of a mixture."""
 
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from ...kernels.epilogue import Epilogue
 from ...kernels.problem import make_problem
 from .epilogues import Operands, alike, present, spelled_out
+from .graph import Apply, Match, aten, named_arguments, packed, pattern, val
 from .launching import Call, dtype_name
 from .operators import HALF_DTYPES, Operator
+from .tails import fair_tails
 
 
 def grouped_mm(
@@ -91,3 +95,13 @@ class GroupedMm(Operator):
 
 
 GROUPED_MM = GroupedMm()
+
+
+@pattern(aten._grouped_mm.default)
+def _match(node: Node) -> Iterator[Match]:
+    a, b, offsets, bias, dtype = named_arguments(node).values()
+    if offsets is not None and bias is None and dtype in (None, val(a).dtype):
+        for tail in fair_tails(node, takes_bias=False):
+            if tail.residual is None:
+                call = Apply(GROUPED_MM.opaque, packed(a), b, offsets, None, None, tail.text)
+                yield Match(call, [tail.end], tail.nodes, finish=tail.shaped)

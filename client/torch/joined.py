@@ -1,16 +1,36 @@
 """Two or three linear layers on one input as a single GEMM, which reads each weight where it lies."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
+from operator import getitem
 from typing import Any
 
 import torch
 from torch._C._nn import linear as torch_linear
+from torch.fx import Node
 
 from ...kernels.errors import FieldError
 from .epilogues import spelled_out
+from .graph import (
+    CAST,
+    RESHAPES,
+    Apply,
+    Match,
+    Value,
+    aten,
+    costs_a_kernel,
+    from_inputs_alone,
+    is_call,
+    only_user,
+    other_operand,
+    pattern,
+    same,
+    val,
+)
 from .launching import Call
-from .matrices import as_matrix, gemm_call, linear_limit
+from .matrices import as_matrix, gemm_call, linear_layer, linear_limit
 from .operators import LIBRARY, Operator
+from .tails import Tail, gated, tails
 
 MAX_JOINED = 3
 _SUFFIXES = ("", "2", "3")  # of the problem's tensors
@@ -105,3 +125,69 @@ def _gated(arguments: Sequence[Any]) -> bool:
 LINEARS = Linears()
 LIBRARY.define(f"joined_linear({_SCHEMA}) -> Tensor")
 LIBRARY.impl("joined_linear", _joined_linear, "CompositeImplicitAutograd")
+
+
+@pattern(aten.mm.default, aten.addmm.default)
+def _match(node: Node) -> Iterator[Match]:
+    siblings = _siblings(node)
+    if node not in siblings:
+        return
+    at = siblings.index(node)
+    if at % MAX_JOINED == 0 and len(group := siblings[at : at + MAX_JOINED]) > 1:
+        yield Match(_call(group, ""), group)
+    gates = tails(node, _parts(node)[2], takes_bias=False)
+    if (up := _multiplied_by(gates[-1].end)) in siblings:
+        tail = tails(up, _parts(up)[2], takes_bias=False)[0]
+        if (nodes := gated(gates, tail, gates[0].stages)) and costs_a_kernel(nodes[-1]):
+            yield Match(_call([node, up], "swiglu"), nodes[-1:], nodes, finish=partial(_only_result, tail))
+
+
+def _multiplied_by(node: Node) -> Value:
+    if not is_call(product := only_user(node), aten.mul.Tensor):
+        return None
+    other = other_operand(product, node)
+    while is_call(other, *RESHAPES):
+        other = other.args[0]
+    return other
+
+
+def _only_result(tail: Tail, call: Apply) -> list[Value]:
+    return tail.shaped(Apply(getitem, call, 0))
+
+
+def _parts(layer: Node) -> tuple[Node, Value, Node | None]:
+    parts = linear_layer(layer)
+    assert parts is not None
+    return parts
+
+
+def _call(layers: Sequence[Node], epilogue: str) -> Apply:
+    inputs, weights, biases = zip(*map(_parts, layers), strict=True)
+    return Apply(LINEARS.opaque, inputs[0], *padded(weights, biases), epilogue)
+
+
+def _siblings(node: Node) -> list[Node]:
+    """In the graph's order, the layers of this one's kind on the same input. Each reshapes or casts it for itself."""
+    if (layer := linear_layer(node)) is None:
+        return []
+    steps, source = [], layer[0]
+    while is_call(source, CAST, *RESHAPES):
+        steps.append(source)
+        source = source.args[0]
+    inputs = [source]
+    for step in reversed(steps):
+        inputs = [user for each in inputs for user in each.users if _repeats(user, step)]
+    users = {user for each in inputs for user in each.users if user.target == node.target}
+    return sorted(user for user in users if user.args[-2] in inputs and _joinable(user))
+
+
+def _repeats(node: Node, step: Node) -> bool:
+    return node.target == step.target and val(node).dtype == val(step).dtype and same(val(node).shape, val(step).shape)
+
+
+def _joinable(layer: Node) -> bool:
+    # A weight that is computed from a sibling's result would close a cycle.
+    if (parts := linear_layer(layer)) is None or not all(map(from_inputs_alone, parts[1:])):
+        return False
+    columns = val(layer.args[-1])
+    return same(columns.stride(), (1, columns.shape[0]))

@@ -1,6 +1,7 @@
 """A linear layer with its epilogue."""
 
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,14 +9,17 @@ from torch import is_grad_enabled
 from torch._C import _is_any_autocast_enabled
 from torch._C._nn import linear as torch_linear
 from torch.compiler import is_compiling
+from torch.fx import Node
 
 from ...kernels.epilogue import Epilogue
 from .epilogues import Operands, alike, present, spelled_out, starts_with_bias
+from .graph import Apply, Match, aten, named_arguments, packed, pattern, sizes, transposed
 from .launching import POINTER_ALIGNMENT, Call, alignment_bytes
-from .matrices import as_matrix, gemm_call, linear_limit
+from .matrices import as_matrix, gemm_call, linear_layer, linear_limit, sum_of
 from .operators import Operator, Options, Tensors, is_plain
 from .plans import Plan, TorchCall
 from .state import STATE
+from .tails import fair_tails
 
 
 def linear(
@@ -132,3 +136,17 @@ def _product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 LINEAR = Linear()
+
+
+@pattern(aten.mm.default, aten.addmm.default)
+def _match(node: Node) -> Iterator[Match]:
+    if (layer := linear_layer(node)) is None:
+        given = named_arguments(node)
+        call = Apply(LINEAR.opaque, given["mat1"], transposed(given["mat2"]), None, None, None, "")
+        yield Match(call, [node], finish=lambda product: [sum_of(product, given)])
+        return
+    x, weight, bias = layer
+    for tail in fair_tails(node, bias):
+        residual = tail.residual and packed(Apply(aten.reshape.default, tail.residual, [-1, sizes(tail.residual)[-1]]))
+        call = Apply(LINEAR.opaque, x, weight, packed(tail.bias), residual, None, tail.text)
+        yield Match(call, [tail.end], tail.nodes, finish=tail.shaped)

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from ...kernels.errors import FieldError
 from ...kernels.problem import make_problem
 from .epilogues import alike
+from .graph import Apply, Value, aten, same, transposed, val
 from .launching import Call, alignment_bytes, dtype_name
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -49,3 +51,21 @@ def gemm_call(views: Mapping[str, torch.Tensor], **fields: Any) -> Call:
         "align": alignment_bytes(*views.values()),
     }
     return Call(make_problem("gemm", shown | fields), views)
+
+
+def sum_of(product: Value, given: Mapping[str, Any]) -> Value:
+    """What is left of an `addmm` or `baddbmm` with these arguments, for Inductor to fuse into what follows."""
+    if given["alpha"] != 1:
+        product = Apply(aten.mul.Tensor, product, given["alpha"])
+    if given["beta"] == 0:  # which also ignores a NaN
+        return product
+    return Apply(aten.add.Tensor, product, Apply(aten.mul.Tensor, given["self"], given["beta"]))
+
+
+def linear_layer(node: Node) -> tuple[Node, Value, Node | None] | None:
+    """The input, weight and bias, if the node is `F.linear` of them."""
+    if node.target == aten.mm.default:
+        return node.args[0], transposed(node.args[1]), None
+    if node.target == aten.addmm.default and not node.kwargs and same(val(node.args[0]).shape, val(node).shape[1:]):
+        return node.args[1], transposed(node.args[2]), node.args[0]
+    return None

@@ -183,8 +183,9 @@ class Operator(ABC):
         plan = self._plan(tensors, options)
         if plan is None:
             return self.pytorch(*tensors, *options)
-        if plan.launcher is not None and (reason := overruled(plan.tally.choice.winner, tensors[0])):
-            plan = Plan(plan.tally.what, plan.tally.device, plan.tally.flops, reason, plan.fallback)
+        tally = plan.tally
+        if plan.launcher is not None and (reason := overruled(tally.choice.winner, tensors[0].dtype, tally.device)):
+            plan = Plan(tally.what, tally.device, tally.flops, reason, plan.fallback)
             plan.is_idle = False  # the setting may be changed back
         self._count(plan, tensors, options)
         if plan.launcher is not None:
@@ -247,11 +248,11 @@ def is_plain(tensor: Any) -> bool:
     return not own_functions and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
-def overruled(winner: Any, first: torch.Tensor) -> str | None:
+def overruled(winner: Any, dtype: torch.dtype, device: torch.device) -> str | None:
     """Why PyTorch's settings of the moment rule a winner out."""
     if _get_deterministic_algorithms() and not winner.instance.deterministic:
         return NOT_DETERMINISTIC
-    if first.dtype is torch.float32 and first.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
+    if dtype is torch.float32 and device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
         return TF32
     return None
 

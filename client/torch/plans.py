@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ...dispatcher.selection import NoInstance, Selection, is_vendor
+from ...dispatcher.selection import NoInstance, Selection
 from ...dispatcher.snapshot import Snapshot
 from ...kernels.errors import TilepickError
 from ...kernels.problem import Problem
-from .choices import UNTUNED, Choice
+from .choices import PYTORCH_WON, UNTUNED, Choice
 from .launching import Form, Launcher
 from .state import STATE
 
@@ -80,15 +80,15 @@ class ProblemPlan(Plan):
 
     def _adopt(self, selection: Selection | None) -> None:
         assert self._chooser is not None
-        choice, self.launcher = self._chooser.choose(selection), None
+        choice, self.launcher = self._chooser.for_eager_call(selection), None
         if choice.winner is not None:
             try:
                 self.launcher = self._chooser.launcher(self._form, choice.winner)
             except TilepickError as error:
                 warnings.warn(f"tilepick leaves a call to PyTorch: {error}", stacklevel=1)
                 choice = Choice(selection, reason=str(error))
-        vendor_won = selection is not None and is_vendor(selection.instance) and selection.source == "measured"
-        self.fallback = self._vendor(selection.instance.name if selection and vendor_won else "")
+        vendor_won = choice.reason == PYTORCH_WON and choice.selection is not None and choice.selection.instance.name
+        self.fallback = self._vendor(vendor_won or "")
         self.is_idle = self.launcher is None and self.fallback == self._vendor("")
         self.tally = STATE.tally(self.problem, self._form.device, self.problem.flops, choice)
         self._selection = selection

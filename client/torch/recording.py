@@ -21,7 +21,8 @@ from .switching import switched_for_now
 def record(model: torch.nn.Module | None = None, path: Path | str | None = None) -> Iterator[Counter[Problem]]:
     """Count the problems that reach our operators, from all threads, and write them to `path` at the end.
 
-    The model is switched meanwhile, so the problems are those that `switch` will ask for.
+    The model is switched meanwhile, so the problems are those that `switch` will ask for. A model that is compiled
+    with our back end need not be given: its graphs count their own problems.
     """
     if model is not None and not isinstance(model, torch.nn.Module):
         raise FieldError("model", "must be a torch.nn.Module; to record without one, use record(path=...)")
@@ -40,6 +41,10 @@ def record(model: torch.nn.Module | None = None, path: Path | str | None = None)
     if not calls:
         warnings.warn("tilepick recorded no call: tilepick.client.torch.report() says why", stacklevel=3)
     elif path is not None:
-        text = io.StringIO()
-        write_workload(calls, text)
-        write_whole(Path(path), text.getvalue().encode())
+        save_workload(calls, Path(path))
+
+
+def save_workload(calls: Counter[Problem], path: Path) -> None:
+    text = io.StringIO()
+    write_workload(calls, text)
+    write_whole(path, text.getvalue().encode())

@@ -1,11 +1,28 @@
 """The rotary position embedding."""
 
+from collections.abc import Iterator
+from operator import getitem
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from ...kernels.ops.rotary.baselines import rotate
 from ...kernels.problem import make_problem
+from .graph import (
+    Apply,
+    Match,
+    aten,
+    costs_a_kernel,
+    is_call,
+    named_arguments,
+    only_user,
+    other_operand,
+    packed,
+    pattern,
+    same,
+    val,
+)
 from .launching import Call, dtype_name, layout_name
 from .operators import HALF_DTYPES, Operator
 
@@ -52,3 +69,35 @@ class Rotary(Operator):
 
 
 ROTARY = Rotary()
+
+
+@pattern(aten.cat.default)
+def _match(cat: Node) -> Iterator[Match]:
+    parts, axis = named_arguments(cat).values()
+    if len(parts) != 2 or axis not in (-1, val(cat).dim() - 1) or not is_call(parts[0], aten.neg.default):
+        return
+    x, turned = _halved(parts[1], 0), only_user(cat)
+    if x is None or x is not _halved(parts[0].args[0], 1) or not is_call(turned, aten.mul.Tensor):
+        return
+    total = only_user(turned)
+    if not is_call(total, aten.add.Tensor) or total.kwargs or not costs_a_kernel(total):
+        return
+    straight = other_operand(total, turned)
+    if is_call(straight, aten.mul.Tensor) and x in straight.args and only_user(straight):
+        tables = other_operand(straight, x), other_operand(turned, cat)
+        if all(torch.is_tensor(val(table)) for table in tables):
+            yield Match(Apply(ROTARY.opaque, x, *map(packed, tables)), [total], [cat, turned, straight])
+
+
+def _halved(part: Node, which: int) -> Node | None:
+    """The tensor of whose last axis this is the first or the second half, by a slice or by `chunk`."""
+    if is_call(part, getitem) and is_call(part.args[0], aten.split.Tensor) and part.args[1] == which:
+        whole, _, axis = named_arguments(part.args[0]).values()
+    elif is_call(part, aten.slice.Tensor):
+        whole, axis, start, _, step = named_arguments(part).values()
+        if step != 1 or not same([val(start) or 0], [which * val(part).shape[-1]]):
+            return None
+    else:
+        return None
+    *outer, half = val(part).shape
+    return whole if axis in (-1, len(outer)) and same(val(whole).shape, [*outer, 2 * half]) else None

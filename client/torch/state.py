@@ -2,9 +2,10 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
@@ -51,10 +52,16 @@ class State:
         self.thread = Thread()
         self.recordings: list[Counter[Problem]] = []
         self.tallies: dict[Hashable, Tally] = {}
-        self.after_use: list[Callable[[], None]] = []
+        self.choosers: dict[torch.device, Chooser | None] = {}
+        # The back end's graphs: all that are alive, those that have run since `use`, and those that await tuning.
+        self.graphs: WeakSet[Any] = WeakSet()
+        self.graphs_run: list[Any] = []
+        self.surveyed: list[Any] | None = None
 
     def chooser(self, device: torch.device) -> Chooser | None:
-        return find_chooser(self.dispatchers, device, self.predicted)
+        if device not in self.choosers:
+            self.choosers[device] = find_chooser(self.dispatchers, device, self.predicted)
+        return self.choosers[device]
 
     def tally(self, what: Problem | str, device: torch.device, flops: int, choice: Choice) -> Tally:
         key = (what, device, flops, choice.reason, choice.winner and choice.winner.instance.id)
@@ -69,9 +76,9 @@ def use(*dispatchers: Dispatcher, predicted: bool = False) -> None:
     """Let these answer for all operators, each for the devices of its name. With none, PyTorch runs everything.
 
     Only measured winners are launched, unless `predicted` also admits verified instances that were not timed
-    against PyTorch on that very problem.
+    against PyTorch on that very problem. A compiled graph whose choice of kernels changes is compiled again.
     """
     STATE.dispatchers, STATE.predicted = dispatchers, predicted
-    STATE.thread, STATE.tallies = Thread(), {}
-    for follow in STATE.after_use:
-        follow()
+    STATE.thread, STATE.tallies, STATE.choosers, STATE.graphs_run = Thread(), {}, {}, []
+    for graph in list(STATE.graphs):
+        graph.follow()

@@ -18,7 +18,6 @@ from torch._C import _is_any_autocast_enabled, _len_torch_dispatch_stack, _len_t
 from torch._C._nn import linear as torch_linear
 from torch.compiler import is_compiling
 from torch.nn import functional
-from torch.nn.modules import linear as linear_module
 from torch.nn.modules import module as modules
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode_temporarily
 from torch.utils._device import DeviceContext
@@ -34,7 +33,8 @@ from .state import STATE, use
 Model = TypeVar("Model", bound=nn.Module)
 
 _ATTENTION = re.compile("attention|attn", re.IGNORECASE)
-_LINEAR_GLOBALS = vars(linear_module)
+_LINEAR_GLOBALS: dict[str, Any] = vars(nn.modules.linear)
+_CONV_GLOBALS: dict[str, Any] = vars(nn.modules.conv)
 
 
 def switch(model: Model, dispatcher: Dispatcher | None = None, *, predicted: bool = False) -> Model:
@@ -65,13 +65,13 @@ def switched_for_now(model: nn.Module) -> Iterator[None]:
 def _switch(model: nn.Module) -> list[nn.Module]:
     switched = [each for each in model.modules() if each._compiled_call_impl is None and _may_multiply(each)]
     for module in switched:
-        route = LinearRoute if isinstance(module, nn.Linear) else Route
-        vars(module).update(_compiled_call_impl=route(module), _replicate_for_data_parallel=_Replicate(module))
+        route = {nn.Linear: LinearRoute, nn.Conv2d: ConvRoute}.get(type(module), Route)
+        vars(module).update(_compiled_call_impl=route(module).call, _replicate_for_data_parallel=_Replicate(module))
     return switched
 
 
 def _restore(module: nn.Module) -> None:
-    if isinstance(module._compiled_call_impl, Route):
+    if isinstance(getattr(module._compiled_call_impl, "__self__", None), Route):
         del module._compiled_call_impl, module._replicate_for_data_parallel
 
 
@@ -95,20 +95,20 @@ class Route:
     def __init__(self, module: nn.Module) -> None:
         self._module = weakref.ref(module)  # so that deleting a model frees its memory at once
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+    def call(self, *arguments: Any, **keywords: Any) -> Any:
         module: Any = self._module()
-        if is_compiling() or _len_torch_dispatch_stack():
+        if is_compiling():
             return module._call_impl(*arguments, **keywords)
         if _len_torch_function_stack():
             modes = _get_current_function_mode_stack()
             if isinstance(modes[-1], Watcher):  # its parent's
                 with _pop_mode_temporarily():
-                    return self(*arguments, **keywords)
+                    return self.call(*arguments, **keywords)
             if not all(isinstance(mode, DeviceContext) for mode in modes):  # they expect PyTorch's own functions
                 return module._call_impl(*arguments, **keywords)
         x: Any = arguments[0] if arguments else next(iter(keywords.values()), None)
         try:
-            key = (self, x.shape, x.dtype, x.device, is_grad_enabled(), _is_any_autocast_enabled())
+            key = (self, x.shape, x.dtype, x.is_cpu, is_grad_enabled(), _is_any_autocast_enabled())
             idle = STATE.thread.idle.get(key)
         except (AttributeError, RuntimeError, TypeError):  # it is no tensor, or its sizes are ragged or symbolic
             return module._call_impl(*arguments, **keywords)
@@ -117,35 +117,62 @@ class Route:
                 if not plan.still_idle():
                     break
             else:
-                return module._call_impl(*arguments, **keywords)
+                return self._unwatched(module, arguments, keywords)
+        if _len_torch_dispatch_stack():
+            return module._call_impl(*arguments, **keywords)
         with Watcher() as watcher:
             result = module._call_impl(*arguments, **keywords)
         if all(plan.is_idle for plan in watcher.seen) and isinstance(x, torch.Tensor):
             STATE.thread.note_idle(key, watcher.seen)
         return result
 
+    def _unwatched(self, module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        return module._call_impl(*arguments, **keywords)
+
+
+# PyTorch's own layers are called directly while they are as it wrote them, which wins back the time of the look-up.
+
 
 class LinearRoute(Route):
-    """The commonest layer needs no watching, so long as it is as PyTorch wrote it."""
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+    def call(self, *arguments: Any, **keywords: Any) -> Any:
         module: Any = self._module()
-        if is_compiling():
-            return module._call_impl(*arguments, **keywords)
-        parameters = module._parameters
         if (
-            len(arguments) == 1
+            not is_compiling()
+            and len(arguments) == 1
             and type(arguments[0]) is torch.Tensor
             and type(module) is nn.Linear
-            and getattr(nn.Linear.forward, "__globals__", None) is _LINEAR_GLOBALS
             and functional.linear is torch_linear
-            and "forward" not in module.__dict__
-            and "weight" in parameters
-            and "bias" in parameters
-            and not (keywords or _hooked(module) or _len_torch_function_stack() or _len_torch_dispatch_stack())
+            and not (keywords or _len_torch_function_stack() or _len_torch_dispatch_stack())
+            and _as_written(module, _LINEAR_GLOBALS)
         ):
-            return linear(arguments[0], parameters["weight"], parameters["bias"])
-        return super().__call__(*arguments, **keywords)
+            return linear(arguments[0], module._parameters["weight"], module._parameters["bias"])
+        return super().call(*arguments, **keywords)
+
+
+class ConvRoute(Route):
+    def _unwatched(self, module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if (
+            len(arguments) == 1
+            and not keywords
+            and type(module) is nn.Conv2d
+            and module.padding_mode == "zeros"
+            and getattr(module._conv_forward, "__globals__", None) is _CONV_GLOBALS
+            and _as_written(module, _CONV_GLOBALS)
+        ):
+            tensors = (arguments[0], module._parameters["weight"], module._parameters["bias"])
+            return functional.conv2d(*tensors, module.stride, module.padding, module.dilation, module.groups)
+        return module._call_impl(*arguments, **keywords)
+
+
+def _as_written(module: nn.Module, namespace: Any) -> bool:
+    """Whether calling the layer would do nothing but run the `forward` of PyTorch's source file on its parameters."""
+    return (
+        "forward" not in module.__dict__
+        and getattr(type(module).forward, "__globals__", None) is namespace
+        and "weight" in module._parameters
+        and "bias" in module._parameters
+        and not _hooked(module)
+    )
 
 
 def _hooked(module: nn.Module) -> Any:

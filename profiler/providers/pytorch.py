@@ -1,7 +1,7 @@
 """PyTorch's own calls, which are the baseline that other kernels have to beat."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from runpy import run_path
@@ -12,7 +12,7 @@ from ...kernels.instance import foreign_instance
 from ...kernels.problem import Problem
 from ...kernels.provider import Candidate, Provider, Site
 from ...kernels.targets import Platform
-from ...kernels.torch_candidate import TorchCandidate
+from ...kernels.torch_candidate import INDUCTOR, TorchCandidate
 
 
 class VendorCandidate(TorchCandidate):
@@ -28,6 +28,41 @@ class VendorCandidate(TorchCandidate):
         return work
 
 
+class InductorCandidate(VendorCandidate):
+    """What torch.compile would run for PyTorch's call: the same library kernel, and one more for all around it."""
+
+    def __init__(self, op: str, toolchain: str) -> None:
+        super().__init__(op, toolchain, INDUCTOR)
+
+    def call(self, torch: Any, problem: Any, tensors: Mapping[str, Any]) -> Callable[[], Any] | None:
+        if problem.vendor(torch, tensors) is None:
+            return None
+        operands = [tensors[tensor.name] for tensor in problem.tensors()]
+        if problem not in _COMPILED:
+            _COMPILED.clear()
+            _COMPILED[problem] = _compile(torch, problem, operands)
+        return partial(_COMPILED[problem], *operands)
+
+
+# In the profiler's child, which binds a candidate many times for one problem.
+_COMPILED: dict[Problem, Callable[..., Any]] = {}
+
+
+def _compile(torch: Any, problem: Problem, operands: Sequence[Any]) -> Callable[..., Any]:
+    from torch._inductor import compile
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def call(*given: Any) -> Any:
+        work = problem.vendor(torch, {tensor.name: each for tensor, each in zip(problem.tensors(), given, strict=True)})
+        return work and work()
+
+    examples = [each.detach() for each in operands]
+    graph = make_fx(call, tracing_mode="fake")(*examples)
+    # No pool of compiling processes, which would disturb the timing.
+    compiled: Callable[..., Any] = compile(graph, examples, {"compile_threads": 1})
+    return compiled
+
+
 class VendorProvider(Provider):
     library = VENDOR_LIBRARY
 
@@ -37,7 +72,10 @@ class VendorProvider(Provider):
     def candidates(self, problem: Problem, site: Site) -> Sequence[Candidate]:
         toolchain = torch_toolchain(site.local.device.target.platform)
         variants = ("", *problem.vendor_variants)
-        return [VendorCandidate(problem.op, toolchain, variant) for variant in variants] if toolchain else []
+        if toolchain is None:
+            return []
+        eager = [VendorCandidate(problem.op, toolchain, variant) for variant in variants]
+        return [*eager, InductorCandidate(problem.op, toolchain)] if problem.fusible else eager
 
 
 @cache

@@ -13,6 +13,7 @@ from tilepick.kernels.runtimes import local_devices
 torch = pytest.importorskip("torch")
 
 import tilepick.client.torch as tp  # noqa: E402
+from tilepick.client.torch.tuning import surveying  # noqa: E402
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
@@ -28,8 +29,10 @@ def kernel_for(problem, device):
     return min(kernels, key=lambda kernel: (kernel.family != "hopper", not kernel.workspace(problem)))
 
 
-def snapshot_for(problems, device, vendor_us=2.0, stage="final", toolchain=None, vendor_suffix="", winner=None):
-    """Our kernel, or the provider's candidate `winner`, takes a microsecond."""
+def snapshot_for(
+    problems, device, vendor_us=2.0, stage="final", toolchain=None, vendor_suffix="", winner=None, inductor_us=None
+):
+    """Our kernel, or the provider's candidate `winner`, takes a microsecond. Inductor's 0 is untimed."""
     toolchain = toolchain or CodeCache().toolchain(device.target)
     results = []
     for problem in problems:
@@ -45,12 +48,15 @@ def snapshot_for(problems, device, vendor_us=2.0, stage="final", toolchain=None,
         results += [Measurement(instance=ours, stage=stage, time_us=1.0, **common)]
         if stage == "final":
             results += [Measurement(instance=vendor, stage=stage, time_us=vendor_us, **common)]
+        if stage == "final" and problem.fusible and inductor_us != 0:
+            inductor = foreign_instance("vendor", problem.op, f"pytorch_{problem.op}_inductor", multiples={})
+            results += [Measurement(instance=inductor, stage=stage, time_us=inductor_us or vendor_us + 0.1, **common)]
     return Snapshot().with_results(Results.of(enumerate(results, 1)))
 
 
 def tuned(work, device="cpu", **options):
     """Make our kernels the winners of whatever the work calls."""
-    with torch.no_grad(), tp.record() as calls:
+    with torch.no_grad(), surveying(), tp.record() as calls:
         work()
     dispatcher = Dispatcher(snapshot_for(calls, device_of(device), **options), device_of(device))
     tp.use(dispatcher)

@@ -151,6 +151,10 @@ class Conv(BuiltIn):
     def fused(self) -> Epilogue:
         return parse_epilogue(self.epilogue)
 
+    @property
+    def fusible(self) -> bool:
+        return self.fused.eager_kernels() > 1
+
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
         """Depth, height and width."""

@@ -27,5 +27,7 @@ def default(problem: Gemm, torch: Any, tensors: Mapping[str, Any]) -> Callable[[
         scale_a = tensors["scale_a"].view((-1, 1) if by_row else ())
         scale_b = tensors["scale_b"].view((1, -1) if by_row else ())
         out = tensors["c"].dtype
-        return lambda: fused.on_torch(torch, torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=out), tensors)
+        biased = problem.epilogue.startswith("bias") and out != torch.float32
+        operands = (a, b, scale_a, scale_b, tensors["bias"] if biased else None)
+        return lambda: fused.on_torch(torch, torch._scaled_mm(*operands, out_dtype=out), tensors, skip=biased)
     return None

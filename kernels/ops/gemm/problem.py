@@ -111,6 +111,10 @@ class Gemm(BuiltIn):
         return parse_epilogue(self.epilogue)
 
     @property
+    def fusible(self) -> bool:
+        return self.fused.eager_kernels(fused_bias=True) > 1
+
+    @property
     def _default_out(self) -> str:
         return "bf16" if DTYPES[self.dtype].bits < 16 else self.dtype
 

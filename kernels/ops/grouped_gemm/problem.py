@@ -59,6 +59,10 @@ class GroupedGemm(BuiltIn):
         return parse_epilogue(self.epilogue)
 
     @property
+    def fusible(self) -> bool:
+        return self.fused.eager_kernels() > 1
+
+    @property
     def columns(self) -> int:
         """Of C."""
         return self.n // 2 if self.fused.gated else self.n

@@ -39,6 +39,10 @@ class Rotary(BuiltIn):
         return short | ({"layout": "bshd"} if 1 in (self.heads, self.tokens) else {})
 
     @property
+    def fusible(self) -> bool:
+        return True
+
+    @property
     def extents(self) -> Extents:
         return Extents(1, self.batch * self.heads * self.tokens, self.head_dim, 1)
 

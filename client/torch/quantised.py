@@ -1,0 +1,71 @@
+"""Linear layers in 8 bits, as `torch._scaled_mm` and `torch._int_mm` compute them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ...kernels.errors import FieldError
+from .graph import Apply, Match, aten, named_arguments, pattern, val
+from .launching import Call, dtype_name
+from .matrices import FLOAT_DTYPES, gemm_call
+from .operators import Operator
+
+_FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+
+
+class ScaledMm(Operator):
+    """fp8 with a scale for each tensor, or for each row of a and column of b; or int8 into int32 with no scales."""
+
+    name = "scaled_mm"
+    schema = "Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? bias, ScalarType dtype"
+    operands = ("a", "b", "scale_a", "scale_b", "bias")
+
+    def pytorch(self, *arguments: Any) -> torch.Tensor:
+        a, b, scale_a, scale_b, bias, dtype = arguments
+        if scale_a is None:
+            return torch._int_mm(a, b)
+        return torch._scaled_mm(a, b, scale_a, scale_b, bias, out_dtype=dtype)
+
+    def limit(self, *arguments: Any) -> str | None:
+        a, b, scale_a, scale_b, bias, dtype = arguments
+        integers = (a.dtype, dtype) == (torch.int8, torch.int32) and scale_a is scale_b is bias is None
+        scaled = a.dtype in _FP8_DTYPES and dtype in FLOAT_DTYPES and scale_a is not None and scale_b is not None
+        known = (integers or scaled) and b.dtype == a.dtype and a.dim() == b.dim() == 2
+        return None if known else f"we have no kernel for {a.dtype} by {b.dtype} into {dtype}"
+
+    def output(self, *arguments: Any) -> torch.Tensor:
+        a, b, *_, dtype = arguments
+        return a.new_empty(a.shape[0], b.shape[1], dtype=dtype)
+
+    def describe(self, output: torch.Tensor, *arguments: Any) -> Call:
+        a, b, scale_a, scale_b, bias, dtype = arguments
+        views, fields = {"a": a[None], "b": b[None], "c": output[None]}, {"out_dtype": dtype_name(dtype)}
+        if scale_a is not None:
+            by_row = (scale_a.shape, scale_b.shape) == ((a.shape[0], 1), (1, b.shape[1]))
+            if not (by_row or scale_a.numel() == scale_b.numel() == 1):
+                raise FieldError("scale_a", "only scales by tensor or by row are taken")
+            fields["scale_a"] = fields["scale_b"] = "row" if by_row else "tensor"
+            views["scale_a"], views["scale_b"] = (
+                (scale_a.t(), scale_b) if by_row else (scale_a.view(1), scale_b.view(1))
+            )
+        if bias is not None:
+            views["bias"], fields["epilogue"] = bias, "bias"
+        return gemm_call(views, **fields)
+
+    def flops(self, *arguments: Any) -> int:
+        flops: int = 2 * arguments[0].numel() * arguments[1].shape[-1]
+        return flops
+
+
+SCALED_MM = ScaledMm()
+
+
+@pattern(aten._scaled_mm.default, aten._int_mm.default)
+def _match(node: Node) -> Iterator[Match]:
+    given = named_arguments(node)
+    # The baseline is timed with exact sums, so it says nothing of PyTorch's speed with fast ones.
+    if given.get("scale_result") is None and not given.get("use_fast_accum"):
+        tensors = map(given.get, ("self", "mat2", "scale_a", "scale_b", "bias"))
+        yield Match(Apply(SCALED_MM.opaque, *tensors, val(node).dtype), [node])

@@ -1,0 +1,370 @@
+"""The torch.compile back end: what its patterns find, and that the graph still means the same."""
+
+import copy
+import shlex
+import tomllib
+from collections import Counter
+from importlib.metadata import EntryPoint
+from pathlib import Path
+
+import pytest
+
+from rigs.pytorch import DEVICES, assert_close, device_of, draw, needs_gpu, snapshot_for, torch, tp, tuned
+from rigs.torch_models import build, rotate
+from tilepick.client import Dispatcher
+from tilepick.client.torch.tuning import surveying
+from tilepick.dispatcher.snapshot import Snapshot
+from tilepick.kernels.problem import parse_key
+
+nn, F = torch.nn, torch.nn.functional
+tree_leaves = torch.utils._pytree.tree_leaves
+ROOT = Path(__file__).parents[3]
+
+
+@pytest.fixture(autouse=True)
+def fresh(launches):
+    torch.compiler.reset()
+    with torch.no_grad():
+        yield
+
+
+class Interpreter(torch.fx.Interpreter):
+    """Stands in for Inductor, whose C++ takes many seconds a graph. It keeps the promises that the back end uses."""
+
+    def run_node(self, node):
+        arguments, _ = self.fetch_args_kwargs_from_env(node)
+        if "eager_input_vals" in node.meta and node.target.namespace == "tilepick":
+            return node.target(*map(laid_out, arguments, node.meta["eager_input_vals"][0]))
+        if node.target == torch.ops.aten.view.default:
+            return torch.reshape(*arguments)
+        return super().run_node(node)
+
+
+def laid_out(value, like):
+    if not torch.is_tensor(value) or not torch._prims_common.is_non_overlapping_and_dense_or_false(like):
+        return value
+    order = list(like.dim_order())
+    return value.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Those that would have gone to Inductor."""
+    seen = []
+
+    def interpret(module, inputs, **settings):
+        def run(inputs):
+            return Interpreter(module).boxed_run(inputs)
+
+        seen.append(module.graph)
+        run._boxed_call = True
+        return run
+
+    monkeypatch.setattr("tilepick.client.torch.compiling.compile_fx_inner", interpret)
+    return seen
+
+
+def ours(graph):
+    return [node for node in graph.nodes if getattr(node.target, "namespace", "") == "tilepick"]
+
+
+def labels(problems):
+    def label(problem):
+        parts = [problem.op, *(f"joined{n}" for n in [problem.fields.get("joined")] if n)]
+        return " ".join(
+            [*parts, *(problem.fields[name] for name in ("direction", "epilogue") if name in problem.fields)]
+        )
+
+    return sorted(map(label, problems))
+
+
+def check(function, inputs, expected_labels, **options):
+    """With our kernels as the winners: these problems are launched, and values and strides are PyTorch's."""
+    compiled = torch.compile(function, backend=tp.backend, **options)
+    tuned(lambda: compiled(*inputs), inputs[0].device.type)
+    got = tree_leaves(compiled(*inputs))
+    assert labels(row.what for row in tp.report().rows if row.kernel for _ in range(row.calls)) == sorted(
+        expected_labels
+    )
+    for result, wanted in zip(got, tree_leaves(function(*inputs)), strict=True):
+        assert_close(result, wanted)
+        assert (result.dtype, result.stride()) == (wanted.dtype, wanted.stride())
+    return compiled
+
+
+def gelu_by_hand(x):
+    return 0.5 * x * (1.0 + torch.tanh(0.7978845608 * (x + 0.044715 * torch.pow(x, 3.0))))
+
+
+def halves(y):
+    gate, up = y.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def twice_used(x, w, b, r):
+    y = F.linear(x, w)
+    return y.relu(), y
+
+
+# Of x[2, 8, 64], two weights w[64, 64], biases b[64] and a residual r like x.
+PRODUCTS = {
+    "einsum": (lambda x, w, b, r: torch.einsum("btk,nk->btn", x, w[0]), ["gemm"]),
+    "batches": (lambda x, w, b, r: x @ r.mT, ["gemm"]),
+    "baddbmm": (lambda x, w, b, r: torch.baddbmm(r[..., :8], x, r.mT, beta=0.5, alpha=0.25), ["gemm"]),
+    "addmm of a matrix": (lambda x, w, b, r: torch.addmm(r[0], x[0], w[0], beta=2), ["gemm"]),
+    "transposed input": (lambda x, w, b, r: x[0].t() @ r[0], ["gemm"]),
+    "bias apart": (lambda x, w, b, r: (x @ w[0] + b[0]).relu(), ["gemm bias+relu"]),
+    "gelu": (lambda x, w, b, r: F.gelu(F.linear(x, w[0], b[0])) + r, ["gemm bias+gelu+residual"]),
+    "gelu by hand": (lambda x, w, b, r: gelu_by_hand(F.linear(x, w[0])), ["gemm gelu_tanh"]),
+    "silu by hand": (lambda x, w, b, r: (y := F.linear(x, w[0])) * y.sigmoid(), ["gemm silu"]),
+    "nearly silu": (lambda x, w, b, r: (y := F.linear(x, w[0])) * (1.01 * y).sigmoid(), ["gemm"]),
+    "relu6": (lambda x, w, b, r: F.relu6(9 * F.linear(x, w[0])), ["gemm"]),
+    "halves": (lambda x, w, b, r: halves(F.linear(x, w[0], b[0])), ["gemm bias+swiglu"]),
+    "subtracted": (lambda x, w, b, r: r - F.linear(x, w[0]), ["gemm"]),
+    "weighted sum": (lambda x, w, b, r: torch.add(F.linear(x, w[0]), r, alpha=3), ["gemm"]),
+    "broadcast sum": (lambda x, w, b, r: F.linear(x, w[0]) + r[0], ["gemm"]),
+    "sum with itself": (lambda x, w, b, r: (y := F.linear(x, w[0])) + y, ["gemm"]),
+    "sum by row": (lambda x, w, b, r: w[0] @ w[1] + b[0][:, None], ["gemm"]),
+    "wider result": (lambda x, w, b, r: F.linear(x, w[0]).float().relu(), ["gemm"]),
+    "rounded on the way": (lambda x, w, b, r: F.linear(x, w[0]).int().bfloat16().relu(), ["gemm"]),
+    "used twice": (lambda x, w, b, r: twice_used(x, w[0], b, r), ["gemm"]),
+    "sum that a norm takes": (lambda x, w, b, r: F.layer_norm(F.linear(x, w[0]) + r, [64]), ["gemm"]),
+    "kept sum that a norm takes": (lambda x, w, b, r: (y := F.linear(x, w[0]) + r, F.rms_norm(y, [64])), ["gemm"]),
+    "weight from a sibling": (lambda x, w, b, r: F.linear(x, F.linear(x, w[0])[0]), ["gemm", "gemm"]),
+    "written by the model": (lambda x, w, b, r: tp.linear(x, w[0], None, "relu"), ["gemm relu"]),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_products_in_all_their_spellings(graphs, launches, name):
+    function, expected = PRODUCTS[name]
+    check(function, (draw(2, 8, 64), draw(2, 64, 64) / 8, draw(2, 64), draw(2, 8, 64)), expected)
+    assert len(launches) >= len(expected)
+
+
+def test_eight_bit_products(graphs):
+    a, b = (torch.randint(-9, 9, (32, 64), dtype=torch.int8) for _ in "ab")
+    check(lambda a, b: torch._int_mm(a, b.t()), (a, b), ["gemm"])
+    a, b, scale = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), torch.tensor(0.25)
+    check(lambda a, b: torch._scaled_mm(a, b.t(), scale, scale, out_dtype=torch.bfloat16), (a, b), ["gemm"])
+
+
+def test_experts(graphs):
+    def experts(x, up, down, ends):
+        return torch._grouped_mm(halves(torch._grouped_mm(x, up.mT, ends)), down.mT, ends)
+
+    inputs = (draw(24, 64), draw(3, 64, 64) / 8, draw(3, 64, 32), torch.tensor([5, 5, 24], dtype=torch.int32))
+    check(experts, inputs, ["grouped_gemm swiglu", "grouped_gemm"])
+
+
+def by_slices(x, cos, sin, sign=-1):
+    first, second = x[..., :32], x[..., 32:]
+    return x * cos + torch.cat((-second, first) if sign < 0 else (-first, second), -1) * sin
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (rotate, ["rotary"]),
+        (by_slices, ["rotary"]),
+        (lambda x, cos, sin: by_slices(x, cos, sin, 1), []),
+        (lambda x, cos, sin: x * cos + torch.cat((-x[..., 40:], x[..., :40]), -1) * sin, []),
+        (lambda x, cos, sin: x.exp() * cos + torch.cat((-x[..., 32:], x[..., :32]), -1) * sin, []),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:tilepick recorded no call")
+def test_only_a_rotation_is_rotary(graphs, function, expected):
+    check(function, (draw(2, 5, 3, 64).transpose(1, 2), draw(5, 64), draw(5, 64)), expected)
+
+
+def attend(q, k, v, repeat=lambda x: x.repeat_interleave(2, 1), **options):
+    return F.scaled_dot_product_attention(q, repeat(k), repeat(v), **options)
+
+
+def test_attention_reads_shared_heads_with_no_copies(graphs):
+    inputs = (draw(2, 4, 9, 64), draw(2, 2, 9, 64), draw(2, 2, 9, 64))
+    check(lambda *tensors: attend(*tensors, is_causal=True, scale=0.1), inputs, ["attention"])
+    assert tp.report().rows[0].what.kv_heads == 2
+    check(lambda *tensors: attend(*tensors, repeat=lambda x: x.repeat(1, 2, 1, 1)), inputs, ["attention"])
+    assert tp.report().rows[0].what.kv_heads is None
+
+
+@pytest.mark.filterwarnings("ignore:tilepick recorded no call")
+def test_a_causal_mask_from_the_first_key_is_left(graphs):
+    check(lambda *t: attend(*t, is_causal=True), (draw(2, 4, 5, 64), draw(2, 2, 9, 64), draw(2, 2, 9, 64)), [])
+    assert "unequal lengths" in str(tp.report())
+
+
+CONVOLUTIONS = {
+    "sequence": (lambda: nn.Sequential(nn.Conv1d(8, 16, 3, 2, 1), nn.GELU()), (2, 8, 11), ["conv bias+gelu"]),
+    "volume": (lambda: nn.Conv3d(8, 16, 2, bias=False), (2, 8, 3, 4, 5), ["conv"]),
+    "same": (lambda: nn.Conv2d(8, 8, 3, padding="same", dilation=2, groups=2), (2, 8, 6, 5), ["conv bias"]),
+    "transposed": (lambda: nn.ConvTranspose2d(8, 16, 3, 2, 1, 1), (2, 8, 4, 5), ["conv backward_data"]),
+    "unknown activation": (lambda: nn.Sequential(nn.Conv2d(8, 8, 3), nn.Hardswish()), (2, 8, 6, 5), ["conv"]),
+    "flattened": (lambda: nn.Sequential(nn.Conv2d(8, 8, 3), nn.Flatten()), (2, 8, 6, 5), ["conv bias"]),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolutions_with_the_channels_first(graphs, name):
+    layer, shape, expected = CONVOLUTIONS[name]
+    check(layer().bfloat16(), (draw(*shape),), expected)
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [lambda y: y.as_strided((7, 5), (9, 2)) + 1, lambda y: (y, y[1, 2:], y.view(2, -1))],
+    ids=["strided", "views"],
+)
+def test_a_reader_of_strides_finds_them_unchanged(graphs, reader):
+    check(lambda x, weight: reader(F.conv2d(x, weight)), (draw(2, 8, 6, 5), draw(8, 8, 3, 3)), ["conv"])
+
+
+RESNET = ["conv column_scale+bias+relu", "conv column_scale+bias+residual+relu", "conv bias"]
+LLAMA = ["gemm"] * 6 + ["gemm residual", "attention", "rotary", "rotary"]
+
+
+def check_updates(name, expected, device="cpu", **options):
+    model, inputs = build(name, device, torch.contiguous_format)
+    compiled = check(model, inputs, expected, **options)
+    before = compiled(*inputs).clone()
+    for tensor in model.state_dict().values():  # in a way that no version counter sees
+        tensor.data.copy_(tensor.flip(0) if tensor.dim() else tensor)
+    for _ in range(3):
+        after = compiled(*inputs)
+        assert_close(after, model(*inputs))
+    assert (after - before).norm() > 0.1 * before.norm()
+
+
+@pytest.mark.parametrize(("name", "expected"), [("resnet", RESNET), ("llama", LLAMA)])
+def test_whole_models_follow_their_weights(graphs, name, expected):
+    check_updates(name, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("name", "expected"), [("resnet", RESNET), ("llama", LLAMA)])
+def test_whole_models_through_inductor(launches, name, expected, device):
+    check_updates(name, expected, device, mode="reduce-overhead" if device == "cuda" else None)
+    # Had Inductor laid an argument out otherwise, its operator would have met an untuned problem.
+    assert all(plan.launcher for plan in tp.state.STATE.thread.plans.values()) and len(launches) >= len(expected)
+
+
+def check_training(name, device="cpu", autocast=False):
+    model, inputs = build(name, device, torch.contiguous_format)
+    if autocast:
+        model, inputs = model.float(), [each.float() for each in inputs]
+    exact_model, compiled = copy.deepcopy(model).float(), torch.compile(model, backend=tp.backend)
+
+    @torch.enable_grad()
+    def gradients(model, inputs, autocast):
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            loss = model(*inputs).float().square().sum()
+        return torch.cat([each.flatten().float() for each in torch.autograd.grad(loss, list(model.parameters()))])
+
+    exact, plain = gradients(exact_model, [each.float() for each in inputs], False), gradients(model, inputs, autocast)
+    tuned(lambda: gradients(compiled, inputs, autocast), device)
+    assert (gradients(compiled, inputs, autocast) - exact).norm() < 2 * (plain - exact).norm()
+    launched = [row.what for row in tp.report().rows if row.kernel]
+    if name == "resnet":
+        assert {problem.direction for problem in launched} == {"forward", "backward_data", "backward_weight"}
+    else:
+        assert {problem.layout for problem in launched if problem.op == "gemm"} == {"rcr", "rrr", "crr"}
+
+
+@pytest.mark.parametrize(("name", "autocast"), [("resnet", False), ("llama", True)])
+def test_training(graphs, name, autocast):
+    check_training(name, autocast=autocast)
+    masks = [node.args[-1] for node in graphs[-1].nodes if node.target == torch.ops.aten.convolution_backward.default]
+    assert not any(mask[0] or mask[1] for mask in masks)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_training_through_inductor(device):
+    check_training("resnet", device)
+
+
+@needs_gpu
+@pytest.mark.gpu
+def test_fp32_is_left_where_pytorch_may_use_tf32(monkeypatch):
+    layer, x = nn.Linear(64, 64).cuda(), torch.randn(8, 64).cuda()
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    check(layer, (x,), [])
+
+
+def test_what_has_no_winner_is_left_to_inductor_until_use_brings_one(graphs, launches):
+    model, x = nn.Sequential(nn.Linear(64, 32), nn.ReLU()).bfloat16(), draw(8, 64)
+    fused, plain = (parse_key(f"gemm:m=8,n=32,k=64,dtype=bf16,epilogue={text}") for text in ("bias+relu", "bias"))
+    compiled = torch.compile(model, backend=tp.backend)
+
+    def run(snapshot):
+        tp.use(Dispatcher(snapshot, "cpu"))
+        with tp.record() as calls:
+            for _ in range(2):
+                assert_close(compiled(x), model(x))
+        return calls, [node.args[-1] for node in ours(graphs[-1])]
+
+    assert run(Snapshot()) == ({fused: 2}, [])
+    assert shlex.split(tp.report().command) == ["tilepick", "tune", fused.key, "--device", "cpu"]
+    assert (tp.report().reached, tp.report().launched) == (1, 0)
+    assert run(snapshot_for([fused], device_of("cpu"), vendor_us=0.5)) == ({plain: 2}, [])
+    assert len(graphs) == 1 and not launches
+    assert run(snapshot_for([plain], device_of("cpu"))) == ({fused: 2}, [plain.epilogue])
+    assert run(snapshot_for([plain, fused], device_of("cpu"))) == ({fused: 2}, [fused.epilogue])
+    (row,) = tp.report().rows
+    assert (row.what, row.calls, row.flops, tp.report().saved_us) == (fused, 2, 2 * fused.flops, 2)
+    assert row.kernel in str(tp.report()) and "2.00x" in str(tp.report())
+
+
+@pytest.mark.parametrize(("inductor_us", "fused"), [(1.5, True), (0.5, False), (0, False)])
+def test_a_fusion_has_to_beat_inductor_in_a_graph_but_not_in_an_eager_call(graphs, launches, inductor_us, fused):
+    x, weight = draw(8, 64), draw(32, 64)
+    compiled = torch.compile(lambda x: halves(F.linear(x, weight)), backend=tp.backend)
+    tuned(lambda: compiled(x), inductor_us=inductor_us)
+    expected = compiled(x)
+    assert bool(launches) == bool(ours(graphs[-1])) == fused
+    launches.clear()
+    assert_close(tp.linear(x, weight, epilogue="swiglu"), expected)
+    assert launches
+
+
+def test_one_graph_serves_and_counts_all_sizes(graphs, launches):
+    layer = nn.Linear(64, 32).bfloat16()
+    compiled = torch.compile(layer, backend=tp.backend, dynamic=True)
+    tuned(lambda: [compiled(draw(3, rows, 64)) for rows in (5, 6)])
+    with tp.record() as calls:
+        for rows in (5, 6, 7, 7):
+            x = draw(3, rows, 64)
+            assert_close(compiled(x), layer(x))
+    assert {problem.m: count for problem, count in calls.items()} == {15: 1, 18: 1, 21: 2}
+    assert {row.what.m: bool(row.kernel) for row in tp.report().rows} == {15: True, 18: True, 21: False}
+    assert len(graphs) == 1 and launches
+
+
+def test_a_misaligned_weight_is_its_own_problem(graphs, launches):
+    layer = nn.Linear(64, 32).bfloat16()
+    layer.weight.data = torch.frombuffer(bytearray(2 * 2049), dtype=torch.bfloat16, offset=2).view(32, 64).normal_()
+    check(layer, (draw(8, 64),), ["gemm bias"])
+    assert tp.report().rows[0].what.align == 2 and launches
+
+
+def test_the_report_covers_eager_calls_and_gives_reasons():
+    model, inputs = build("resnet", layout=torch.contiguous_format)
+    for _ in range(3):
+        tp.switch(model)(*inputs)
+    with surveying():
+        torch.compile(torch.mm, backend=tp.backend)(torch.ones(4, 5).double(), torch.ones(5, 6).double())
+    flops = Counter()
+    for row in tp.report().rows:
+        flops[row.reason] += row.flops
+    convolutions = 2 * 2 * 16 * (81 * 16 * (9 + 1) + 16 * 8 * 9)
+    assert [(reason[:21], total) for reason, total in flops.items()] == [
+        ("its channels are not ", 3 * convolutions),
+        ("we have no kernel for", 2 * 4 * 5 * 6),
+    ]
+
+
+def test_the_entry_point_names_the_back_end():
+    points = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]["torch_dynamo_backends"]
+    assert EntryPoint("tilepick", points["tilepick"], "torch_dynamo_backends").load() is tp.backend

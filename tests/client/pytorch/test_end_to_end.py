@@ -1,0 +1,48 @@
+"""The manual's scripts, with real tuning, and a sample of real architectures."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from rigs.cli import tilepick
+from rigs.pytorch import assert_close, torch, tp
+
+ROOT = Path(__file__).parents[3]
+
+pytestmark = pytest.mark.slow
+
+
+def test_the_manuals_scripts(launches, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TILEPICK_DB", f"sqlite:///{tmp_path}/tuning.db")
+    if "tilepick" not in torch.compiler.list_backends():  # in a checkout that is not installed
+        torch._dynamo.register_backend(tp.backend, "tilepick")
+    scope = {}
+    for language, block in re.findall(r"```(python|sh)\n(.*?)```", (ROOT / "docs/pytorch.md").read_text(), re.DOTALL):
+        if language == "sh":
+            for line in block.splitlines():
+                tilepick(*line.split()[1:], check=True)
+            continue
+        exec(block, scope)
+        if "y =" in block:
+            report = tp.report()
+            assert report.reached == 1 and not report.untuned and all(row.pytorch_time_us for row in report.rows)
+            assert_close(scope["y"], torch.nn.Sequential(*scope["model"])(scope["x"]))
+    assert "[2/2]" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["mixtral", "whisper"])
+def test_real_architectures_reach_our_operators(launches, monkeypatch, name):
+    pytest.importorskip("transformers")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    import torch_coverage
+
+    sizes = {"d_model": 128, "encoder_layers": 1, "decoder_layers": 1, "max_source_positions": 40}
+    heads = {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
+    speech = {"input_features": torch.randn(1, 80, 80), "decoder_input_ids": torch.arange(4)[None]}
+    small_whisper = torch_coverage.small("whisper", "AutoModel", lambda: speech, sizes | heads)
+    monkeypatch.setitem(torch_coverage.MODELS, "whisper", small_whisper)
+    report, error, pytorchs_error = torch_coverage.measure(name)
+    assert report.launched >= 0.95 and launches
+    assert error < 2 * pytorchs_error
