@@ -118,7 +118,11 @@ def _verified(snapshot: Snapshot, device: Device, spec: Problem, constraints: Co
     own = [kernel for kernel in _own(snapshot, device, spec, constraints) if passed(kernel)] if probed else []
     model = snapshot.models.get((device.name, spec.op))
     protocols = {
-        protocol: [each for each in _others(snapshot, device, ranges, constraints) if passed(each.instance)]
+        protocol: [
+            each._replace(checked=standing.checked_sizes(snapshot, device.name, each.instance, spec, toolchain))
+            for each in _others(snapshot, device, ranges, constraints)
+            if passed(each.instance)
+        ]
         for protocol, ranges in (model.ranges.get(spec.key, {}) if model else {}).items()
     }
     ours = _own_pool(snapshot, device, spec, own, verified=True)

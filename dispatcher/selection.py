@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..kernels.cached import cached
 from ..kernels.device import Device
 from ..kernels.errors import TilepickError
-from ..kernels.instance import OWN_LIBRARY, Instance
+from ..kernels.instance import OWN_LIBRARY, VENDOR_LIBRARY, Instance
 from ..kernels.kernel import Kernel
 from ..kernels.problem import Problem
 from ..kernels.toolchain.code import Code
@@ -25,9 +25,8 @@ from .results import rounded
 from .snapshot import Snapshot
 from .standing import CHANGES, Change
 
-__all__ = ["Alternative", "Constraints", "NoInstance", "Selection", "is_vendor", "select"]
+__all__ = ["VENDOR_LIBRARY", "Alternative", "Constraints", "NoInstance", "Selection", "is_vendor", "select"]
 
-VENDOR_LIBRARY = "vendor"
 UNCONSTRAINED = Constraints()
 
 # The share of a call's time that tuning is expected to save, where no model says better.
@@ -211,9 +210,7 @@ class _Timed:
     def _selection(self, ranking: Ranking, entry: Entry, change: Change, top: int, is_miss: bool) -> Selection:
         kernel = self._own.find(entry.instance) if entry.instance.library == OWN_LIBRARY else None
         source = "stale" if change else ranking.basis
-        verified = source == "measured" or standing.passed(
-            self._snapshot, self._device, kernel or entry.instance, self._toolchain
-        )
+        verified = source == "measured" or self._passed(kernel or entry.instance)
         others = (
             alternative
             for other, alternative in self._usable(ranking)
@@ -249,6 +246,15 @@ class _Timed:
             is_miss,
             evidence,
         )
+
+    def _passed(self, instance: Kernel | Instance) -> bool:
+        snapshot, device, problem = self._snapshot, self._device, self._problem
+        if not standing.passed(snapshot, device, instance, self._toolchain):
+            return False
+        if isinstance(instance, Kernel):
+            return True
+        checked = standing.checked_sizes(snapshot, device.name, instance, problem.specialisation, self._toolchain)
+        return checked is None or checked.covers(problem)
 
     def _usable(self, ranking: Ranking) -> Iterator[tuple[Entry, Alternative]]:
         constraints = self._constraints

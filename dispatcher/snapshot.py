@@ -47,7 +47,7 @@ class Table:
     firsts: Mapping[tuple[int, int], int] = field(default_factory=dict)
     counts: Mapping[str, int] = field(default_factory=dict)  # by operation
     digest: int = 0  # a sum over the records, so that their order of arrival does not show
-    # The keys whose records say something of other problems too: where ours were probed, and where a claim was made.
+    # The keys whose records say something of other problems too: where probes were run, and where a claim was made.
     probed: frozenset[str] = frozenset()
     disputed: frozenset[str] = frozenset()
 
@@ -302,7 +302,7 @@ def _extended(table: Table, rows: Records, results: Results) -> Table:
         known.union(problems[problem][1] for problem in np.unique(rows["problem"][chosen]).tolist())
         for known, chosen in zip(
             (table.probed, table.disputed),
-            far_reaching(rows, list(results.instances.values()), list(results.origins.values())),
+            far_reaching(rows, list(results.origins.values())),
             strict=True,
         )
     )
@@ -310,14 +310,11 @@ def _extended(table: Table, rows: Records, results: Results) -> Table:
     return Table(records, _earliest(table.firsts, rows), dict(counts), digest, probed, disputed)
 
 
-def far_reaching(
-    rows: Records, instances: Sequence[Instance], origins: Sequence[Origin]
-) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-    """Which rows are probes of our instances, and which are claims."""
-    own = np.array([instance.library == OWN_LIBRARY for instance in instances], bool)
+def far_reaching(rows: Records, origins: Sequence[Origin]) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """Which rows are probes, and which are claims."""
     probes = np.array([origin.stage == "probe" for origin in origins], bool)
     claims = np.array([is_claim(origin) for origin in origins], bool)
-    return own[rows["instance"]] & probes[rows["origin"]], claims[rows["origin"]]
+    return probes[rows["origin"]], claims[rows["origin"]]
 
 
 def _interleaved(old: bytes, new: bytes) -> tuple[bytes, NDArray[np.bool_] | bool]:

@@ -9,12 +9,13 @@ from functools import lru_cache
 from typing import Literal
 
 from ..kernels.device import Device, parse_device
-from ..kernels.instance import OWN_LIBRARY, Instance
+from ..kernels.instance import OWN_LIBRARY, VENDOR_LIBRARY, Instance
 from ..kernels.kernel import Kernel
 from ..kernels.problem import Problem
 from ..kernels.released import launched_as_released
 from .builds import code_hashes, code_tags, tag
 from .catalogue import catalogue
+from .checked_sizes import CheckedSizes
 from .claims import Claim
 from .records import read_key
 from .results import Origin, Run
@@ -106,6 +107,25 @@ def passed(snapshot: Snapshot, device: Device, instance: Kernel | Instance, tool
     return instance.id in others_passed(snapshot, device.name, toolchain)
 
 
+def checked_sizes(
+    snapshot: Snapshot, device: str, instance: Instance, spec: Problem, toolchain: str
+) -> CheckedSizes | None:
+    """What another library's instance is verified for, if it has `passed`. None: for every problem."""
+    if instance.library == VENDOR_LIBRARY:  # never probed: it is what the caller would run anyway
+        return None
+    keys = {
+        run.problem
+        for run in probes(snapshot, device).get(instance.id, ())
+        if run.origin.node_toolchain == toolchain and not superseded(snapshot, device, instance.library, run.origin)
+    }
+    return _checked_sizes(frozenset(keys), spec)
+
+
+@lru_cache(maxsize=1024)
+def _checked_sizes(keys: frozenset[str], spec: Problem) -> CheckedSizes:
+    return CheckedSizes([probe for key in keys if (probe := read_key(key)) and probe.specialisation == spec], spec)
+
+
 def retired(snapshot: Snapshot, device: str, toolchain: str) -> frozenset[str]:
     """Other libraries' instances that have run here, but not as they are now. What they need may have changed."""
 
@@ -155,7 +175,7 @@ _probe_change = lru_cache(maxsize=16_384)(launch_change)
 
 
 def probes(snapshot: Snapshot, device: str) -> Mapping[str, list[Run]]:
-    """The probes that our instances have passed on the device, by id."""
+    """The probes that instances have passed on the device, by id."""
 
     def find() -> dict[str, list[Run]]:
         found: dict[str, list[Run]] = {}

@@ -139,7 +139,7 @@ def load_snapshot(data: bytes) -> Snapshot:
             records["instance"] = new_instance[records["instance"]]
             firsts = np.frombuffer(triples, "<i8").reshape(-1, 3).copy()
             firsts[:, 0] = new_instance[firsts[:, 0]]
-            tables[table["device"]] = _table(table, sizes, records, firsts, far_reaching(records, instances, origins))
+            tables[table["device"]] = _table(table, sizes, records, firsts, far_reaching(records, origins))
         scopes = map(tuple, header["models"])
         models = dict(
             zip(scopes, (Model.from_bytes(bytes(each)) for each in blocks[tables_end:models_end]), strict=True)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 OWN_LIBRARY = "tilepick"
+VENDOR_LIBRARY = "vendor"
 
 Trait = bool | int | float | str
 

@@ -12,6 +12,7 @@ import numpy as np
 from ...kernels.instance import Instance
 from ...kernels.problem import Problem
 from ..archive import instance_to_plain, pack, unpacked
+from ..checked_sizes import CheckedSizes
 from .cost_model import Floats
 from .features import Named, Vocabulary, labelled
 
@@ -26,8 +27,11 @@ class Range(NamedTuple):
     multiples: Mapping[str, int]  # each field has always been a multiple of this
     fields: frozenset[str]  # the fields that have ever differed from their defaults
     needs_workspace: bool  # or it is not known
+    checked: CheckedSizes | None = None  # narrows it to what has been verified; never stored
 
     def admits(self, problem: Problem) -> bool:
+        if self.checked is not None and not self.checked.covers(problem):
+            return False
         multiples = self.instance.multiples
         if multiples is None:
             if not self.fields.issuperset(problem.fields):
