@@ -27,7 +27,7 @@ from .verify import Verdict
 _RESULTS_PER_UNIT = 3 * 128 * 256
 _SEVERAL_TILES = 6 * _RESULTS_PER_UNIT  # more than one of 256 x 256 each way, in each of three batches
 _STARTS = 3  # of the operation's probes, from which a wide one is tried
-_KEPT_WIDE = 4  # on a large GPU each takes over 100 MiB
+_KEPT_WIDE = 6  # on a large GPU each takes over 100 MiB
 _LONG = 16  # sizes from here on have to be probed ragged
 _TRIVIAL_ELEMENTS = 1024
 

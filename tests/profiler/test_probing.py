@@ -18,7 +18,7 @@ from tilepick.kernels.problem import operations
 from tilepick.profiler.probe_sizes import bulk, more_ragged, without_strides
 from tilepick.profiler.probing import Prober, draw_probes
 from tilepick.profiler.providers.own import KernelCandidate
-from tilepick.profiler.verify import check
+from tilepick.profiler.verify import Verdict, check
 from tilepick.profiler.workbench import Workbench
 
 PROBLEM = Gemm(m=16, n=64, k=256, dtype="fp32")
@@ -171,6 +171,25 @@ def test_our_instances_on_the_h100_share_few_probes_that_reach_their_limits(op):
                 (probe for probe in probes if getattr(probe, name) > 64), key=lambda p: grain(getattr(p, name))
             )
             assert more_ragged(without_strides(finest), name, kernel.supports) is None, (kernel.name, name)
+
+
+def test_only_a_few_wide_probes_stay_on_the_device():
+    problem, held, counts = operations()["conv"].examples()[0], {}, []
+
+    def verify(probe, candidate, rigour):
+        held[probe] = bulk(probe).written > 1e7
+        counts.append(sum(held.values()))
+        return Verdict("ok")
+
+    def keep(problems):
+        assert problem in problems
+        for spent in held.keys() - set(problems):
+            del held[spent]
+
+    prober = Prober(SimpleNamespace(local=SimpleNamespace(device=H100), verify=verify, keep=keep), problem)
+    for kernel in problem.kernels(H100.target)[::3]:
+        prober.run(KernelCandidate(kernel))
+    assert max(counts) == 6
 
 
 def kind_of(kernel):
