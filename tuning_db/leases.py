@@ -163,6 +163,14 @@ def revive(connection: Connection, worker: Worker, arrival: fleet.Arrival, max_a
     connection.execute(theirs.where(text(FOLLOWED_UP), jobs.c.followup.in_(offered), not_declined))
 
 
+def distrust(connection: Connection, device: str, node: str) -> None:
+    """Have another node check the jobs that this one finished."""
+    finished = update(jobs).filter_by(device=device, node=node, state="done").where(jobs.c.followup != "recheck")
+    values = {"followup": "recheck", "reason": FOLLOWUPS["recheck"], "declined_by": _mark(node)}
+    # With no other node, its next claim ends them again, and they wait for one to come.
+    connection.execute(finished.values(state="queued", requested=False, queued_at=Now(), **values))
+
+
 # An attempt counts from when its worker is first heard from: a claim whose answer was lost is not the job's fault.
 _ATTEMPTS = jobs.c.attempts + case((jobs.c.unconfirmed > 0, 1), else_=0)
 
@@ -223,7 +231,7 @@ def finish(connection: Connection, job: int, fence: str, ending: Ending, reason:
             raise lost(job)
     elif ending == "declined":
         _settle(connection, [ended])
-    elif ended.state == "done" and ended.followup and _has_taker(connection, ended):
+    elif ending == ended.state == "done" and ended.followup and _has_taker(connection, ended):
         connection.execute(update(jobs).where(jobs.c.id == job).values(state="queued", queued_at=Now()))
 
 

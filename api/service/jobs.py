@@ -119,11 +119,14 @@ class JobCalls(Core):
             if (ids := results.begin_report(connection, key, self._row_ids)) is None:
                 return Stored(added=0, duplicates=count)
             if held is None:
-                raise leases.lost(job)
+                # A report that was refused ended its lease, and its repeat must get the same answer.
+                refusal = scrutiny.impossible([result.plain(node="this node") for result in report.results])
+                raise Conflict(refusal) if refusal else leases.lost(job)
             _check_belongs(report.results, held.device, read_problem(held.key))
             taken = [upgraded(result.plain(node=held.node, date=result.date or now)) for result in report.results]
             if refusal := scrutiny.impossible(taken):
                 leases.finish(connection, job, report.fence, "declined", storable(refusal), self.settings.max_attempts)
+                leases.distrust(connection, held.device, held.node)
             else:
                 ids.witness = results.append(connection, ids.rows(connection, taken)[0], f"job {job}", key)
                 self._weigh(connection, job, held, taken)

@@ -17,6 +17,7 @@ from tilepick.api.settings import Settings
 from tilepick.client.http import Client
 from tilepick.dispatcher.records import Job, Lease, MeasurementQuery
 from tilepick.dispatcher.refusals import Unauthorized, Unavailable
+from tilepick.kernels.cache import CacheUnusable
 from tilepick.kernels.device import parse_device
 from tilepick.kernels.errors import TilepickError
 from tilepick.kernels.runtimes import LocalDevice
@@ -217,7 +218,12 @@ def test_a_zombie_drops_its_job_and_goes_on(service, hire):
 
 @pytest.mark.parametrize(
     ("trouble", "state"),
-    [(DeviceBusy("in use"), "waiting"), (NodeFault("lost"), "faulted"), (TilepickError("no compiler"), "faulted")],
+    [
+        (DeviceBusy("in use"), "waiting"),
+        (NodeFault("lost"), "faulted"),
+        (TilepickError("no compiler"), "faulted"),
+        (CacheUnusable("full"), "faulted"),
+    ],
 )
 def test_a_device_in_trouble_is_reported_and_blames_nothing(service, hire, trouble, state):
     job, line, station = submit(service), Line(service), Scripted(trouble=trouble)
@@ -229,6 +235,41 @@ def test_a_device_in_trouble_is_reported_and_blames_nothing(service, hire, troub
         assert not station.holds_memory
         station.trouble = None
         wait_until(lambda: job().state == "done")
+
+
+def test_a_cache_that_keeps_filling_up_never_costs_an_attempt(service, hire):
+    def fill(stop):
+        tries.append(1)
+        if len(tries) < 8:
+            raise CacheUnusable("full")
+
+    job, tries = submit(service), []
+    with Crew([hire(Scripted(fill))]):
+        wait_until(lambda: job().state in ("done", "parked"))
+    assert job().state == "done"
+
+
+def test_a_spool_that_cannot_be_written_hands_the_job_back(service, hire, monkeypatch):
+    def full(entry):
+        raise OSError("No space left on device")
+
+    job, worker = submit(service), hire(Scripted(lambda stop: monkeypatch.setattr(worker.spool, "_write", full)))
+    with pytest.raises(OSError, match="No space"):
+        worker.run()
+    assert (job().state, job().attempts, service.workers()[0].state) == ("queued", 0, "faulted")
+
+
+def test_a_worker_whose_times_cannot_be_true_is_set_aside(service, hire):
+    class Hasty(Scripted):
+        def tune(self, *arguments):
+            for group in super().tune(*arguments):
+                yield [replace(result, time_us=0.001) for result in group]
+
+    job = submit(service)
+    service.announce(identity("sound"))
+    with pytest.raises(NodeFault, match="no kernel can"):
+        hire(Hasty(), pace=replace(QUICK, fault_s=60)).run(exit_when_empty=True)
+    assert (job().state, job().attempts, stored(service)) == ("queued", 0, [])
 
 
 def test_the_other_devices_finish_the_queue_when_one_fails(service, hire):

@@ -3,6 +3,7 @@ from statistics import mean
 
 import pytest
 
+from rigs.releases import built, edit_sources, ran
 from rigs.selecting import DEVICE, TILES, added, gemm, other, result, shapes, snapshot_of, times_of
 from tilepick.dispatcher.predictor.fitting import refit
 from tilepick.dispatcher.selection import Constraints, select
@@ -106,3 +107,20 @@ def test_when_the_finalists_fail_the_next_best_is_timed():
 
 def test_no_candidates():
     assert run({}, [])[0].winner is None
+
+
+@pytest.mark.parametrize("since", ["new code", "new toolchain", "no baseline", "slower code"])
+def test_after_an_upgrade_the_earlier_winner_is_timed_again_and_the_rest_only_if_it_has_slowed(monkeypatch, since):
+    kernels = [kernel for kernel in gemm().kernels(DEVICE.target) if kernel.supports(gemm())]
+    winner, vendor = next(kernel for kernel in kernels if kernel.traits["split_k"] == 1), other("default", "vendor")
+    earlier = [ran(winner, 10), *(ran(kernel, 20, stage="screen") for kernel in kernels[-5:])]
+    snapshot = snapshot_of(*earlier, *[result(vendor, 15)] * (since != "no baseline"))
+    if "code" in since:
+        edit_sources(monkeypatch)
+        snapshot = built(snapshot, winner, code="changed")
+    times_us = {kernel.id: 20 for kernel in kernels} | {vendor.id: 15, winner.id: 12 if "slower" in since else 10.2}
+    candidates = [*(kernel.instance for kernel in kernels), vendor]
+    toolchain = "two" if "toolchain" in since else "one"
+    found = search(gemm(), DEVICE, candidates, ReplayRunner(times_us), snapshot, toolchain=toolchain)
+    assert found.winner == winner.instance
+    assert found.screened >= 24 if "slower" in since else found.screened == 2

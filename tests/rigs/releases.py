@@ -2,26 +2,41 @@
 
 from dataclasses import replace
 
+from rigs.selecting import DEVICE, gemm, result
 from tilepick.dispatcher import standing
+from tilepick.dispatcher.builds import Build
 from tilepick.dispatcher.catalogue import catalogue
 from tilepick.dispatcher.records import BuildRecord
+from tilepick.dispatcher.results import Results
 from tilepick.kernels import kernel, released
 from tilepick.kernels.device import parse_device
+
+
+def ran(kernel, time_us, problem=None, code=None, source=None, **fields):
+    """A result of one of our kernels as it is now. Its code is made up, and by default named after it."""
+    evidence = {"code_hash": code or kernel.name, "launch_hash": kernel.launch_hash(problem or gemm(), DEVICE)}
+    return result(kernel.instance, time_us, problem, source_hash=source or kernel.source_hash, **evidence, **fields)
+
+
+def built(snapshot, *kernels, code=None):
+    builds = [Build(each.id, each.source_hash, "one", code or each.name, "compiler") for each in kernels]
+    return snapshot.with_results(replace(Results.of([]), builds=builds))
 
 
 def same_code(results):
     """Builds that say that each of our instances compiles, as it is now, to the code that these results ran."""
     builds = {}
-    for result in results:
-        if found := catalogue(result.problem, parse_device(result.device)).find(result.instance):
-            made = {"toolchain": result.toolchain, "code_hash": result.code_hash, "node": "compiler"}
+    for each in results:
+        if found := catalogue(each.problem, parse_device(each.device)).find(each.instance):
+            made = {"toolchain": each.toolchain, "code_hash": each.code_hash, "node": "compiler"}
             builds[found.id] = BuildRecord(instance=found.id, source_hash=found.source_hash, **made)
     return list(builds.values())
 
 
 def edit_sources(monkeypatch):
     """As a comment in a header would."""
-    before = kernel.Kernel.source_hash.func
+    before = vars(kernel.Kernel)["source_hash"]
+    before = getattr(before, "fget", None) or before.func
     monkeypatch.setattr(kernel.Kernel, "source_hash", property(lambda self: f"edited-{before(self)}"))
 
 

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 
 from rigs.pytorch import assert_close, device_of, draw, kernel_for, snapshot_for, tp, tuned
+from rigs.selecting import other, result, snapshot_of
 from tilepick.client import Dispatcher
 from tilepick.dispatcher.snapshot import Policy, Snapshot
 from tilepick.kernels.cache import CodeCache
@@ -33,6 +34,25 @@ def launched(launches):
 def test_pytorch_keeps_what_it_does_faster(launched, library):
     tp.use(Dispatcher(snapshot_for([PROBLEM], device_of("cpu"), vendor_us=0.5), "cpu", library=library))
     assert not launched()
+
+
+def test_a_winner_is_launched_only_once_it_has_met_pytorch_and_only_as_the_code_that_won(launched):
+    device = device_of("cpu")
+    kernel, code = kernel_for(PROBLEM, device), CodeCache().get(kernel_for(PROBLEM, device).program)
+
+    def use(code_hash, *rivals):
+        evidence = {"launch_hash": kernel.launch_hash(PROBLEM, device), "source_hash": kernel.source_hash}
+        common = {"problem": PROBLEM, "device": device.name, "toolchain": code.toolchain}
+        ours = result(kernel.instance, 1.0, code_hash=code_hash, **evidence, **common)
+        tp.use(Dispatcher(snapshot_of(ours, *(result(rival, 2.0, **common) for rival in rivals)), "cpu"))
+
+    use(code.key)
+    assert not launched()
+    use(code.key, other("pytorch_gemm", "vendor"))
+    assert launched()
+    use("other:code", other("pytorch_gemm", "vendor"))
+    with pytest.warns(UserWarning, match="verified as the code object other:code"):
+        assert not launched()
 
 
 def test_a_prediction_is_launched_on_request_and_only_if_verified(launched):
