@@ -107,6 +107,14 @@ def run(name, model, inputs, continuation=None):
     return torch.stack(result.logits).float(), result.sequences
 
 
+def clearly_routed(model, inputs):
+    """The tokens whose experts do not hang on a rounding. The others may rightly go either way."""
+    chosen = model.config.num_experts_per_tok
+    logits = torch.stack(model(**inputs, output_router_logits=True).router_logits)
+    last, first_left = logits.topk(chosen + 1).values[..., -2:].unbind(-1)
+    return (last - first_left > 0.02 * logits.std()).all(0)
+
+
 @torch.no_grad()
 def measure(name):
     """The report, our error and PyTorch's."""
@@ -115,7 +123,8 @@ def measure(name):
     tp.use()
     model, wide_inputs = MODELS[name]()
     inputs = tree_map_only(torch.Tensor, lambda x: x.bfloat16() if x.is_floating_point() else x, wide_inputs)
-    exact, continuation = run(name, copy.deepcopy(model.eval()).float(), wide_inputs)
+    wide = copy.deepcopy(model.eval()).float()
+    exact, continuation = run(name, wide, wide_inputs)
     plain, _ = run(name, model, inputs, continuation)
     model.forward = torch.compile(model.forward, backend=tp.backend, dynamic=False)
     tuned(partial(run, name, model, inputs, continuation))
@@ -123,6 +132,8 @@ def measure(name):
     # What a padded position gives is not defined.
     by_token = "attention_mask" in inputs and exact.shape[:2] == inputs["attention_mask"].shape
     kept = inputs["attention_mask"].bool() if by_token else ...
+    if hasattr(model.config, "num_experts_per_tok"):
+        kept = kept & clearly_routed(wide, wide_inputs).view_as(kept)
     return tp.report(), *(float((each - exact)[kept].norm() / exact[kept].norm()) for each in (ours, plain))
 
 
