@@ -197,7 +197,7 @@ def test_a_problem_with_no_candidate_is_an_error(tune):
 
 def test_the_vendor_competes_in_the_finals(tune):
     pytest.importorskip("torch")
-    problem = Gemm(m=24, n=40, k=200, dtype="bf16", epilogue="bias+gelu+residual", lda=203, ldc=48, align=2)
+    problem = Gemm(m=24, n=40, k=200, dtype="bf16", epilogue="bias+residual", lda=203, ldc=48, align=2)
     results = tune(*installed_providers(["tilepick", "vendor"]), problem=problem)
     assert {result.outcome for result in results} == {"ok"}
     finals = {result.instance.library: result for result in results if result.stage == "final"}

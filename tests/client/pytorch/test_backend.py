@@ -342,6 +342,36 @@ def test_one_graph_serves_and_counts_all_sizes(graphs, launches):
     assert len(graphs) == 1 and launches
 
 
+@pytest.mark.parametrize("name", ["llama", "resnet"])
+def test_symbolic_sizes_forwards_and_backwards(graphs, launches, name):
+    model, (x, *tables) = build(name, layout=torch.contiguous_format)
+    compiled = torch.compile(model, backend=tp.backend, dynamic=True)
+
+    @torch.enable_grad()
+    def run(model, copies):
+        output = model(torch.cat([x] * copies), *tables)
+        return [output, *torch.autograd.grad(output.float().square().sum(), list(model.parameters())[-1:])]
+
+    tuned(lambda: [run(compiled, copies) for copies in (3, 5)])
+    for copies in (3, 5, 7):
+        launches.clear()
+        for got, exact in zip(run(compiled, copies), run(model, copies), strict=True):
+            assert_close(got, exact)
+        assert bool(launches) == (copies != 7)
+    assert len(graphs) == 2
+
+
+def test_a_fusion_is_not_kept_for_all_sizes_on_the_evidence_of_one(graphs):
+    weight = nn.Parameter(draw(32, 64))
+    compiled = torch.compile(lambda x: halves(F.linear(x, weight)), backend=tp.backend, dynamic=True)
+    dispatcher = tuned(lambda: compiled(draw(8, 64)))
+    compiled(draw(8, 64))
+    assert not ours(graphs[-1]) and [problem.epilogue for problem in tp.report().untuned] == [""]
+    tp.use(dispatcher, predicted=True)
+    compiled(draw(8, 64))
+    assert ours(graphs[-1])
+
+
 def test_a_misaligned_weight_is_its_own_problem(graphs, launches):
     layer = nn.Linear(64, 32).bfloat16()
     layer.weight.data = torch.frombuffer(bytearray(2 * 2049), dtype=torch.bfloat16, offset=2).view(32, 64).normal_()
