@@ -7,7 +7,7 @@ what is routed is the calls that they make of PyTorch's functions.
 
 import re
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -19,19 +19,25 @@ from torch._C._nn import linear as torch_linear
 from torch.compiler import is_compiling
 from torch.nn import functional
 from torch.nn.modules import module as modules
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode_temporarily
+from torch.overrides import (
+    TorchFunctionMode,
+    _get_current_function_mode,
+    _get_current_function_mode_stack,
+    _pop_mode_temporarily,
+)
 from torch.utils._device import DeviceContext
 
 from ..dispatcher import Dispatcher
 from .attention import scaled_dot_product_attention
 from .conv import FUNCTIONS, conv
-from .linear import LINEAR, linear
+from .linear import LINEAR
 from .operators import OBSERVER, is_plain
 from .plans import Plan
 from .state import STATE, use
 
 Model = TypeVar("Model", bound=nn.Module)
 
+_MAX_IDLE = 256
 _ATTENTION = re.compile("attention|attn", re.IGNORECASE)
 _LINEAR_GLOBALS: dict[str, Any] = vars(nn.modules.linear)
 _CONV_GLOBALS: dict[str, Any] = vars(nn.modules.conv)
@@ -90,41 +96,48 @@ def _may_multiply(module: nn.Module) -> bool:
 
 
 class Route:
-    """Calls a module, and watches it for as long as that leads to a launch."""
+    """Calls a module, and watches it for as long as that leads to a launch.
+
+    Every line on the way to `_unwatched` is paid for by each call that stays with PyTorch.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self._module = weakref.ref(module)  # so that deleting a model frees its memory at once
+        self._idle: dict[Hashable, Sequence[Plan]] = {}  # by input, the plans of a call that launched nothing
+        self._setting = STATE.thread  # under which those were made
 
     def call(self, *arguments: Any, **keywords: Any) -> Any:
         module: Any = self._module()
         if is_compiling():
             return module._call_impl(*arguments, **keywords)
-        if _len_torch_function_stack():
-            modes = _get_current_function_mode_stack()
-            if isinstance(modes[-1], Watcher):  # its parent's
-                with _pop_mode_temporarily():
-                    return self.call(*arguments, **keywords)
-            if not all(isinstance(mode, DeviceContext) for mode in modes):  # they expect PyTorch's own functions
-                return module._call_impl(*arguments, **keywords)
+        if _len_torch_function_stack() and isinstance(_get_current_function_mode(), Watcher):  # its parent's
+            with _pop_mode_temporarily():
+                return self.call(*arguments, **keywords)
         x: Any = arguments[0] if arguments else next(iter(keywords.values()), None)
         try:
-            key = (self, x.shape, x.dtype, x.is_cpu, is_grad_enabled(), _is_any_autocast_enabled())
-            idle = STATE.thread.idle.get(key)
+            key = (x.shape, x.dtype, x.is_cpu, is_grad_enabled(), _is_any_autocast_enabled())
+            idle = self._idle.get(key)
         except (AttributeError, RuntimeError, TypeError):  # it is no tensor, or its sizes are ragged or symbolic
             return module._call_impl(*arguments, **keywords)
-        if idle is not None:
+        if idle is not None and self._setting is STATE.thread:
             for plan in idle:
                 if not plan.still_idle():
                     break
             else:
                 return self._unwatched(module, arguments, keywords)
-        if _len_torch_dispatch_stack():
+        if _under_a_mode() or not isinstance(x, torch.Tensor):
             return module._call_impl(*arguments, **keywords)
-        with Watcher() as watcher:
-            result = module._call_impl(*arguments, **keywords)
-        if all(plan.is_idle for plan in watcher.seen) and isinstance(x, torch.Tensor):
-            STATE.thread.note_idle(key, watcher.seen)
+        seen: list[Plan] = []
+        result = self._watched(module, arguments, keywords, seen)
+        if all(plan.is_idle for plan in seen) and not STATE.recordings:
+            if self._setting is not STATE.thread or len(self._idle) >= _MAX_IDLE:
+                self._idle, self._setting = {}, STATE.thread
+            self._idle[key] = seen
         return result
+
+    def _watched(self, module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], seen: list[Plan]) -> Any:
+        with Watcher(seen):
+            return module._call_impl(*arguments, **keywords)
 
     def _unwatched(self, module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         return module._call_impl(*arguments, **keywords)
@@ -134,58 +147,63 @@ class Route:
 
 
 class LinearRoute(Route):
-    def call(self, *arguments: Any, **keywords: Any) -> Any:
-        module: Any = self._module()
-        if (
-            not is_compiling()
-            and len(arguments) == 1
-            and type(arguments[0]) is torch.Tensor
-            and type(module) is nn.Linear
-            and functional.linear is torch_linear
-            and not (keywords or _len_torch_function_stack() or _len_torch_dispatch_stack())
-            and _as_written(module, _LINEAR_GLOBALS)
-        ):
-            return linear(arguments[0], module._parameters["weight"], module._parameters["bias"])
-        return super().call(*arguments, **keywords)
+    def _watched(self, module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], seen: list[Plan]) -> Any:
+        tensors = _as_written(module, nn.Linear, _LINEAR_GLOBALS, arguments, keywords)
+        if tensors is None or functional.linear is not torch_linear or _len_torch_function_stack():
+            return super()._watched(module, arguments, keywords, seen)
+        return _observed(seen, _linear, *tensors)
+
+    def _unwatched(self, module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if tensors := _as_written(module, nn.Linear, _LINEAR_GLOBALS, arguments, keywords):
+            return functional.linear(*tensors)
+        return module._call_impl(*arguments, **keywords)
 
 
 class ConvRoute(Route):
     def _unwatched(self, module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        if (
-            len(arguments) == 1
-            and not keywords
-            and type(module) is nn.Conv2d
-            and module.padding_mode == "zeros"
-            and getattr(module._conv_forward, "__globals__", None) is _CONV_GLOBALS
-            and _as_written(module, _CONV_GLOBALS)
-        ):
-            tensors = (arguments[0], module._parameters["weight"], module._parameters["bias"])
+        tensors = _as_written(module, nn.Conv2d, _CONV_GLOBALS, arguments, keywords)
+        unpatched = getattr(module._conv_forward, "__globals__", None) is _CONV_GLOBALS
+        if tensors and unpatched and module.padding_mode == "zeros":
             return functional.conv2d(*tensors, module.stride, module.padding, module.dilation, module.groups)
         return module._call_impl(*arguments, **keywords)
 
 
-def _as_written(module: nn.Module, namespace: Any) -> bool:
-    """Whether calling the layer would do nothing but run the `forward` of PyTorch's source file on its parameters."""
-    return (
-        "forward" not in module.__dict__
-        and getattr(type(module).forward, "__globals__", None) is namespace
-        and "weight" in module._parameters
-        and "bias" in module._parameters
-        and not _hooked(module)
-    )
-
-
-def _hooked(module: nn.Module) -> Any:
-    return (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
+def _as_written(module: Any, kind: Any, source: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """The input, weight and bias, if the call would do nothing but run `forward` as PyTorch's source file has it."""
+    state = module.__dict__
+    if (
+        keywords
+        or type(module) is not kind
+        or "forward" in state
+        or state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
         or modules._global_forward_hooks
         or modules._global_forward_pre_hooks
         or modules._global_backward_hooks
         or modules._global_backward_pre_hooks
-    )
+    ):
+        return None
+    try:
+        (x,), parameters = arguments, state["_parameters"]
+        return (x, parameters["weight"], parameters["bias"]) if kind.forward.__globals__ is source else None
+    except (AttributeError, KeyError, ValueError):
+        return None
+
+
+def _under_a_mode() -> bool:
+    """One of the caller's, which expects PyTorch's own functions. A default device is nothing to our operators."""
+    modes = _get_current_function_mode_stack() if _len_torch_function_stack() else ()
+    return bool(_len_torch_dispatch_stack()) or not all(isinstance(mode, DeviceContext) for mode in modes)
+
+
+def _observed(seen: list[Plan], function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    outer, OBSERVER.seen = OBSERVER.seen, seen
+    try:
+        return function(*arguments, **keywords)
+    finally:
+        OBSERVER.seen = outer
 
 
 class _Replicate:
@@ -208,8 +226,8 @@ class _Replicate:
 class Watcher(TorchFunctionMode):  # type: ignore[misc]
     """Hands the calls of the functions in ROUTED to our operators, and notes the plans that they follow."""
 
-    def __init__(self) -> None:
-        self.seen: list[Plan] = []
+    def __init__(self, seen: list[Plan]) -> None:
+        self._seen = seen
 
     def __torch_function__(
         self, function: Any, types: Any, arguments: tuple[Any, ...] = (), keywords: dict[str, Any] | None = None
@@ -218,13 +236,9 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc]
         ours = ROUTED.get(function)
         tensors = ours and [each for each in (*arguments, *keywords.values()) if isinstance(each, torch.Tensor)]
         if ours and tensors and "out" not in keywords and all(map(is_plain, tensors)):
-            outer, OBSERVER.seen = OBSERVER.seen, self.seen
-            try:
-                with torch._C.DisableTorchFunction():  # a default device is nothing to our operators
-                    if (result := ours(*arguments, **keywords)) is not None:
-                        return result
-            finally:
-                OBSERVER.seen = outer
+            with torch._C.DisableTorchFunction():
+                if (result := _observed(self._seen, ours, *arguments, **keywords)) is not None:
+                    return result
         return function(*arguments, **keywords)
 
 
