@@ -20,7 +20,7 @@ from torch_timing import captured, race, tune
 
 import tilepick.client.torch as tp
 from tilepick.client import Dispatcher
-from tilepick.client.torch.tuning import surveying
+from tilepick.client.torch.tuning import surveying, tune_in_rounds
 from tilepick.dispatcher.selection import Constraints, NoInstance, select
 from tilepick.dispatcher.snapshot import Snapshot
 from tilepick.kernels.cache import CodeCache
@@ -121,12 +121,15 @@ def compare(case, options, local, snapshot):
     with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
         exact = step_of(kind, copy.deepcopy(module).float(), wide)().clone()
 
+    def add_results(problems):
+        nonlocal snapshot
+        new = [problem for problem in problems if not snapshot.records(local.device.name, problem.key)]
+        snapshot = tune(local, new, snapshot, Shortlist(options.shortlist) if options.shortlist else None)
+        return [Dispatcher(snapshot, local.device)]
+
     start = time.monotonic()
-    tp.use(Dispatcher(snapshot, local.device))
-    survey(step_of(kind, copy.deepcopy(module), inputs, backend=tp.backend))
-    own = Shortlist(options.shortlist) if options.shortlist else None
-    snapshot = tune(local, tp.report().untuned, snapshot, own)
-    tp.use(Dispatcher(snapshot, local.device))
+    tp.use()
+    tune_in_rounds(survey(step_of(kind, copy.deepcopy(module), inputs, backend=tp.backend)), add_results)
     tuning_s = time.monotonic() - start
 
     contenders = {"tilepick": {"backend": tp.backend}, "torch.compile": {"backend": "inductor"}}

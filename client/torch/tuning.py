@@ -4,7 +4,7 @@ import subprocess
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -35,11 +35,16 @@ def tuning(model: torch.nn.Module | None = None) -> Iterator[None]:
     devices = {tally.device for tally in all_tallies() if isinstance(tally.what, Problem)}
     gpus = {device for device in devices if device.type != "cpu"}
     names = sorted({local.device.name for device in gpus or devices if (local := local_device(device))})
+    if names:
+        tune_in_rounds(calls, lambda new: [_tune(new, name) for name in names])
+
+
+def tune_in_rounds(calls: Counter[Problem], tune: Callable[[Counter[Problem]], Sequence[Dispatcher]]) -> None:
+    """Tune the problems and `use` the results. Where a fusion of a graph loses, its parts are tuned next."""
     runs = [(graph, list(graph.runs)) for graph in STATE.graphs_run]
     tuned: set[Problem] = set()
-    # Where a fusion loses, its parts are tried in a further round.
-    while names and (new := Counter({problem: calls[problem] for problem in calls.keys() - tuned})):
-        use(*(_tune(new, name) for name in names))
+    while new := Counter({problem: count for problem, count in calls.items() if problem not in tuned}):
+        use(*tune(new))
         tuned |= new.keys()
         calls = sum((graph.wanted(sizes) for graph, seen in runs for sizes in seen), Counter())
 
