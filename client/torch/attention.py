@@ -13,8 +13,9 @@ from ...kernels.ops.attention import Attention as AttentionProblem
 from ...kernels.ops.attention.baselines import masked
 from ...kernels.ops.attention.space import has_kernels
 from ...kernels.problem import make_problem
-from .graph import RESHAPES, Apply, Match, Refusal, aten, is_call, is_view, items, named_arguments, pattern, same, val
+from .graph import RESHAPES, Apply, Match, Refusal, aten, is_call, items, named_arguments, pattern, same, val
 from .launching import Call, dtype_name, layout_name
+from .masks import Band, band_of
 from .operators import HALF_DTYPES, Operator
 
 UNUSUAL = "it has a mask tensor, dropout, or a causal mask over unequal lengths"
@@ -141,26 +142,23 @@ def _match(node: Node) -> Iterator[Match | Refusal]:
     q, k, v, causal = given["query"], _unrepeated(given["key"]), _unrepeated(given["value"]), given["is_causal"]
     if not same(val(k).shape[1:2], val(v).shape[1:2]):
         k, v = given["key"], given["value"]
-    flops = ATTENTION.flops(val(q), val(k), val(v))
-    masked = not _is_zero(given.get("attn_mask") or given.get("attn_bias"))
-    if masked or given["dropout_p"] or (causal and not same(val(q).shape[2:3], val(k).shape[2:3])):
+    queries, keys, flops = val(q).shape[2], val(k).shape[2], ATTENTION.flops(val(q), val(k), val(v))
+    mask = given.get("attn_mask") or given.get("attn_bias")
+    band = Band(causal, None) if mask is None else None if causal else band_of(mask)
+    # A mask of one row for several queries is no band.
+    broadcast = mask is not None and band and band.causal and not same(val(mask).shape[-2:], (queries, keys))
+    if band is None or broadcast or given["dropout_p"] or (causal and not same([queries], [keys])):
         yield Refusal(ATTENTION.name, flops, UNUSUAL)
     elif results.keys() != {0} or isinstance(given["scale"], Node):
         yield Refusal(ATTENTION.name, flops, "it needs a gradient, or its scale varies")
     else:
-        yield Match(Apply(ATTENTION.opaque, q, k, v, None, None, causal, None, given["scale"]), [results[0]], [node])
+        yield Match(Apply(ATTENTION.opaque, q, k, v, None, None, *band, given["scale"]), [results[0]], [node])
 
 
 @pattern(*(getattr(aten, f"{each.overloadpacket.__name__}_backward").default for each in _FORWARD))
 def _match_backward(node: Node) -> Iterator[Refusal]:
     forward_flops = ATTENTION.flops(*map(val, node.args[1:4]))
     yield Refusal("attention backward", forward_flops * 5 // 2, "we have no kernel for it")
-
-
-def _is_zero(mask: Node | None) -> bool:
-    while mask is not None and is_view(mask):
-        mask = mask.args[0]
-    return mask is None or (is_call(mask, aten.full.default) and mask.args[1] == 0 and val(mask).is_floating_point())
 
 
 def _unrepeated(heads: Node) -> Node:

@@ -195,6 +195,33 @@ def test_a_causal_mask_from_the_first_key_is_left(graphs):
     assert "unequal lengths" in str(tp.report())
 
 
+def behind():
+    return torch.arange(4, 9)[:, None] - torch.arange(9)
+
+
+MASKS = {
+    "causal": (lambda: behind() >= 0, {"causal": True}),
+    "sliding": (lambda: (behind() >= 0) & (behind() < 3), {"causal": True, "window": 3}),
+    "additive": (lambda: (behind() < 0).bfloat16() * torch.finfo(torch.bfloat16).min, {"causal": True}),
+    "open": (lambda: behind() > -99, {}),
+    "from the first key": (lambda: behind() >= 4, None),
+    "a bias": (lambda: (behind() < 0).bfloat16() * -3, None),
+    "one row": (lambda: behind()[-1:] < 3, None),
+    "by head": (lambda: behind() >= -torch.arange(4).view(1, 4, 1, 1), None),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+@pytest.mark.filterwarnings("ignore:tilepick recorded no call")
+def test_a_mask_that_is_spelled_out_is_known_by_its_values(graphs, name):
+    mask, fields = MASKS[name]
+    inputs = (draw(2, 4, 5, 64), draw(2, 2, 9, 64), draw(2, 2, 9, 64))
+    check(lambda *tensors: attend(*tensors, attn_mask=mask()), inputs, [] if fields is None else ["attention"])
+    if fields is not None:
+        problem = tp.report().rows[0].what
+        assert (problem.causal, problem.window) == (fields.get("causal", False), fields.get("window"))
+
+
 CONVOLUTIONS = {
     "sequence": (lambda: nn.Sequential(nn.Conv1d(8, 16, 3, 2, 1), nn.GELU()), (2, 8, 11), ["conv bias+gelu"]),
     "volume": (lambda: nn.Conv3d(8, 16, 2, bias=False), (2, 8, 3, 4, 5), ["conv"]),
