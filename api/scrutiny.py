@@ -8,6 +8,7 @@ from ..dispatcher.claims import is_claim
 from ..dispatcher.predictor import cost_model
 from ..dispatcher.results import UNPACK_RECORDS, Origin
 from ..dispatcher.snapshot import Snapshot
+from ..dispatcher.standing import claims_near, in_force
 from ..kernels.device import parse_device
 from ..kernels.measurement import Measurement
 from ..kernels.problem import Problem
@@ -45,6 +46,12 @@ def impossible(results: Sequence[Measurement]) -> str:
 
 def doubts(snapshot: Snapshot, results: Sequence[Measurement]) -> Iterator[str]:
     """The findings that rest on this node's word alone, as lines for the log."""
+    if final := next((result for result in results if result.stage == "final"), None):
+        for claim, _ in claims_near(snapshot, final.device, final.problem):
+            alone = claim.bars and not claim.confirmed and claim.run.origin.node == final.node
+            if alone and in_force(snapshot, claim, claim.run.origin.node_toolchain):
+                yield f"{final.node} tuned {final.problem} without {claim.run.instance.name}, which only it has barred"
+                break
     for result in results:
         said = f"{result.node} reports {result.instance.name} ({result.instance.id})"
         if result.outcome not in ("ok", "unsupported"):

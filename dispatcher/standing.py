@@ -4,7 +4,7 @@ A result of ours holds if it ran the code object and the launch that this releas
 out for itself, so releases can share a database without changing each other's answers.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Literal
 
@@ -60,6 +60,17 @@ def in_force(snapshot: Snapshot, claim: Claim, toolchain: str, kernel: Kernel | 
     if run.launch and launch_change(kernel, run.instance, problem, device, run.code, run.launch):
         return False
     return code_change(snapshot, kernel, toolchain, run.code) != "code"
+
+
+def claims_near(snapshot: Snapshot, device: str, problem: Problem) -> Iterator[tuple[Claim, Problem]]:
+    """Those on this device against instances that might run the problem, each with the problem it was made on."""
+    for claim in snapshot.claims:
+        run = claim.run
+        if run.device != device or run.instance.op != problem.op or (witness := read_key(run.problem)) is None:
+            continue
+        # Only the id of an instance of ours stands for one specialisation.
+        if run.instance.library != OWN_LIBRARY or witness.specialisation == problem.specialisation:
+            yield claim, witness
 
 
 def claims_in_force(snapshot: Snapshot, toolchain: str) -> list[Claim]:

@@ -93,7 +93,7 @@ class LiveRunner:
     def recheck(self, site: Site) -> set[str]:
         """Run again what another node, or other code, has failed. Returns the ids that stay barred."""
         snapshot, rerun = self._snapshot, {}
-        for claim, witness in rechecks.claims_near(snapshot, self._device.name, self._problem):
+        for claim, witness in standing.claims_near(snapshot, self._device.name, self._problem):
             name = claim.run.instance.id
             if name in self._candidates and name not in self._barred:
                 rerun[claim.run.sequence] = self._rerun(claim, witness, site)

@@ -1,26 +1,12 @@
 """Which claims against instances this node is to check, by running the very problem that each was made on."""
 
-from collections.abc import Iterator
 
 from ..dispatcher.builds import code_tag, tag
 from ..dispatcher.claims import Claim
-from ..dispatcher.records import read_key
 from ..dispatcher.results import Run
 from ..dispatcher.snapshot import Snapshot
-from ..kernels.instance import OWN_LIBRARY
 from ..kernels.measurement import Measurement
 from ..kernels.problem import Problem
-
-
-def claims_near(snapshot: Snapshot, device: str, problem: Problem) -> Iterator[tuple[Claim, Problem]]:
-    """Those on this device against instances that might run the problem, each with the problem it was made on."""
-    for claim in snapshot.claims:
-        run = claim.run
-        if run.device != device or run.instance.op != problem.op or (witness := read_key(run.problem)) is None:
-            continue
-        # Only the id of an instance of ours stands for one specialisation.
-        if run.instance.library != OWN_LIBRARY or witness.specialisation == problem.specialisation:
-            yield claim, witness
 
 
 def is_owed(snapshot: Snapshot, claim: Claim, planned: Measurement) -> bool:

@@ -6,6 +6,7 @@ A job that is done may still have a `followup`, which queues it again whenever s
 
 import secrets
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from sqlalchemy import (
@@ -135,9 +136,9 @@ def _settle(connection: Connection, queued: Sequence[Row[Any]], asker: Worker | 
     """End the jobs that no worker is left for. Returns those that the asker may try again, there being no other."""
     if not queued:
         return []
-    roster, unwanted, retries = fleet.Roster(connection), [], []
+    suited, unwanted, retries = cache(fleet.Roster(connection).suited), [], []
     for job in queued:
-        takers = [worker for worker in roster.suited(job.device, job.toolchain) if _may_take(worker, job)]
+        takers = [worker for worker in suited(job.device, job.toolchain) if _may_take(worker, job)]
         untried = any(each.state != "waiting" and _mark(each.node) not in job.failed_by for each in takers)
         if asker is not None and not untried and _may_take(asker, job):
             retries.append(job.id)

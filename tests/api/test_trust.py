@@ -148,6 +148,14 @@ def test_a_bar_that_a_second_node_confirms_goes_to_no_third_and_can_be_lifted(ba
         backend.lift(instance("a").id)
 
 
+def test_what_a_node_tunes_under_a_bar_of_its_own_is_rechecked_too(backend):
+    backend.announce(worker())
+    accuse(backend)
+    backend.bars()
+    tune(backend, gemm(2), {"b": 2.0}, worker("bad"))
+    assert states(backend) == ["queued"] * 2
+
+
 def test_a_lone_nodes_claim_is_rechecked_by_the_next_node_to_come(backend):
     accuse(backend)
     assert states(backend) == ["done"]

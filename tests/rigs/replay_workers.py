@@ -1,30 +1,20 @@
-"""The daemon's own worker, spool, client and search, over made-up timings in place of a GPU.
+"""The daemon's own worker and search, over made-up timings in place of a GPU."""
 
-As a program it forks one such worker for each name on its standard input, and prints the process id. Forking spares
-fifty workers the imports.
-"""
-
-import gc
 import itertools
-import json
-import logging
 import os
-import sys
 import time
-import traceback
 import zlib
 from dataclasses import replace
-from pathlib import Path
 
-from tilepick.client.http import Client
+from tilepick.dispatcher import standing
 from tilepick.dispatcher.records import Worker
-from tilepick.dispatcher.refusals import Unavailable
+from tilepick.dispatcher.snapshot import Snapshot
 from tilepick.kernels.device import parse_device
 from tilepick.kernels.instance import foreign_instance
+from tilepick.kernels.measurement import Measurement
 from tilepick.kernels.problem import make_problem
-from tilepick.profiler.daemon.spool import Spool
-from tilepick.profiler.daemon.worker import DeviceWorker, Pace
-from tilepick.profiler.replay import ReplayRunner
+from tilepick.profiler import rechecks
+from tilepick.profiler.replay import PROTOCOL, ReplayRunner
 from tilepick.profiler.search import search
 
 DEVICE = parse_device("gfx942-304-mi300x")
@@ -47,10 +37,15 @@ def identity(name):
     return Worker(name=name, node=name, device=DEVICE.name, toolchain=TOOLCHAIN)
 
 
+def true_times_us(problem):
+    return {each.id: 10 + zlib.crc32(f"{problem}{each.id}".encode()) % 1000 / 100 for each in INSTANCES}
+
+
 class ReplayStation:
     """Each result's `detail` is unique, so that it can be followed into the database."""
 
-    def __init__(self, pause_s=0.0):
+    def __init__(self, pause_s=0.0, node="node", toolchain=TOOLCHAIN):
+        self.node, self.toolchain = node, toolchain
         self._pause_s = pause_s
         self._prefix = os.urandom(6).hex()
         self._serials = itertools.count()
@@ -61,70 +56,34 @@ class ReplayStation:
     def close(self):
         pass
 
+    def times_us(self, problem):
+        return true_times_us(problem)
+
     def tune(self, problem, snapshot, exhaustive, stop):
-        times_us = {each.id: 10 + zlib.crc32(f"{problem}{each.id}".encode()) % 1000 / 100 for each in INSTANCES}
-        runner = ReplayRunner(times_us, noise=0.01)
-        search(problem, DEVICE, INSTANCES, runner, snapshot, exhaustive)
+        snapshot = snapshot or Snapshot()
+        barred = set(standing.barred(snapshot, self.toolchain))
+        for claim, witness in standing.claims_near(snapshot, DEVICE.name, problem):
+            right = self.result(witness, claim.run.instance, "ok", "probe")
+            if rechecks.is_owed(snapshot, claim, right):
+                barred.discard(right.instance.id)
+                yield [right]
+        runner = ReplayRunner(self.times_us(problem), noise=0.01)
+        search(problem, DEVICE, INSTANCES, runner, snapshot, exhaustive, barred=barred)
         results = [
-            replace(result, detail=f"{self._prefix}-{next(self._serials)}")
-            for result in runner.measurements(DEVICE.name, problem, TOOLCHAIN)
+            replace(each, detail=self._tag()) for each in runner.measurements(DEVICE.name, problem, self.toolchain)
         ]
         for _, stage in itertools.groupby(results, key=lambda result: result.stage):
             yield list(stage)
             time.sleep(self._pause_s)
 
+    def result(self, problem, instance, outcome, stage):
+        fields = {
+            "toolchain": self.toolchain,
+            "node": self.node,
+            "detail": self._tag(),
+            "reproduced": outcome == "wrong",
+        }
+        return Measurement(DEVICE.name, problem, instance, outcome, stage, PROTOCOL, **fields)
 
-class Balanced:
-    """Stands for a load balancer, which turns to the next replica when one fails. It notes what was acknowledged."""
-
-    def __init__(self, clients, ledger):
-        self._clients = itertools.cycle(clients)
-        self._client = next(self._clients)
-        self._ledger = ledger
-
-    def __getattr__(self, name):
-        def call(*arguments, **options):
-            try:
-                return getattr(self._client, name)(*arguments, **options)
-            except Unavailable:
-                self._client = next(self._clients)
-                raise
-
-        return call
-
-    def report(self, lease, sequence, measurements):
-        stored = self.__getattr__("report")(lease, sequence, measurements)
-        entry = {"results": [each.detail for each in measurements], "repeat": stored.duplicates > 0}
-        os.write(self._ledger, json.dumps(entry).encode() + b"\n")
-        return stored
-
-
-def _work(name, folder, urls, timeout_s):
-    turn = zlib.crc32(name.encode()) % len(urls)
-    clients = [Client(url, os.environ["TILEPICK_TOKEN"], timeout_s) for url in urls[turn:] + urls[:turn]]
-    ledger = os.open(folder / f"{name}.{os.getpid()}.ledger", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    spool = Spool(folder / f"{name}.spool")
-    DeviceWorker(Balanced(clients, ledger), ReplayStation(0.15), identity(name), spool, Pace(retry_s=2)).run()
-
-
-def main(folder, timeout_s, *urls):
-    logging.basicConfig(format="%(asctime)s %(message)s")
-    # Once here, so that each worker does not pay for the first use.
-    list(ReplayStation().tune(problems(1)[0], None, False, None))
-    identity("first")
-    gc.freeze()
-    # The children are never waited for, so that their ids are not given to other processes while this one lives.
-    for name in sys.stdin:
-        if child := os.fork():
-            print(child, flush=True)
-            continue
-        try:
-            _work(name.strip(), Path(folder), list(urls), float(timeout_s))
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            os._exit(1)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    def _tag(self):
+        return f"{self._prefix}-{next(self._serials)}"

@@ -1,6 +1,8 @@
-"""A fleet on loopback that works through a queue while its workers, replicas and database are knocked down."""
+"""A fleet on loopback that works through a queue while its workers, replicas and database are knocked down.
 
-import json
+Some of its nodes are rogues: see storm_workers.py.
+"""
+
 import os
 import random
 import signal
@@ -22,12 +24,14 @@ from tilepick.client.http import Client
 from tilepick.dispatcher.records import Filters, MeasurementQuery
 from tilepick.dispatcher.refusals import Unavailable
 
-from . import replay_workers
+from . import replay_workers, storm_workers
 from .postgres import free_port
 from .processes import Server, wait_until
-from .replay_workers import DEVICE, LIBRARY
+from .replay_workers import DEVICE, LIBRARY, TOOLCHAIN, true_times_us
+from .storm_workers import ROGUES, Ledgers
 
 SELECT_TIMEOUT_S = 20
+NEAR = 1.04  # the made-up timings have 1% of noise, and an incumbent stays within a margin
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class Plan:
     lease_s: float = 6
     refit: bool = True
     limit_s: float = 900
+    wipe_spools: bool = False  # at every start, as a broken daemon would. The audit must notice
 
     def faults(self):
         """Evenly through the work, in a seeded order. Each is a kind, a victim, and a share of the longest outage."""
@@ -57,11 +62,11 @@ class Plan:
 
 class Workers:
     def __init__(self, folder, urls, token, plan):
-        self._folder = folder
+        self._folder, self._wipe_spools = folder, plan.wipe_spools
         self._lock = threading.Lock()
         with (folder / "workers.log").open("w") as log:
             self._parent = subprocess.Popen(
-                [sys.executable, "-m", replay_workers.__name__, folder, str(plan.lease_s / 2), *urls],
+                [sys.executable, "-m", storm_workers.__name__, folder, str(plan.lease_s / 2), *urls],
                 cwd=Path(__file__).parent.parent,
                 env={**os.environ, "TILEPICK_TOKEN": token, "OPENBLAS_NUM_THREADS": "1"},
                 stdin=subprocess.PIPE,
@@ -73,6 +78,8 @@ class Workers:
         self.pids = {}
 
     def start(self, name):
+        if self._wipe_spools:
+            (self._folder / f"{name}.spool").unlink(missing_ok=True)
         with self._lock:
             print(name, file=self._parent.stdin, flush=True)
             self.pids[name] = int(self._parent.stdout.readline())
@@ -98,6 +105,8 @@ class Storm:
         self._epochs = [0] * plan.replicas
         self._struck = set()  # workers
         self._database_away = False
+        self._unsent = set()  # results that were only in a spool when its worker was killed
+        self._lost_spools = set()  # their leases
 
     def run(self):
         plan = self.plan
@@ -114,8 +123,7 @@ class Storm:
             self.workers = stack.enter_context(closing(Workers(self.folder, urls, token, plan)))
             wait_until(lambda: all(replica.ready() for replica in self.replicas), pause_s=0.2)
             started = time.monotonic()
-            for index in range(plan.workers):
-                self.workers.start(f"node{index}")
+            self._start_workers()
             with ThreadPoolExecutor(plan.workers + 2 * plan.replicas + 1) as self._threads:
                 askers = [self._threads.submit(self._ask, index) for index in range(plan.replicas)]
                 try:
@@ -125,6 +133,18 @@ class Storm:
                 for asker in askers:
                     asker.result()
             return {"seconds": time.monotonic() - started, **self._audit()}
+
+    def _start_workers(self):
+        """The rogues come first, to get work; but the canaries last, which is when they might take a fleet over."""
+        canaries = [name for name in ROGUES if "canary" in name]
+        for name in [
+            *(name for name in ROGUES if name not in canaries),
+            *(f"node{i}" for i in range(self.plan.workers)),
+        ]:
+            self.workers.start(name)
+        wait_until(lambda: len(self.service.workers()) == len(self.workers.pids), pause_s=0.2)
+        for name in canaries:
+            self.workers.start(name)
 
     def _strike_until_done(self, deadline):
         planned = self.plan.faults()
@@ -152,7 +172,7 @@ class Storm:
             return self._threads.submit(self._restart_database, share)
         if kind.endswith("replica"):
             return self._threads.submit(self._strike_replica, kind, victim % self.plan.replicas, share)
-        standing = [name for name in self.workers.pids if name not in self._struck]
+        standing = [name for name in self.workers.pids if name not in self._struck and name not in ROGUES]
         name = standing[victim % len(standing)]
         self._struck.add(name)
         return self._threads.submit(self._strike_worker, kind, name, share)
@@ -165,13 +185,25 @@ class Storm:
             time.sleep(2.5 * self.plan.lease_s * share)  # often long enough to come back as a zombie
             os.kill(pid, signal.SIGCONT)
         else:
-            os.kill(pid, signal.SIGKILL)
-            wait_until(lambda: not self.workers.alive(name))
+            self._kill_with_results_unsent(name, pid)
             if kind == "kill worker and spool":
+                self._lost_spools |= Ledgers(self.folder, name).leases
                 (self.folder / f"{name}.spool").unlink(missing_ok=True)
             time.sleep(2 * share)
             self.workers.start(name)
         self._struck.remove(name)
+
+    def _kill_with_results_unsent(self, name, pid):
+        """If that comes about within a few seconds, since only then does the spool matter."""
+        for _ in range(150):
+            os.kill(pid, signal.SIGSTOP)
+            if unsent := Ledgers(self.folder, name).unsent:
+                self._unsent |= unsent
+                break
+            os.kill(pid, signal.SIGCONT)
+            time.sleep(0.03)
+        os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: not self.workers.alive(name))
 
     def _strike_replica(self, kind, index, share):
         replica = self.replicas[index]
@@ -212,10 +244,9 @@ class Storm:
                     self.failed_selects += [failure] * (failure is not None)
 
     def _audit(self):
-        # A killed worker may have left half a line, for which it never took the acknowledgement.
-        lines = [line for path in self.folder.glob("*.ledger") for line in path.read_text().split("\n")[:-1]]
-        reports = [json.loads(line) for line in lines]
-        acknowledged = {tag for report in reports for tag in report["results"]}
+        ledgers = Ledgers(self.folder)
+        acknowledged = ledgers.acknowledged
+        owed = {tag for tag, lease in ledgers.spooled.items() if lease not in ledgers.refused | self._lost_spools}
         rows = list(self.service.measurements(MeasurementQuery()))
         stored = Counter(row.detail for row in rows)
         jobs = self.service.list_jobs(limit=self.plan.jobs)
@@ -235,21 +266,58 @@ class Storm:
             **dict(sorted(self.counts.items())),
             "jobs done": len(finished),
             "results acknowledged": len(acknowledged),
-            "reports sent again": sum(report["repeat"] for report in reports),
+            "results delivered by a restart": len(self._unsent & set(stored)),
+            "reports sent again": ledgers.repeats,
             "jobs taken from zombies": (self.folder / "workers.log").read_text().count("passed to another worker"),
             "results lost": len(acknowledged - set(stored)),
+            "spooled results lost": len(owed - set(stored)),
             "results doubled": len(rows) - len(stored),
             "jobs stuck": self.plan.jobs - len(finished),
             "failed selects": len(self.failed_selects),
             "answers that differ or are not measured": differing,
+            **self._audit_rogues(rows, expected),
+        }
+
+    def _audit_rogues(self, rows, answers):
+        wrong = 0
+        for problem, answer in zip(self.problems, answers, strict=True):
+            times_us = true_times_us(problem)
+            true_us = times_us[answer["instance"]["id"]]
+            wrong += not (
+                true_us <= NEAR * min(times_us.values()) and true_us / NEAR <= answer["time_us"] <= true_us * NEAR
+            )
+        log, states = (self.folder / "workers.log").read_text(), {w.node: w.state for w in self.service.workers()}
+        acted = [
+            "full-disk: faulted: cannot compile" in log,
+            "false-times: faulted" in log and any(row.node == "false-times" for row in rows),
+            any(row.node == "damaged-cache" for row in rows),
+            any(row.node == "bad-card" and row.reproduced for row in rows),
+            *(states.get(name) == "idle" for name in ROGUES if "canary" in name),
+        ]
+        return {
+            "rogues that never acted": acted.count(False),
+            "answers that are not the true best": wrong,
+            "jobs parked": len(self.service.list_jobs(state="parked")),
+            "bars left standing": len(self.service.bars()),
+            "failures blamed on a damaged cache": sum(r.node == "damaged-cache" and r.outcome != "ok" for r in rows),
+            "results from canaries": sum("canary" in row.node for row in rows),
+            "toolchain taken over": int(self.service.devices()[0].toolchain != TOOLCHAIN),
         }
 
 
 MUST_BE_ZERO = (
     "results lost",
+    "spooled results lost",
     "results doubled",
     "jobs stuck",
     "failed selects",
     "answers that differ or are not measured",
     "workers that died by themselves",
+    "rogues that never acted",
+    "answers that are not the true best",
+    "jobs parked",
+    "bars left standing",
+    "failures blamed on a damaged cache",
+    "results from canaries",
+    "toolchain taken over",
 )
