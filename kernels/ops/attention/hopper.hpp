@@ -6,19 +6,9 @@
 #include "ops/attention/join.hpp"
 #include "arch/tma.hpp"
 #include "pipelines/ring.hpp"
+#include "pipelines/warp_specialised.hpp"
 
 namespace tile {
-
-// A ring and its shared tiles.
-template <class TileType, int Stages> struct Feed : Ring<Stages> {
-  using Tile = TileType;
-  static constexpr int TILE_BYTES = Stages * Tile::BYTES;
-  char* tiles;
-
-  TP_DEVICE Feed(char* tiles, char* barriers) : Ring<Stages>(barriers), tiles(tiles) {}
-  TP_DEVICE Tile tile() const { return {tiles + this->index * Tile::BYTES}; }
-  TP_DEVICE void finish() { this->release(this->index), this->advance(); }
-};
 
 template <class Traits, class Arguments> struct HopperAttention {
   using T = typename Traits::T;
@@ -37,7 +27,7 @@ template <class Traits, class Arguments> struct HopperAttention {
   Feed<SharedTile<T, Traits::block_k, Traits::head_dim>, Traits::stages> k;
   Feed<SharedTile<T, Traits::v_dim, Traits::block_k, false>, Traits::stages> v;
   char* strips;
-  Tile* notes;
+  Tile* tile_queue;
 
   TP_DEVICE HopperAttention(const Arguments& a, char* shared, char* small)
       : a(a),
@@ -45,8 +35,27 @@ template <class Traits, class Arguments> struct HopperAttention {
         k(q.tiles + q.TILE_BYTES, small + q.BYTES),
         v(k.tiles + k.TILE_BYTES, small + q.BYTES + k.BYTES),
         strips(v.tiles + v.TILE_BYTES),
-        notes(reinterpret_cast<Tile*>(small + q.BYTES + k.BYTES + v.BYTES)) {
+        tile_queue(reinterpret_cast<Tile*>(small + q.BYTES + k.BYTES + v.BYTES)) {
     static_assert(decltype(q)::BYTES + 2 * decltype(k)::BYTES + NOTES * sizeof(Tile) <= Traits::small_bytes);
+  }
+
+  TP_DEVICE void set_up(int warp) {
+    auto open = [&](int producer, const tensor_map& map, const auto& ring) {
+      if (warp - Traits::warps != producer || !elect_one()) return;
+      prefetch_map(map);
+      ring.init(Traits::warps);
+    };
+    open(0, a.k_map, k);
+    open(1, a.v_map, v);
+    open(2, a.q_map, q);
+    barrier();
+    if constexpr (Traits::merged) launch_dependents();
+  }
+
+  TP_DEVICE void produce(int producer) {
+    if (producer == 0) produce_keys(k, a.k_map);
+    else if (producer == 1) produce_keys(v, a.v_map);
+    else if (producer == 2 && elect_one()) produce_queries();
   }
 
   // Tiles come longest first. Dealing them back and forth evens out the blocks with no counter to clear.
@@ -64,14 +73,14 @@ template <class Traits, class Arguments> struct HopperAttention {
   TP_DEVICE void produce_queries() {
     u32 count = 0;
     each_tile([&](const Tile& tile) {
-      notes[count++ % NOTES] = tile;
+      tile_queue[count++ % NOTES] = tile;
       Mbarrier full = q.acquire(a.pack * a.tile_tokens * Traits::head_dim * sizeof(T));
       TP_UNROLL
       for (int d = 0; d < Traits::head_dim; d += PANEL)
         load_box(q.tile().at(0, d), a.q_map, full, d, tile.head, tile.queries.start + tile.token, tile.queries.batch);
       q.advance();
     });
-    notes[count % NOTES].steps = 0;
+    tile_queue[count % NOTES].steps = 0;
     q.acquire(0);
   }
 
@@ -121,7 +130,7 @@ template <class Traits, class Arguments> struct HopperAttention {
 
   TP_DEVICE bool open_tile(Cursor& at) const {
     q.await_full();
-    at.tile = notes + at.count++ % NOTES;
+    at.tile = tile_queue + at.count++ % NOTES;
     at.key = at.tile->first_key;
     at.steps_left = uniform(at.tile->steps);
     at.unmasked = at.tile->unmasked(a);
@@ -136,7 +145,7 @@ template <class Traits, class Arguments> struct HopperAttention {
     Weights softmax;
     Cursor at;
     f32 scale = bit_cast<f32>(uniform(bit_cast<int>(f32(a.log2_scale))));
-    int group = uniform(thread_id() / 128);
+    Turns<GROUPS, 1> turns{uniform(thread_id() / 128)};
 
     auto start_scores = [&] {
       scores.fence_operands();
@@ -160,7 +169,11 @@ template <class Traits, class Arguments> struct HopperAttention {
       weights.issue(sums, v.tile());
       Atom::commit();
     };
-    auto await_sums = [&] { Atom::template await<0>(), sums.fence_operands(), v.finish(); };
+    auto await_sums = [&] {
+      Atom::template await<0>();
+      sums.fence_operands();
+      v.finish();
+    };
     auto keep_weights = [&] {
       weights.take(scores);
       if constexpr (Traits::varlen || Traits::cached) clear_values(at.lines);
@@ -168,10 +181,10 @@ template <class Traits, class Arguments> struct HopperAttention {
     // The warpgroups take turns at the tensor cores, so that one's softmax meets another's multiplies.
     auto step = [&] {
       k.await_full();
-      if constexpr (GROUPS > 1) named_barrier(1 + group, 256);
+      turns.wait();
       start_scores();
       start_sums();
-      if constexpr (GROUPS > 1) named_arrive(group + 1 == GROUPS ? 1 : 2 + group, 256);
+      turns.pass();
       Atom::template await<1>();
       weigh_scores();
       // This wait is over already. Its branch stops the assembler from waiting for the sums ahead of the softmax.
@@ -181,7 +194,7 @@ template <class Traits, class Arguments> struct HopperAttention {
     };
 
     if (!open_tile(at)) return;
-    if (GROUPS > 1 && group == GROUPS - 1) named_arrive(1, 256);
+    turns.start();
     k.await_full();
     start_scores();
     Atom::template await<0>();
@@ -224,8 +237,8 @@ template <class Traits, class Arguments> struct HopperAttention {
   }
 
   // Each warp regroups its rows through a strip of its own, so that eight lanes write a whole cache line.
-  TP_DEVICE void store(const Tile& note, const Sums& sums, const Weights& softmax) const {
-    Tile tile = note;
+  TP_DEVICE void store(const Tile& queued, const Sums& sums, const Weights& softmax) const {
+    Tile tile = queued;
     if constexpr (Traits::merged) return store_attention(a, tile, sums, softmax);
     int lane = thread_id() % 32, warp = thread_id() / 32;
     Strip strip{strips + warp * Strip::BYTES};
@@ -268,31 +281,7 @@ template <class Traits, class Arguments> struct HopperAttention {
 
 template <class Traits, class Arguments> TP_DEVICE void attention_hopper(const Arguments& a, char* shared) {
   HopperAttention<Traits, Arguments> block(a, shared, shared + Traits::shared_bytes - Traits::small_bytes);
-  int producer = uniform(thread_id() / 32) - Traits::warps;
-  if (producer == 0 && elect_one()) {
-    prefetch_map(a.k_map);
-    block.k.init(Traits::warps);
-  }
-  if (producer == 1 && elect_one()) {
-    prefetch_map(a.v_map);
-    block.v.init(Traits::warps);
-  }
-  if (producer == 2 && elect_one()) {
-    prefetch_map(a.q_map);
-    block.q.init(Traits::warps);
-  }
-  barrier();
-  if constexpr (Traits::merged) launch_dependents();
-
-  if (producer >= 0) {
-    if constexpr (Traits::registers > 0) shrink_registers<Traits::warps == 12 ? 32 : 40>();
-    if (producer == 0) block.produce_keys(block.k, a.k_map);
-    else if (producer == 1) block.produce_keys(block.v, a.v_map);
-    else if (producer == 2 && elect_one()) block.produce_queries();
-  } else {
-    if constexpr (Traits::registers > 0) grow_registers<Traits::registers>();
-    block.consume();
-  }
+  run_warp_specialised<Traits::warps, Traits::registers>(block);
 }
 
 }  // namespace tile

@@ -3,7 +3,7 @@
 // forward convolution.
 #pragma once
 #include "epilogues/output.hpp"
-#include "ops/conv/geometry.hpp"
+#include "ops/conv/padded_filter.hpp"
 
 namespace tile {
 
@@ -71,7 +71,6 @@ template <class Traits, class Arguments> struct CellOutput : Output<Traits, Argu
 
 // Writes the forward convolution's filter [column][tap of the window][k], with zeros where a pixel has no such tap.
 template <class Traits> TP_DEVICE void conv_cell_filter(const auto& g, char*) {
-  using T = typename Traits::T;
   constexpr int DIMS = Traits::dims;
   struct Reach {
     i64 window, lowest, filter, stride, pad, dilation;
@@ -82,11 +81,7 @@ template <class Traits> TP_DEVICE void conv_cell_filter(const auto& g, char*) {
   if constexpr (DIMS == 3) reaches[2] = TP_REACH(d);
 #undef TP_REACH
   Cell<DIMS> cell(g);
-  grid_dependency_wait();
-  launch_dependents();
-
-  u32 end = lesser<u32>((block_id() + 1) * Traits::repack_chunks, g.elements);
-  for (u32 index = block_id() * Traits::repack_chunks + thread_id(); index < end; index += Traits::repack_threads) {
+  pad_filter<Traits>(g, [&](u32 index) -> i64 {
     u32 k = index % u32(g.k), place = index / u32(g.k) % u32(g.taps), within = index / u32(g.k) / u32(g.taps);
     u32 channel = cell.channels.take(within), tap = 0, taps = 1;
     bool exists = true;
@@ -101,9 +96,8 @@ template <class Traits> TP_DEVICE void conv_cell_filter(const auto& g, char*) {
       taps *= u32(reach.filter);
       place /= u32(reach.window);
     }
-    static_cast<T*>(g.workspace)[index] =
-        exists ? static_cast<const T*>(g.w)[(u64(k) * taps + tap) * cell.channels.value + channel] : T{};
-  }
+    return exists ? (i64(k) * taps + tap) * cell.channels.value + channel : -1;
+  });
 }
 
 }  // namespace tile

@@ -86,7 +86,7 @@ class CellConv(CopyingConv):
 
     def steps(self, problem: Conv, device: Device) -> Sequence[Step]:
         geometry, elements = self.geometry(problem), self._filter_elements(problem)
-        arguments = self._cell(problem) | {"w": Pointer("w"), "workspace": Pointer(WORKSPACE)}
+        arguments = self._cell(problem) | {"w": Pointer("w"), "filter": Pointer(WORKSPACE)}
         arguments |= {"elements": elements, "k": problem.k, "taps": geometry.taps}
         for own, cells in zip(Geometry.of(problem).sweeps, geometry.sweeps, strict=True):
             values = {**own.axis._asdict(), "window": cells.taps, "lowest": own.reach[0]}

@@ -2,7 +2,7 @@
 // channels along a strip of pixels. If the filter's side is compiled in, neighbouring windows share their loads.
 #pragma once
 #include "ops/conv/geometry.hpp"
-#include "epilogues/output.hpp"
+#include "epilogues/partials.hpp"
 
 namespace tile {
 
@@ -193,16 +193,8 @@ template <class Traits, class Arguments> TP_DEVICE void depthwise_weight_reduce(
   grid_dependency_wait();
   for (u32 item = thread_id(); item < ELEMENTS * SHARES; item += Traits::threads) {
     auto parts = static_cast<const f32*>(g.workspace) + lesser(first + item % ELEMENTS, elements - 1);
-    f32 sum = 0;
-    TP_NO_UNROLL
-    for (u32 part = item / ELEMENTS; part < u32(g.parts);) {
-      f32 batch[16];  // in flight together
-      TP_UNROLL
-      for (int i = 0; i < 16; ++i, part += SHARES) batch[i] = part < u32(g.parts) ? parts[part * elements] : 0;
-      TP_UNROLL
-      for (int i = 0; i < 16; ++i) sum += batch[i];
-    }
-    shares[item] = sum;
+    auto read = [&](u32 part) { return Vector<f32, 1>{parts[part * elements]}; };
+    shares[item] = sum_parts<16, SHARES>(item / ELEMENTS, u32(g.parts), read)[0];
   }
   barrier();
   for (u32 item = thread_id(); item < ELEMENTS && first + item < elements; item += Traits::threads) {

@@ -68,6 +68,30 @@ template <class Traits, class Arguments> struct HaloConvTile : TmaConvTile<Trait
       load_window<DIMS>(a.at(first, 0), g.matrix_map, full, group * u32(g.k) + row + first, at, image, {});
   }
 
+  // One result over this worker's pixels, without the zeros that lengthen the rows; see compute/recompute.hpp.
+  TP_DEVICE f32 recompute(int tile_row, int tile_column, Slice slice) const {
+    using T = typename Traits::T;
+    if (row + tile_row >= g.k) return 0;
+    u32 tap = column / Halo::TAPS, channel = this->padded().take(tap) + tile_column % Halo::CHANNELS;
+    Point<DIMS> reach = window.reach(tap);
+    reach.at[0] += tile_column / Halo::CHANNELS;
+    reach.index += tile_column / Halo::CHANNELS;
+    const T* x = static_cast<const T*>(g.x) + group * g.c + channel;
+    const T* y = static_cast<const T*>(g.y) + group * g.k + row + tile_row;
+    u32 width = window.axes[0].pixels.value - (Halo::TAPS - 1);
+    f32 sum = 0;
+    TP_NO_UNROLL
+    for (u32 k = 0; k < slice.count * Traits::block_k && sum == sum; ++k) {
+      u32 pixel = this->first_pixel(k - k % Traits::block_k) + k % Traits::block_k;
+      u32 line = pixel, along = window.axes[0].pixels.take(line), image = pixel;
+      Point<DIMS> corner = window.corner(image);
+      if (pixel < g.pixels && along < width && window.inside(corner, reach))
+        sum += to_float(x[u64(corner.index + reach.index) * g.x_pitch]) *
+               to_float(y[u64(line * width + along) * g.y_pitch]);
+    }
+    return sum;
+  }
+
   TP_DEVICE HaloOutput<Traits, Arguments> output() const {
     u32 tap = column / Halo::TAPS, channel = this->padded().take(tap);
     i64 pitch = Halo::TAPS * g.w_pitch;

@@ -64,7 +64,7 @@ class HaloConv(HopperConv):
         over_y = tuple(Sweep(own.name, Axis(own.out, 1, 1, 0, 1), grid.pixels, False) for own, grid in pairs)
         y, k = self.pointers(problem)["y"], self.stored(problem.k)
         y_map = self.window_map(replace(geometry, sweeps=over_y), y, k, k, (64, self.block_k))
-        return {**super().arguments(problem), "matrix_map": y_map}
+        return {**super().arguments(problem), "matrix_map": y_map, "y_pitch": k}
 
 
 def halo_convs(spec: Conv, target: Target) -> Iterator[HaloConv]:

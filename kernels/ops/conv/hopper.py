@@ -58,7 +58,9 @@ class HopperConv(ConvContraction, Hopper):
         return 0 if self.many_parts else slab_bytes if self.store == "scatter" else super().buffer_bytes
 
     def members(self) -> Mapping[str, Trait]:
-        return {**super().members(), "reduce_threads": _REDUCE_THREADS}
+        # ConvTile::recompute reads through the tiled family's views.
+        views = {"aligned": True} if self.traits.keys() & {"cells", "merged"} else {}
+        return {**super().members(), "reduce_threads": _REDUCE_THREADS, **views}
 
     def limit(self, problem: Conv) -> str | None:
         geometry = self.geometry(problem)

@@ -9,17 +9,12 @@ namespace tile {
 
 // Finishes a warp's rows of slab `down`. place(row, column) says where 8 results go in shared memory.
 template <class Product> TP_DEVICE void stage_rows(const Product& product, int down, const auto& output, auto place) {
-  int lane = thread_id() % 32, last_pair = clamp_count(output.end_column - output.first_column) - 2;
+  int lane = thread_id() % 32;
   TP_UNROLL
   for (int column = 0; column < Product::COLUMNS; column += 16) {
     u32 words[4];
     TP_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      // Places that the output lacks repeat the edge, so that no branch parts the operands' loads.
-      int at = column + i / 2 * 8, row = lesser(product.row(down, i % 2 * 2), output.rows.count - 1);
-      auto sums = pair_of(product, down, at / 8, i % 2);
-      words[i] = bit_cast<u32>(output.finish(row, lesser(at + product.column(0, 0), last_pair), sums, sums));
-    }
+    for (int i = 0; i < 4; ++i) words[i] = bit_cast<u32>(finish_pair(product, output, down, column + i / 2 * 8, i % 2));
     store_matrices(place(lane % 16, column + lane / 16 * 8), words[0], words[1], words[2], words[3]);
   }
 }

@@ -1,7 +1,7 @@
 // The second kernel of backward-weight. A filter is a few tiles, each summed over many blocks, so adding up the parts
 // is bound by latency, and several threads share each element. The order is fixed, so the result is repeatable.
 #pragma once
-#include "epilogues/store.hpp"
+#include "epilogues/partials.hpp"
 
 namespace tile {
 
@@ -15,17 +15,8 @@ template <class Traits, u32 Threads> TP_DEVICE void reduce_many(const auto& part
   if (!partials.has(first, 0)) return;
   for (u32 item = thread_id(); item < CHUNKS * SHARES; item += Threads) {
     auto chunks = reinterpret_cast<const Chunk*>(partials.values + first * COLUMNS) + item % CHUNKS;
-    Chunk total{};
-    TP_NO_UNROLL
-    for (u32 part = item / CHUNKS; part < parts;) {
-      Chunk batch[DEPTH] = {};  // in flight together
-      TP_UNROLL
-      for (u32 j = 0; j < DEPTH; ++j, part += SHARES)
-        if (part < parts) batch[j] = chunks[part * SLOT];
-      TP_UNROLL
-      for (u32 i = 0; i < DEPTH * 4; ++i) total[i % 4] += batch[i / 4][i % 4];
-    }
-    reinterpret_cast<Chunk*>(shared)[item] = total;
+    reinterpret_cast<Chunk*>(shared)[item] =
+        sum_parts<DEPTH, SHARES>(item / CHUNKS, parts, [&](u32 part) { return chunks[part * SLOT]; });
   }
   barrier();
   store_rows<COLUMNS, ROWS, Threads>(partials.final, first, thread_id(), [&]<int W>(int row, int column) {

@@ -4,6 +4,7 @@
 //   backward-weight   w[k, tap c] = y[k, pixel] window(x)[tap c, pixel]
 #pragma once
 #include "ops/conv/operands.hpp"
+#include "ops/conv/padded_filter.hpp"
 
 namespace tile {
 
@@ -60,6 +61,22 @@ template <class Traits, class Arguments> struct ConvTile {
       return FilterView<T, DIMS, FORWARD, Traits::aligned>{
           {filter, g.w_pitch, column, FORWARD ? g.k : g.c, channels()}, window, padded(), u32(g.c)};
     }
+  }
+
+  // One result, term by term, without the zeros that were added to the filter; see compute/recompute.hpp.
+  TP_DEVICE f32 recompute(int tile_row, int tile_column, Slice slice) const
+    requires(!WEIGHT && (requires { Traits::cells; } || requires { Traits::merged; }))
+  {
+    auto pixels = a();
+    auto filter = b();
+    f32 sum = 0;
+    TP_NO_UNROLL
+    for (u32 k = slice.first * Traits::block_k; k < (slice.first + slice.count) * Traits::block_k && sum == sum; ++k) {
+      Span<T> x = pixels.locate(pixels.row(tile_row), pixels.step(k));
+      Span<T> w = filter.locate(filter.row(tile_column), filter.step(k));
+      if (x.count > 0 && w.count > 0 && !is_added_zero(*w.address)) sum += to_float(*x.address) * to_float(*w.address);
+    }
+    return sum;
   }
 
   TP_DEVICE auto output() const {

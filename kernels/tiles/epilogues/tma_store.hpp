@@ -48,12 +48,10 @@ template <class Traits> struct AsyncStore {
     constexpr int WIDTH = Product::COLUMNS / (GATED ? 2 : 1), BLOCKS = Traits::strip / 8;
     if (!output.has(0, 0)) return;
     u32 lane = thread_id() % 32;
-    int last_pair = clamp_count(output.end_column - output.first_column) - 2;
     TP_UNROLL
     for (int down = 0; down < Product::DOWN; ++down) {
       TP_UNROLL
       for (int column = 0; column < WIDTH; column += Traits::strip) {
-        // TMA drops what is out of range, so such places just repeat the edge: no branch parts the operands' loads.
         Strip strip{buffers + (Traits::staged ? (down * WIDTH + column) / Traits::strip : turn) * Strip::BYTES};
         turn = turn + 1 == BUFFERS ? 0 : turn + 1;
         Vector<C, 2> pairs[BLOCKS][2];
@@ -62,14 +60,9 @@ template <class Traits> struct AsyncStore {
           TP_UNROLL
           for (int half = 0; half < 2; ++half) {
             int at = column + block * 8;
-            auto finish = [&](auto... staged) {
-              return output.finish(lesser(product.row(down, 2 * half), output.rows.count - 1),
-                                   lesser(at + product.column(0, 0), last_pair), pair_of(product, down, at / 8, half),
-                                   pair_of(product, down, (GATED ? at + WIDTH : at) / 8, half), staged...);
-            };
-            if constexpr (Traits::staged)
-              pairs[block][half] = finish(strip.at(lane / 4 + half * 8, block * 8 + lane % 4 * 2));
-            else pairs[block][half] = finish();
+            const C* staged = strip.at(lane / 4 + half * 8, block * 8 + lane % 4 * 2);
+            if constexpr (Traits::staged) pairs[block][half] = finish_pair(product, output, down, at, half, staged);
+            else pairs[block][half] = finish_pair(product, output, down, at, half);
           }
         }
 

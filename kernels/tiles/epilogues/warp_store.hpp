@@ -15,6 +15,18 @@ template <class Product> TP_DEVICE auto pair_of(const Product& product, int down
   return Vector<typename Product::Value, 2>{sums[i], sums[i + 1]};
 }
 
+// That pair, at `column` of the tile, after the epilogue. A place that the output lacks repeats the output's edge, so
+// that no branch comes between the loads of the epilogue's operands.
+template <class Product, class Output>
+TP_DEVICE auto finish_pair(const Product& product, const Output& output, int down, int column, int half,
+                           auto... staged) {
+  int last_pair = clamp_count(output.end_column - output.first_column) - 2;
+  int partner = Output::GATED ? column + Product::COLUMNS / 2 : column;
+  return output.finish(lesser(product.row(down, 2 * half), output.rows.count - 1),
+                       lesser(column + product.column(0, 0), last_pair), pair_of(product, down, column / 8, half),
+                       pair_of(product, down, partner / 8, half), staged...);
+}
+
 // Brings what the epilogue will read into L2 during the multiplies, since nothing hides its latency later.
 template <class Traits, u32 Threads, class Output> TP_DEVICE void prefetch_operands(const Output& output) {
   using C = typename Output::C;

@@ -10,6 +10,8 @@
 #include "epilogues/partials.hpp"
 #include "epilogues/tma_store.hpp"
 #include "memory/tma_view.hpp"
+#include "compute/recompute.hpp"
+#include "pipelines/warp_specialised.hpp"
 
 namespace tile {
 
@@ -140,76 +142,90 @@ TP_DEVICE auto stream_k_partials(const Output& output, const auto& arguments, u3
                                                                                           first + slot);
 }
 
-template <class Traits>
-TP_DEVICE void consume_tiles(TmaPipeline<Traits>& pipeline, const auto& plan, const auto& arguments) {
-  // In ping-pong two warpgroups own alternate tiles, so that one multiplies while the other stores.
-  constexpr int TEAM = Traits::pingpong ? 1 : Traits::consumers,
-                LEFT = Traits::swap ? Traits::block_n : Traits::block_m;
-  using Sums = Product<typename Traits::Atom, ceil_div(LEFT, 64 * TEAM) * 64 * TEAM,
-                       Traits::swap ? Traits::block_m : Traits::block_n, TEAM, 1>;
-  typename Traits::Store store(pipeline.shared);
-  u32 group = uniform(thread_id() / 128), turn = 0;
-  if (Traits::pingpong && group == 1) named_arrive(2, 256);
+template <class Traits, class Plan, class Arguments> struct HopperMainloop {
+  using Pipeline = TmaPipeline<Traits>;
 
-  Traits::Scheduler::template each<Traits>(plan, arguments, [&](const Job& job) {
-    if (Traits::pingpong && turn++ % 2 != group) return pipeline.ring.skip(job.slice.count);
-    auto work = plan.work(job.tile);
-    prefetch_operands<Traits, Sums::THREADS>(work.output());
-    Sums product(typename Sums::Uncleared{});
-    if constexpr (Traits::staged) store.stage_operand(product, work.output());
-    if constexpr (Traits::pingpong) named_barrier(2 + group, 256);
-    pipeline.consume(product, work, job.slice, [&] {
-      if constexpr (Traits::pingpong) named_arrive(3 - group, 256);
-    });
-    if constexpr (Traits::Scheduler::PARTIAL) {
-      auto output = work.output();
-      if (job.slot >= 0) return store_partials(product, stream_k_partials<Traits>(output, arguments, job.slot));
-    }
-    store.store(product, work);
-  });
-  store.drain();
-}
-
-template <class Traits> TP_DEVICE void hopper_mainloop(const auto& plan, const auto& arguments, char* shared) {
-  constexpr int CONSUMERS = Traits::consumers * 128;
-  TmaPipeline<Traits> pipeline(shared);
-  u32 warp = uniform(thread_id() / 32);
+  const Plan& plan;
+  const Arguments& arguments;
+  Pipeline pipeline;
 
   // The producer's warp sets up the barriers, so that without multicast it need wait for nobody.
-  if (warp == CONSUMERS / 32) {
-    if (elect_one()) {
-      plan.prefetch_maps();
-      if constexpr (Traits::split_k > 1) {
-        TP_UNROLL
-        for (int each = 0; each < CONSUMERS / 32; ++each) BlockStore<Traits>::inbox_barrier(shared, each).init(1);
+  TP_DEVICE void set_up(u32 warp) {
+    constexpr int CONSUMER_WARPS = Traits::consumers * 4;
+    if (warp == CONSUMER_WARPS) {
+      if (elect_one()) {
+        plan.prefetch_maps();
+        if constexpr (Traits::split_k > 1) {
+          TP_UNROLL
+          for (int each = 0; each < CONSUMER_WARPS; ++each)
+            BlockStore<Traits>::inbox_barrier(pipeline.shared, each).init(1);
+        }
+        pipeline.ring.init((Traits::pingpong ? 4 : CONSUMER_WARPS) * Pipeline::SHARERS);
       }
-      pipeline.ring.init((Traits::pingpong ? 4 : CONSUMERS / 32) * pipeline.SHARERS);
+      __syncwarp();
     }
-    __syncwarp();
+    if constexpr (Traits::cluster > 1) cluster_arrive();
+    if constexpr (Pipeline::SHARERS > 1) {
+      cluster_wait();
+    } else {
+      if (warp == CONSUMER_WARPS) named_arrive(1, 32 * (CONSUMER_WARPS + 1));
+      else if (warp < CONSUMER_WARPS) named_barrier(1, 32 * (CONSUMER_WARPS + 1));
+    }
+    grid_dependency_wait();
+    launch_dependents();
   }
-  if constexpr (Traits::cluster > 1) cluster_arrive();
-  if constexpr (pipeline.SHARERS > 1) cluster_wait();
-  else if (warp == CONSUMERS / 32) named_arrive(1, CONSUMERS + 32);
-  else if (warp < CONSUMERS / 32) named_barrier(1, CONSUMERS + 32);
-  grid_dependency_wait();
-  launch_dependents();
 
-  if (warp >= CONSUMERS / 32) {
-    if constexpr (Traits::registers > 0) shrink_registers<Traits::consumers == 2 ? 40 : 32>();
-    if (warp == CONSUMERS / 32 && elect_one()) {
+  TP_DEVICE void produce(int producer) {
+    if (producer == 0 && elect_one()) {
       Traits::Scheduler::template each<Traits>(
           plan, arguments, [&](const Job& job) { pipeline.produce(plan.work(job.tile), job.slice); });
     }
-  } else {
-    if constexpr (Traits::registers > 0) grow_registers<Traits::registers>();
-    consume_tiles(pipeline, plan, arguments);
+  }
+
+  TP_DEVICE void consume() {
+    // In ping-pong two warpgroups own alternate tiles, so that one multiplies while the other stores.
+    constexpr int TEAM = Traits::pingpong ? 1 : Traits::consumers;
+    constexpr int LEFT = Traits::swap ? Traits::block_n : Traits::block_m;
+    constexpr int RIGHT = Traits::swap ? Traits::block_m : Traits::block_n;
+    using Sums = Product<typename Traits::Atom, ceil_div(LEFT, 64 * TEAM) * 64 * TEAM, RIGHT, TEAM, 1>;
+    typename Traits::Store store(pipeline.shared);
+    Turns<Traits::pingpong ? 2 : 1, 2> turns{uniform(thread_id() / 128)};
+    u32 jobs = 0;
+    turns.start();
+
+    Traits::Scheduler::template each<Traits>(plan, arguments, [&](const Job& job) {
+      if (Traits::pingpong && jobs++ % 2 != turns.group) return pipeline.ring.skip(job.slice.count);
+      auto work = plan.work(job.tile);
+      prefetch_operands<Traits, Sums::THREADS>(work.output());
+      Sums product(typename Sums::Uncleared{});
+      if constexpr (Traits::staged) store.stage_operand(product, work.output());
+      turns.wait();
+      pipeline.consume(product, work, job.slice, [&] { turns.pass(); });
+      if constexpr (requires { work.recompute(0, 0, job.slice); }) {
+        recompute_nans(product, work, job.slice);
+        __syncwarp();
+      }
+      if constexpr (Traits::Scheduler::PARTIAL) {
+        auto output = work.output();
+        if (job.slot >= 0) return store_partials(product, stream_k_partials<Traits>(output, arguments, job.slot));
+      }
+      store.store(product, work);
+    });
+    store.drain();
+
     // No block may leave while another can still release stages in its shared memory.
-    if constexpr (pipeline.SHARERS > 1) {
+    if constexpr (Pipeline::SHARERS > 1) {
       __syncwarp();
       cluster_arrive();
       cluster_wait();
     }
   }
+};
+
+template <class Traits, class Plan, class Arguments>
+TP_DEVICE void hopper_mainloop(const Plan& plan, const Arguments& arguments, char* shared) {
+  HopperMainloop<Traits, Plan, Arguments> kernel{plan, arguments, TmaPipeline<Traits>(shared)};
+  run_warp_specialised<Traits::consumers * 4, Traits::registers>(kernel);
 }
 
 // Stream-K's second kernel. The grid is (the remaining tiles' blocks, slices of reduce_rows rows).

@@ -50,4 +50,19 @@ template <u32 Stages> struct Ring {
   }
 };
 
+// A ring whose stages are one shared tile each.
+template <class TileType, int Stages> struct Feed : Ring<Stages> {
+  using Tile = TileType;
+  static constexpr int TILE_BYTES = Stages * Tile::BYTES;
+  char* tiles;
+
+  TP_DEVICE Feed(char* tiles, char* barriers) : Ring<Stages>(barriers), tiles(tiles) {}
+  TP_DEVICE Tile tile() const { return {tiles + this->index * Tile::BYTES}; }
+  // A consumer is done with the present tile.
+  TP_DEVICE void finish() {
+    this->release(this->index);
+    this->advance();
+  }
+};
+
 }  // namespace tile

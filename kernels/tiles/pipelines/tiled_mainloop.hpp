@@ -4,6 +4,7 @@
 #pragma once
 #include "epilogues/partials.hpp"
 #include "pipelines/prefetch.hpp"
+#include "compute/recompute.hpp"
 #include "schedulers/order.hpp"
 
 namespace tile {
@@ -54,6 +55,7 @@ template <class Traits, class Work> TP_DEVICE void contract(const Work& work, co
     store(totals.acc);
   } else {
     run([&](const auto& a, const auto& b, i64) { product.multiply(a, b); });
+    if constexpr (requires { work.recompute(0, 0, slice); }) recompute_nans(product, work, slice);
     store(product.acc);
   }
 }
