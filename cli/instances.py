@@ -8,7 +8,9 @@ import typer
 
 from ..kernels.cache import CodeCache
 from ..kernels.errors import TilepickError
+from ..kernels.problem import Problem
 from ..kernels.reflection import describe_kernel, filter_kernels
+from ..kernels.targets import Target
 from ..kernels.toolchain.bundle import choose_kernels
 from .answers import choose_device
 from .options import Bundles, Json
@@ -69,11 +71,20 @@ def instances(
     if as_json:
         _show_json(descriptions)
     elif not rows:
-        raise TilepickError(f"{chosen.arch} has no instance that matches")
+        raise TilepickError(
+            f"{chosen.arch} has no instance that matches{_left_out(problems, chosen, where or (), name)}"
+        )
     elif single:
         _show_one(next(descriptions))
     else:
         _show_list(descriptions, max(len(kernel.name) for kernel, _ in rows))
+
+
+def _left_out(problems: Iterable[Problem], target: Target, where: Iterable[str], name: str | None) -> str:
+    """The configurations that would have matched, each with the rule of its family that it breaks."""
+    considered = [kernel for spec in dict.fromkeys(p.specialisation for p in problems) for kernel in spec.space(target)]
+    broken = [kernel for kernel in filter_kernels(considered, where, name) if kernel.broken_rule]
+    return "".join(f"\n  {kernel.name} breaks the rule: {kernel.broken_rule}" for kernel in broken[:20])
 
 
 def _show_json(descriptions: Iterable[Description]) -> None:

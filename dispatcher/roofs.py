@@ -4,16 +4,8 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ..kernels.device import Device
+from ..kernels.targets import PUBLISHED
 from .predictor import cost_model
-
-# The vendors' dense 16-bit TFLOP/s, which 8-bit operands double, and memory TB/s.
-PUBLISHED = {
-    "gfx942-304-mi300x": (1307, 5.3),
-    "gfx942-304-mi325x": (1307, 6.0),
-    "gfx950-256-mi355x": (2500, 8.0),
-    "sm90-132-h100": (989, 3.35),
-    "sm90-132-h200": (989, 4.8),
-}
 
 
 class Roof(NamedTuple):

@@ -2,16 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any, ClassVar
 
 from .cached import cached
+from .cost_hints import CostHints
 from .device import Device
 from .errors import FieldError
 from .evidence import hash_launch, logical_id
 from .instance import OWN_LIBRARY, Instance, Trait, content_id
 from .launch import Step
-from .problem import Problem
 from .targets import Target
 from .toolchain.program import Program
 
@@ -27,6 +27,10 @@ def trait(label: str, *, compiled: bool = True, **options: Any) -> Any:
     A trait that is not `compiled` reaches the kernel as an argument, so instances that differ in it share their code.
     """
     return field(metadata={"label": label, "compiled": compiled}, **options)
+
+
+def declared_traits(owner: Any) -> dict[str, tuple[Field[Any], Any]]:
+    return {f.name: (f, getattr(owner, f.name)) for f in fields(owner) if f.metadata}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,16 +65,37 @@ class Kernel(ABC):
         """Scratch bytes, 256-byte aligned. Their contents at launch do not matter."""
         return 0
 
+    def rules(self) -> Mapping[str, bool]:
+        """What the traits must satisfy, whatever the sizes: each rule in words, and whether it holds."""
+        return {}
+
+    @property
+    def cost_hints(self) -> CostHints:
+        return CostHints()
+
+    @property
+    def broken_rule(self) -> str | None:
+        """Why this is no instance, if it breaks a rule."""
+        return next((rule for rule, holds in self.rules().items() if not holds), None)
+
+    def variant(self, **changes: Any) -> "Kernel":
+        """The same kind of kernel with other traits, or for another target or specialisation."""
+        return replace(self, **changes)
+
+    def declared_traits(self) -> dict[str, tuple[Field[Any], Any]]:
+        """Each trait's declaration and value, by name."""
+        return declared_traits(self)
+
     @cached
     def traits(self) -> dict[str, Trait]:
-        return {"family": self.family} | {f.name: getattr(self, f.name) for f in fields(self) if f.metadata}
+        return {"family": self.family} | {name: value for name, (_, value) in self.declared_traits().items()}
 
     @cached
     def configuration(self) -> str:
         """The searched part of the name, which instances of different specialisations share."""
         labels = [self.family]
-        for f in fields(self):
-            if f.metadata and (value := getattr(self, f.name)) != f.default and value is not False:
+        for f, value in self.declared_traits().values():
+            if value is True or (value != f.default and value is not False):
                 labels.append(f.metadata["label"].format(value))
         return "_".join(labels).replace("_x", "x")
 
@@ -102,7 +127,7 @@ class Kernel(ABC):
 
     @cached
     def program(self) -> Program:
-        compiled = {f.name: getattr(self, f.name) for f in fields(self) if f.metadata.get("compiled")}
+        compiled = {f.name: value for f, value in self.declared_traits().values() if f.metadata["compiled"]}
         constants = {name: value for name, value in compiled.items() if not isinstance(value, str)}
         members = {**constants, **self.members()}
         lines = [f'#include "{header}"' for header in self.headers()]
@@ -118,16 +143,16 @@ class Kernel(ABC):
         lines += [f"TP_KERNEL({s.entry}, {s.threads}, {s.resident}, {s.shared_bytes})" for s in steps.values()]
         return Program(self.target, "\n".join(lines) + "\n")
 
-    def rejects(self, problem: Problem) -> str | None:
+    def rejects(self, problem: Any) -> str | None:
         """Why this instance cannot run the problem, or None if it can."""
         if problem.specialisation != self.spec:
             return f"it is compiled for another {'/'.join(self.spec.compiled)}"
         return self.limit(problem)
 
-    def supports(self, problem: Problem) -> bool:
+    def supports(self, problem: Any) -> bool:
         return self.rejects(problem) is None
 
-    def launch(self, problem: Problem, device: Device) -> dict[str, Any]:
+    def launch(self, problem: Any, device: Device) -> dict[str, Any]:
         """The answer's `launch` block."""
         if (reason := self.rejects(problem)) is not None:
             raise FieldError("instance", f"{self.name} cannot run {problem}: {reason}")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, lru_cache
 from importlib import import_module
+from math import prod
 from pathlib import Path
 from pkgutil import iter_modules
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self
@@ -82,6 +83,7 @@ class Problem(BaseModel):
 
     @property
     def flops(self) -> int:
+        """An operation that is no plain matrix product states its own."""
         batch, m, n, k = self.extents
         return 2 * batch * m * n * k
 
@@ -116,13 +118,15 @@ class Problem(BaseModel):
 
     @property
     def extents(self) -> Extents:
-        raise NotImplementedError
+        """How tiles divide the work, for the predictor. By default they divide the last output's rows and columns."""
+        *rows, columns = self.tensors()[-1].shape
+        return Extents(1, prod(rows), columns, 1)
 
     def tensors(self) -> Sequence[Tensor]:
         raise NotImplementedError
 
     def space(self, target: Target) -> Iterable["Kernel"]:
-        """Enumerate the legal instances of a specialisation; none where only other libraries have kernels."""
+        """Enumerate a specialisation's instances. Those that break one of their family's rules are left out later."""
         raise NotImplementedError
 
     def reference(self, target: Target) -> "Kernel | FunctionReference":
@@ -176,7 +180,7 @@ def _specialise(kind: type[Problem], values: tuple[Any, ...]) -> Any:
 
 @lru_cache(maxsize=256)
 def _kernels(specialisation: Problem, target: Target) -> tuple["Kernel", ...]:
-    return tuple(specialisation.space(target))
+    return tuple(kernel for kernel in specialisation.space(target) if kernel.broken_rule is None)
 
 
 @cache

@@ -5,7 +5,6 @@ a few instances that between them make every choice that the traits offer, with 
 """
 
 import json
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -41,7 +40,7 @@ def _matches(kernel: Kernel, device_name: str, traits: dict[str, Any], launches:
     device = parse_device(device_name)
     try:
         problems = {parse_key(key): launch_hash for key, launch_hash in launches.items()}
-        sample = replace(kernel, target=device.target, spec=next(iter(problems)).specialisation, **traits)
+        sample = kernel.variant(target=device.target, spec=next(iter(problems)).specialisation, **traits)
         return all(sample.launch_hash(problem, device) == launch_hash for problem, launch_hash in problems.items())
     except Exception:  # the family no longer takes these traits, so it has changed
         return False

@@ -6,36 +6,37 @@ Every quantity is a logarithm, so that products are sums, and all candidates are
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from math import log
-from typing import NamedTuple
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...kernels.cost_hints import CostHints
 from ...kernels.device import Device
 from ...kernels.dtypes import DTYPES
-from ...kernels.instance import Trait
+from ...kernels.instance import OWN_LIBRARY, Trait
 from ...kernels.problem import Extents, Problem
-from ...kernels.targets import Target
+from ...kernels.targets import Target, Unit
+from ..catalogue import catalogue
 
 Floats = NDArray[np.float32]
 Traits = Mapping[str, Trait]
 
 
-class Rates(NamedTuple):
-    """Rough figures for one compute unit. They order candidates until there is data."""
+class Named(Protocol):
+    """What a predictor sees of an instance. It needs no id, which for our own would cost a hash of the source."""
 
-    flops_per_us: float
-    load_bytes_per_us: float  # from the last-level cache
-    memory_bytes_per_us: float  # its share of the memory's bandwidth
-    launch_us: float
-    step_us: float  # the latency of one step along K that nothing hides
+    @property
+    def library(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def traits(self) -> Traits: ...
 
 
-# By the first feature that the target has, from the vendors' peak figures.
-_FLOPS_PER_US = {"cdna4": 9e6, "wgmma": 6e6, "cdna3": 4e6, "rdna4": 3e6, "mma_sync": 2e6, "cdna2": 1.7e6}
-_GPU = Rates(1.2e6, 1e5, 2e4, 2.0, 0.3)
-_H100_UNITS_REACHED = {3: 117, 4: 120, 5: 110, 8: 120}  # of 132, by cluster size
-_HOST = Rates(4e4, 4e4, 5e3, 2.0, 0.02)
+LAUNCH_US = 2.0
+# The unit that the model's factors were fitted to. Stored networks have learned to correct the cost as it is.
+_FITTED_REGISTERS, _FITTED_THREADS = 65536, 2048
 
 # The rows of the basis: those that depend on both sides, on the problem, and on the instance.
 TILED = ("tiles_m", "tiles_n", "steps", "waves", "rounds")
@@ -82,12 +83,13 @@ RATIOS = _products(
 
 
 @lru_cache(maxsize=256)
-def rates(target: Target, operand_bytes: float) -> Rates:
+def rates(target: Target, operand_bytes: float) -> Unit:
+    """The target's compute unit, with its peak for operands of this width."""
+    unit = target.unit
     if target.platform == "host":
-        return _HOST
-    peak = next((peak for feature, peak in _FLOPS_PER_US.items() if feature in target.features), _GPU.flops_per_us)
+        return unit
     # Matrix cores double their rate for 8-bit operands, and lose far more than half of it on wide ones.
-    return _GPU._replace(flops_per_us=peak * (2 / operand_bytes) ** (1 if operand_bytes <= 2 else 2.5))
+    return unit._replace(flops_per_us=unit.flops_per_us * (2 / operand_bytes) ** (1 if operand_bytes <= 2 else 2.5))
 
 
 @lru_cache(maxsize=1024)
@@ -99,7 +101,7 @@ def floor_us(problem: Problem, device: Device) -> float:
     """A roofline estimate, for when nothing is known of the instance."""
     unit = rates(device.target, element_bytes(problem.specialisation))
     multiply_us = problem.flops / unit.flops_per_us
-    return unit.launch_us + max(multiply_us, problem.traffic_bytes / unit.memory_bytes_per_us) / device.units
+    return LAUNCH_US + max(multiply_us, problem.traffic_bytes / unit.memory_bytes_per_us) / device.units
 
 
 def number(traits: Traits, name: str, default: float) -> float:
@@ -108,11 +110,17 @@ def number(traits: Traits, name: str, default: float) -> float:
     return float(value) if isinstance(value, int | float) and 1 <= value <= 1 << 20 else default
 
 
-def describe(traits: Traits, device: Device, operand_bytes: float) -> list[float]:
+def _hints(instance: Named, spec: Problem, device: Device) -> CostHints:
+    kernel = catalogue(spec, device).by_name.get(instance.name) if instance.library == OWN_LIBRARY else None
+    return CostHints() if kernel is None else kernel.cost_hints
+
+
+def describe(instance: Named, spec: Problem, device: Device) -> list[float]:
     """An instance's column: its three divisors of the sizes, its two of the block count, then the FIXED logarithms.
 
     The plain factors were fitted to H100 timings of two unrelated kernel libraries. Any trait may be missing.
     """
+    traits, hints, operand_bytes = instance.traits, _hints(instance, spec, device), element_bytes(spec)
     unit, target = rates(device.target, operand_bytes), device.target
     m, n, k = number(traits, "block_m", 128), number(traits, "block_n", 128), number(traits, "block_k", 64)
     split, stages, warps = number(traits, "split_k", 1), number(traits, "stages", 2), number(traits, "warps", 4)
@@ -121,58 +129,48 @@ def describe(traits: Traits, device: Device, operand_bytes: float) -> list[float
     if target.platform != "host":
         threads = warps * target.wave_size
         registers = m * n + 48 * threads
-        resident = max(1, min(target.shared_bytes // (stages * step_bytes), 65536 // registers, 2048 // threads))
+        by_memory = target.shared_bytes // (stages * step_bytes)
+        resident = max(1, min(by_memory, _FITTED_REGISTERS // registers, _FITTED_THREADS // threads))
         # Small tiles starve the matrix cores, and accumulators that outgrow the registers spill.
-        rows = n if traits.get("swap") is True else m
+        rows = n if hints.transposed else m
         efficiency = min(1, warps / 4) * min(1, rows / 64) ** 0.5 * min(1, 200 * threads / (m * n)) ** 2
-        efficiency *= _atom_speed(traits, target.features)
+        efficiency *= hints.atom_speed
 
     # The parts of a split meet in memory and a second launch, unless they form a cluster.
-    in_cluster = traits.get("clustered") is True or "cluster_m" in traits
-    cluster_m, cluster_n = number(traits, "cluster_m", 1), number(traits, "cluster_n", 1)
-    units = device.units * _reach(cluster_m * cluster_n * (split if in_cluster else 1), resident)
+    in_cluster, cluster_m, cluster_n = hints.split_in_cluster, hints.cluster_m, hints.cluster_n
+    units = device.units * _reach(unit, int(cluster_m * cluster_n * (split if in_cluster else 1)), resident)
     parts_in_memory = 0 if in_cluster or split == 1 else split
     tile_us = 16 * m * n / unit.load_bytes_per_us * (1.3 if in_cluster and split > 1 else 1)
-    if traits.get("scheduler") == "streamk":
+    if hints.stream_k:
         # It evens out the waves as a deep split would, and shares only the tiles at the seams.
         split, parts_in_memory, tile_us = 8, 2, tile_us / 8
-    launches = 1 + 2 * (parts_in_memory > 0) + (traits.get("realign") is True)
-    load_bytes = (m / cluster_n**0.25 + n / cluster_m**0.25) * k * operand_bytes
-    if traits.get("aligned") is False:
-        load_bytes *= 1.5
+    launches = 1 + 2 * (parts_in_memory > 0) + hints.extra_launches
+    load_bytes = (m / cluster_n**0.25 + n / cluster_m**0.25) * k * operand_bytes * hints.load_cost
     memory_bytes_per_us = unit.memory_bytes_per_us * device.units
     times_us = (
         2 * m * n * k / (unit.flops_per_us * efficiency),
         load_bytes / unit.load_bytes_per_us,
         unit.step_us / max(stages - 1, 1),
-        tile_us * (1.5 if traits.get("store") == "warp" else 1),
+        tile_us * hints.store_cost,
         max(32 * parts_in_memory / memory_bytes_per_us, 1e-9),
         operand_bytes / memory_bytes_per_us,
-        unit.launch_us * launches,
+        LAUNCH_US * launches,
     )
     slots = 1.0001 * units / split  # a hair more, so that rounding cannot turn a wave that is exactly full into two
     divisors = [m, n, k * split, slots, slots * resident]
     return divisors + [log(value) for value in (m, n, k, split, *times_us)]
 
 
-def _reach(cluster: float, resident: float) -> float:
+def _reach(unit: Unit, cluster: int, resident: float) -> float:
     """The share of the units that clusters of this size can fill: a cluster cannot span two groups of units."""
     if cluster <= 2:
         return 1.0
-    return 0.95 if resident > 1 else _H100_UNITS_REACHED.get(int(cluster), 102) / 132
+    return 0.95 if resident > 1 else unit.cluster_reach[cluster - 1]
 
 
-def _atom_speed(traits: Traits, features: frozenset[str]) -> float:
-    """The multiply instruction's share of the device's peak."""
-    names = {value for value in traits.values() if isinstance(value, str)}
-    if features and any(name.startswith("fma") for name in names):
-        return 0.06
-    return 0.6 if "wgmma" in features and any(name.startswith("mma") for name in names) else 1.0
-
-
-def columns(traits: Sequence[Traits], device: Device, operand_bytes: float) -> Floats:
-    described = [describe(each, device, operand_bytes) for each in traits]
-    return np.array(described, np.float32).reshape(len(traits), len(TILED) + len(FIXED)).T.copy()
+def columns(instances: Sequence[Named], spec: Problem, device: Device) -> Floats:
+    described = [describe(each, spec, device) for each in instances]
+    return np.array(described, np.float32).reshape(len(instances), len(TILED) + len(FIXED)).T.copy()
 
 
 def prepare_basis(described: Floats, sizes: Floats, extra_rows: int = 0) -> tuple[Floats, Callable[[], None]]:

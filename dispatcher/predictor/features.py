@@ -5,14 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import log1p
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...kernels.instance import OWN_LIBRARY, Trait, content_id
 from ...kernels.problem import Extents, Problem
-from .cost_model import Floats, Traits
+from .cost_model import Floats, Named, Traits
 
 MAX_WORDS = 256
 MAX_TRAITS = 64
@@ -22,17 +21,6 @@ ALIGNED = 128
 FEW_VALUES = 12
 
 Word = tuple[str, Trait]
-
-
-class Named(Protocol):
-    """What a predictor sees of an instance. It needs no id, which for our own would cost a hash of the source."""
-
-    @property
-    def library(self) -> str: ...
-    @property
-    def name(self) -> str: ...
-    @property
-    def traits(self) -> Traits: ...
 
 
 def identity(instance: Named) -> str:

@@ -13,8 +13,8 @@ from ...kernels.instance import Instance
 from ...kernels.problem import Problem
 from ..archive import instance_to_plain, pack, unpacked
 from ..checked_sizes import CheckedSizes
-from .cost_model import Floats
-from .features import Named, Vocabulary, labelled
+from .cost_model import Floats, Named
+from .features import Vocabulary, labelled
 
 # Raise this when the features, the analytical cost or the layers change. Weights of another form are left unused.
 FORM = 1

@@ -9,8 +9,8 @@ import numpy as np
 from ...kernels.device import Device
 from ...kernels.problem import Extents, Problem
 from . import cost_model
-from .cost_model import BASIS, Floats
-from .features import Named, identity
+from .cost_model import BASIS, Floats, Named
+from .features import identity
 from .model import Network
 
 _Pass = Callable[[Problem, Extents], Floats]
@@ -22,7 +22,7 @@ class Scorer:
     def __init__(
         self, named: Sequence[Named], spec: Problem, device: Device, network: Network | None = None, protocol: str = ""
     ) -> None:
-        described = cost_model.columns([each.traits for each in named], device, cost_model.element_bytes(spec))
+        described = cost_model.columns(named, spec, device)
         self.contenders: list[int] = []
         if network is None:
             self._everyone = _Passes(lambda: _analytical(described))

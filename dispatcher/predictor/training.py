@@ -77,7 +77,7 @@ class Corpus:
                     column = places[instance.id, operand_bytes] = shared.setdefault((owner, operand_bytes), len(owners))
                     if column == len(owners):
                         owners.append(owner)
-                        described.append(cost_model.describe(instance.traits, device, operand_bytes))
+                        described.append(cost_model.describe(instance, spec, device))
                 columns.append(column)
             pools.setdefault(example.scope, {}).update(dict.fromkeys(columns[start:]))
         problems = [example.problem for example in examples]

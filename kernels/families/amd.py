@@ -144,8 +144,8 @@ def _tilings(generation: str, side: int, dtype: str) -> tuple[Tiling, ...]:
     return tilings
 
 
-def _turned_results(generation: str, dtype: str) -> int | None:
-    """See Atom. Turning an 8-bit type takes the most registers, and CDNA has the most to spare."""
+def _transposed_results(generation: str, dtype: str) -> int | None:
+    """See Atom. Transposing an 8-bit type takes the most registers, and CDNA has the most to spare."""
     if generation.startswith("rdna"):
         return 32 if DTYPES[dtype].bytes == 1 else 64
     return 64 if DTYPES[dtype].bytes == 1 else None
@@ -166,5 +166,5 @@ def amd_atoms(target: Target, dtype: str) -> Iterator[Atom]:
                 k=depth_bytes[dtype] * 16 // side // DTYPES[dtype].bytes,
                 lanes=target.wave_size,
                 tilings=_tilings(name, side, dtype),
-                turned_results=_turned_results(name, dtype),
+                transposed_results=_transposed_results(name, dtype),
             )

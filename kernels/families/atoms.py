@@ -58,8 +58,8 @@ def _fma(target: Target, cpp: str, size: int) -> Atom:
         Tiling(128, 128, 16 * size, warps_m, 2, "prefetch", 2),
         Tiling(64, 64, 16 * size, warps_m, 2, "prefetch", 2, aligned=False),
     )
-    lanes = target.wave_size
-    return Atom("fma", "arch/atoms/fma.hpp", f"Fma<{cpp}, {lanes}>", lanes // 8, 8, 4, lanes, tilings)
+    lanes, speed = target.wave_size, 0.06 if target.features else 1.0
+    return Atom("fma", "arch/atoms/fma.hpp", f"Fma<{cpp}, {lanes}>", lanes // 8, 8, 4, lanes, tilings, speed=speed)
 
 
 def _simd(target: Target, cpp: str, size: int) -> Iterator[Atom]:
@@ -82,7 +82,8 @@ def _nvidia(target: Target, dtype: str, cpp: str, size: int) -> Iterator[Atom]:
     if "mma_sync" in target.features and (fp8 or dtype in ("fp16", "bf16", "fp32", "int8")):
         # Splitting fp32 into three products takes registers that the largest tiles do not leave.
         tilings = [t for t in _MMA_SYNC if dtype != "fp32" or t.block_m * t.block_n <= 128 * 64 or not t.aligned]
-        yield Atom("mma", "arch/atoms/mma_sync.hpp", f"MmaSync<{cpp}>", 16, 16, 32 // size, 32, tilings)
+        speed = 0.6 if "wgmma" in target.features else 1.0
+        yield Atom("mma", "arch/atoms/mma_sync.hpp", f"MmaSync<{cpp}>", 16, 16, 32 // size, 32, tilings, speed=speed)
     # Not fp8: wgmma keeps too few bits over a long K, unless the sums are moved out as Hopper's own family does.
     if "wgmma" in target.features and dtype in WGMMA_DTYPES and dtype != "fp8":
         for n, wide in _WGMMA.items():

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from math import gcd
 from typing import Any, ClassVar, Self
 
+from ..cost_hints import CostHints
 from ..device import Device
 from ..dtypes import DTYPES
 from ..instance import Trait
@@ -14,12 +15,6 @@ from ..targets import KIB, Target
 from .order import fast_grouped_order
 from .tiled import Contraction
 from .wgmma import wgmma_source, wgmma_widths
-
-SCHEDULERS = {"single": "SingleTile", "persistent": "Persistent", "pingpong": "Persistent", "streamk": "StreamK"}
-STORES = {"block": "BlockStore", "warp": "WarpStore", "async": "AsyncStore"}
-# Convolution's headers have these.
-SCHEDULERS |= {"interleaved": "Interleaved"}
-STORES |= {"rows": "RowStore", "scatter": "ScatterStore", "parts": "NoStore"}
 
 # Workspace is sized before the device is known. No Hopper part has more multiprocessors.
 MAX_UNITS = 144
@@ -35,6 +30,14 @@ class Hopper(Contraction):
     """`warps` counts the consumers' warps. `split_k` blocks share a tile's K inside a cluster."""
 
     family: ClassVar[str] = "hopper"
+    # The C++ type for each value of `scheduler` and `store`. An operation may add its own.
+    schedulers: ClassVar[Mapping[str, str]] = {
+        "single": "SingleTile",
+        "persistent": "Persistent",
+        "pingpong": "Persistent",
+        "streamk": "StreamK",
+    }
+    stores: ClassVar[Mapping[str, str]] = {"block": "BlockStore", "warp": "WarpStore", "async": "AsyncStore"}
 
     # Compiled in here, unlike in the tiled family: the exchange among the cluster's blocks is unrolled.
     split_k: int = trait("k{}", default=1)
@@ -191,35 +194,57 @@ class Hopper(Contraction):
         halves = 2 if operand == 1 and self.fused.gated else 1
         return (self.block_m, self.block_n)[operand] // max(sharers, halves)
 
-    def legal(self) -> bool:
-        size = DTYPES[self.dtype].bytes
+    def rules(self) -> Mapping[str, bool]:
+        size, gated, stream_k = DTYPES[self.dtype].bytes, self.fused.gated, self.scheduler == "streamk"
         left, right = self._sides
-        whole_left = left == self._left_rows
-        rules = (
-            self.atom_n in wgmma_widths(self.dtype) and right % self.atom_n == 0,
-            all(self.k_major) or size == 2,
-            whole_left or (self.k_major[self.swap] and self.store == "block"),
-            all(self.panel(i) * size >= 32 and self.box_lines(i) % 8 == 0 and self.box_lines(i) <= 256 for i in (0, 1)),
-            all(rows * self.block_k * size % 1024 == 0 for rows in self._sides),
-            not self.fused.gated or self.columns % (self.box_lines(1) if self.k_major[1] else self.panel(1)) == 0,
-            self.split_k == 1 or self.scheduler == "single",
-            not self.swap or self.scheduler != "streamk",
-            whole_left or self.scheduler != "streamk",
-            # A thread must hold both operands of a gate.
-            not (self.swap and self.fused.gated) or left % (128 * self._team) == 0,
-            self.store == "block" or (not self.swap and self.split_k == 1),
-            self.store == "block" or self.strip >= (16 if self.store == "async" else 8),
-            self.cluster <= 8 and 1 in (self.cluster_m, self.cluster_n),
-            self.scheduler != "pingpong" or self.consumers == 2,
-            not self.promote or self.block_k % 128 == 0,
-            not self.by_block or (self.promote and self.block_k == 128 and not self.fused.gated),
-            not (self.by_block and self.swap) or self.block_n % 64 == 0 or 64 % self.block_n == 0,
-            self._sum_registers <= 200 and (self.consumers < 3 or (self._sum_registers <= 128 and self.atom_n <= 192)),
-            # An epilogue's operands need registers too.
-            self._sum_registers <= 160 or self.promote or not self.fused.operands,
-            self.stages >= 2 and self.shared_bytes <= self.target.shared_bytes,
+        whole_left, sums = left == self._left_rows, self._sum_registers
+        gate_box = self.box_lines(1) if self.k_major[1] else self.panel(1)
+        return {
+            "wgmma has an instruction of this width": self.atom_n in wgmma_widths(self.dtype)
+            and right % self.atom_n == 0,
+            "wgmma transposes only 16-bit operands": all(self.k_major) or size == 2,
+            "a tile short of 64 rows a warpgroup needs lines along K and the block store": whole_left
+            or (self.k_major[self.swap] and self.store == "block"),
+            "a TMA box is 32 bytes wide or more": all(self.panel(i) * size >= 32 for i in (0, 1)),
+            "a TMA box has a multiple of 8 lines, up to 256": all(
+                self.box_lines(i) % 8 == 0 and self.box_lines(i) <= 256 for i in (0, 1)
+            ),
+            "shared tiles are whole periods of the swizzle": all(
+                rows * self.block_k * size % 1024 == 0 for rows in self._sides
+            ),
+            "each half of a gated tile is whole TMA boxes": not gated or self.columns % gate_box == 0,
+            "only a block with one tile splits K": self.split_k == 1 or self.scheduler == "single",
+            "stream-K takes whole tiles that are not swapped": not stream_k or (whole_left and not self.swap),
+            "a thread holds both operands of a gate": not (self.swap and gated) or left % (128 * self._team) == 0,
+            "only the block store transposes or sums parts": self.store == "block"
+            or (not self.swap and self.split_k == 1),
+            "the store's strips are wide enough": self.store == "block"
+            or self.strip >= (16 if self.store == "async" else 8),
+            "a cluster has at most 8 blocks, along one side": self.cluster <= 8
+            and 1 in (self.cluster_m, self.cluster_n),
+            "ping-pong has two consumers": self.scheduler != "pingpong" or self.consumers == 2,
+            "fp8 sums move to fp32 in runs of 128": not self.promote or self.block_k % 128 == 0,
+            "block scales need fp8, steps of 128 and no gate": not self.by_block
+            or (self.promote and self.block_k == 128 and not gated),
+            "a swapped atom lies in one block of scales": not (self.by_block and self.swap)
+            or self.block_n % 64 == 0
+            or 64 % self.block_n == 0,
+            "the accumulators fit in the registers": sums <= 200
+            and (self.consumers < 3 or (sums <= 128 and self.atom_n <= 192)),
+            "registers are left for the epilogue's operands": sums <= 160 or self.promote or not self.fused.operands,
+            "two stages fit in shared memory": self.stages >= 2 and self.shared_bytes <= self.target.shared_bytes,
+        }
+
+    @property
+    def cost_hints(self) -> CostHints:
+        return CostHints(
+            transposed=self.swap,
+            cluster_m=self.cluster_m,
+            cluster_n=self.cluster_n,
+            split_in_cluster=True,
+            stream_k=self.scheduler == "streamk",
+            store_cost=1.5 if self.store == "warp" else 1,
         )
-        return all(rules)
 
     def headers(self) -> Sequence[str]:
         return [f"ops/{self.spec.op}/{self.family}.hpp"]
@@ -231,8 +256,8 @@ class Hopper(Contraction):
         return {
             **super().members(),
             "Atom": f"Wgmma<{DTYPES[self.dtype].cpp}, {self.atom_n}>",
-            "Scheduler": SCHEDULERS[self.scheduler],
-            "Store": f"{STORES[self.store]}<Traits>",
+            "Scheduler": self.schedulers[self.scheduler],
+            "Store": f"{self.stores[self.store]}<Traits>",
             "a_k_major": self.k_major[0],
             "b_k_major": self.k_major[1],
             "consumers": self.consumers,
@@ -254,8 +279,13 @@ class Hopper(Contraction):
         """The map that TmaView expects, of `shape` (length of a line, lines, batches)."""
         return matrix_map(pointer, self.dtype, shape, ld, stride, (self.panel(operand), self.box_lines(operand)))
 
+    @property
+    def stores_partials(self) -> bool:
+        """Whether workers leave unfinished sums for a second kernel."""
+        return self.scheduler == "streamk"
+
     def workspace(self, problem: Any) -> int:
-        return 2 * MAX_UNITS * self.block_m * self.block_n * 4 if self.scheduler in ("streamk", "interleaved") else 0
+        return 2 * MAX_UNITS * self.block_m * self.block_n * 4 if self.stores_partials else 0
 
     def limit(self, problem: Any) -> str | None:
         _, m, n, k = problem.extents

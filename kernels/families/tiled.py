@@ -7,6 +7,7 @@ from math import gcd
 from typing import Any, ClassVar, Self
 
 from ..cached import cached
+from ..cost_hints import CostHints
 from ..device import Device
 from ..dtypes import DTYPES
 from ..epilogue import Epilogue
@@ -108,12 +109,12 @@ class Tiled(Contraction):
 
     @classmethod
     def space(cls, spec: Any, target: Target, **traits: Any) -> Iterator[Self]:
-        """Every tiling of every atom that fits the target."""
+        """Every tiling of every atom that the target has."""
         size = DTYPES[spec.dtype].bytes
         for atom in find_atoms(target, spec.dtype).values():
             for tiling in cls.tilings(atom):
                 for split_k, chiplets in _schedules(tiling, target):
-                    kernel = cls(
+                    yield cls(
                         target=target,
                         spec=spec,
                         block_m=tiling.block_m,
@@ -129,21 +130,23 @@ class Tiled(Contraction):
                         aligned=tiling.aligned,
                         **traits,
                     )
-                    if kernel.legal():
-                        yield kernel
 
-    def legal(self) -> bool:
-        return self.shared_bytes <= self.target.shared_bytes
+    def rules(self) -> Mapping[str, bool]:
+        return {"the stages fit in shared memory": self.shared_bytes <= self.target.shared_bytes}
+
+    @property
+    def cost_hints(self) -> CostHints:
+        return CostHints(atom_speed=self.atom_type.speed, load_cost=1 if self.aligned else 1.5)
 
     @property
     def atom_type(self) -> Atom:
         return find_atoms(self.target, self.dtype)[self.atom]
 
     @property
-    def turns_operands(self) -> bool:
+    def transposes_operands(self) -> bool:
         """Whether it can take operands whose lines run along M or N."""
         atom, results = self.atom_type, self.block_m * self.block_n // self.threads
-        return atom.transposes and results <= (atom.turned_results or results)
+        return atom.transposes and results <= (atom.transposed_results or results)
 
     @property
     def threads(self) -> int:

@@ -32,5 +32,6 @@ class Atom:
     preamble: str = ""
     # Whether it reads shared tiles whose lines run along M or N.
     transposes: bool = True
-    # Where turning such operands takes registers, the most results that a lane can hold beside them.
-    turned_results: int | None = None
+    # Where transposing such operands takes registers, the most results that a lane can hold beside them.
+    transposed_results: int | None = None
+    speed: float = 1.0  # its share of the target's peak

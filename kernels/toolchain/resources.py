@@ -5,20 +5,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgpack
 from elftools.elf.elffile import ELFFile
 
 from ..kernel import Kernel
 from ..launch import Step, ceil_div, round_up
-from ..targets import KIB, Target
+from ..targets import Target
 from .code import Code
 from .elf import NV_FRAME_BYTES, NV_REGISTERS, nv_records
 
 _AMDGPU_METADATA = 32  # the type of the ELF note
 _SIMDS = 4  # in a CDNA compute unit, an RDNA workgroup processor and an NVIDIA multiprocessor alike
-_LARGE_RDNA = ("gfx1100", "gfx1101", "gfx1151", "gfx1200", "gfx1201")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,31 +30,6 @@ class Resources:
     scratch_bytes: int  # a thread's private memory, where spills go
     blocks_per_unit: int
     waves_per_simd: float
-
-
-class Unit(NamedTuple):
-    """The limits of one compute unit."""
-
-    registers: int  # a lane, in each SIMD
-    register_granule: int
-    waves: int  # in each SIMD
-    shared_bytes: int
-    reserved_bytes: int = 0  # of shared memory, for each block
-    blocks: int = 32
-
-
-def _unit(target: Target) -> Unit:
-    if target.platform == "cuda":
-        if target.arch == "sm75":
-            return Unit(512, 8, 8, target.shared_bytes, blocks=16)
-        large = target.shared_bytes > 99 * KIB
-        return Unit(512, 8, 16 if large else 12, target.shared_bytes + KIB, KIB, 32 if large else 16)
-    if target.wave_size == 32:
-        registers, granule = (1536, 24) if target.arch in _LARGE_RDNA else (1024, 16)
-        return Unit(registers, granule, 16, 2 * target.shared_bytes)
-    if target.features & {"cdna2", "cdna3", "cdna4"}:
-        return Unit(512, 8, 8, target.shared_bytes, blocks=16)
-    return Unit(256, 4, 10, target.shared_bytes, blocks=16)
 
 
 @lru_cache(maxsize=4096)
@@ -91,7 +65,7 @@ def _read(step: Step, code: Code, target: Target) -> Resources:
         numbers = _nvidia_metadata(code.path)
         registers, scalar_registers = numbers[step.symbol, NV_REGISTERS], None
         shared_bytes, scratch_bytes = step.shared_bytes, numbers.get((step.symbol, NV_FRAME_BYTES), 0)
-    unit, waves = _unit(target), ceil_div(step.threads, target.wave_size)
+    unit, waves = target.unit, ceil_div(step.threads, target.wave_size)
     room = min(unit.waves, unit.registers // round_up(max(registers, 1), unit.register_granule))
     by_memory = unit.shared_bytes // max(shared_bytes + unit.reserved_bytes, 1)
     blocks = min(_SIMDS * room // waves, by_memory, unit.blocks)

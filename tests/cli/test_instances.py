@@ -25,6 +25,7 @@ def test_conditions_filter_by_trait():
         (["--where", "atom>3"], "numeric trait"),
         (["--where", "block_m"], "not a condition"),
         (["--name", "nothing"], "no instance that matches"),
+        (["--target", "sm86", "--name", "tiled_128x256x64"], "breaks the rule: the stages fit in shared memory"),
         (["--target", "gfx1"], "unknown architecture"),
     ],
 )

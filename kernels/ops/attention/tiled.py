@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from math import inf
 from typing import ClassVar, NamedTuple
 
+from ...cost_hints import CostHints
 from ...device import Device
 from ...families.atoms import find_atoms
 from ...families.tiled import PIPELINES
@@ -85,9 +86,7 @@ class TiledAttention(AttentionKernel):
             for split_k in traits.pop("splits"):
                 kernel = cls(target=target, spec=spec, atom=atom, split_k=split_k, **traits)
                 clusters = "wgmma" in target.features and shape.warps_m < shape.warps and split_k in _CLUSTERS
-                for variant in (kernel, replace(kernel, clustered=True)) if clusters else (kernel,):
-                    if variant.legal():
-                        yield variant
+                yield from (kernel, replace(kernel, clustered=True)) if clusters else (kernel,)
 
     @property
     def cluster_blocks(self) -> int:
@@ -127,11 +126,18 @@ class TiledAttention(AttentionKernel):
             words += self.block_k * self.key_bytes // 4
         return int(words // self.threads)
 
-    def legal(self) -> bool:
+    def rules(self) -> Mapping[str, bool]:
         most_registers, most_chunks = _BUDGETS[self.atom]
         chunks = self.block_k * self.key_bytes // 16 // self.threads
-        fits = self._tile_registers <= most_registers and chunks <= most_chunks
-        return fits and self.shared_bytes <= self.target.shared_bytes
+        return {
+            "the tiles fit in the registers": self._tile_registers <= most_registers,
+            "the addresses of a step's chunks fit in the registers": chunks <= most_chunks,
+            "the stages fit in shared memory": self.shared_bytes <= self.target.shared_bytes,
+        }
+
+    @property
+    def cost_hints(self) -> CostHints:
+        return CostHints(atom_speed=self.atom_type.speed, split_in_cluster=self.clustered)
 
     def headers(self) -> Sequence[str]:
         headers = [self.atom_type.header, PIPELINES[self.pipeline][0], "ops/attention/tiled.hpp"]

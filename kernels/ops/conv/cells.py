@@ -1,19 +1,19 @@
 """Backward-data into a few channels, as a forward convolution onto cells of pixels; see cells.hpp."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
+from typing import Any, ClassVar
 
-from ...device import Device
 from ...kernel import Kernel, trait
 from ...launch import WORKSPACE, Argument, Pointer, Step, ceil_div, round_up
 from ...targets import Target
 from .geometry import Geometry, Sweep, divisor
 from .hopper import HopperConv
+from .prepass import REPACK_CHUNKS, ConvPrepass, chained, copy_step
 from .problem import Axis, Conv, Direction
 from .stem import STEM_CHANNELS
-from .tile import REPACK_CHUNKS, CopyingConv
 from .tiled import TiledConv, one_of_each_shape
 
 _MAX_STRIDES = 4  # along a side of a cell
@@ -44,73 +44,61 @@ def _geometry(problem: Conv, columns: int) -> Geometry:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CellConv(CopyingConv):
-    cells: bool = trait("cells")
+class Cells(ConvPrepass):
+    adds_zeros: ClassVar[bool] = True
 
-    @property
-    def direction(self) -> Direction:
+    cells: bool = trait("cells", default=True)
+
+    def direction(self, spec: Conv) -> Direction:
         return "forward"
 
-    def geometry(self, problem: Conv) -> Geometry:
-        return _geometry(problem, self.block_n)
+    def geometry(self, kernel: Any, problem: Conv) -> Geometry:
+        return _geometry(problem, kernel.block_n)
 
-    def pointers(self, problem: Conv) -> dict[str, Pointer]:
+    def pointers(self, kernel: Any, problem: Conv) -> dict[str, Pointer]:
         return {"x": Pointer("y"), "w": Pointer(WORKSPACE), "y": Pointer("x")}
 
-    def _filter_elements(self, problem: Conv) -> int:
-        geometry = self.geometry(problem)
+    def _filter_elements(self, kernel: Any, problem: Conv) -> int:
+        geometry = self.geometry(kernel, problem)
         return geometry.k * geometry.taps * geometry.c
 
-    def workspace(self, problem: Conv) -> int:
-        return round_up(2 * self._filter_elements(problem), 256)
+    def workspace(self, kernel: Any, problem: Conv) -> int:
+        return round_up(2 * self._filter_elements(kernel, problem), 256)
 
-    def limit(self, problem: Conv) -> str | None:
+    def limit(self, kernel: Any, problem: Conv) -> str | None:
         if problem.c > STEM_CHANNELS or problem.groups > 1:
             return f"it is for at most {STEM_CHANNELS} channels and one group"
-        if self.workspace(problem) > _MAX_FILTER_BYTES:
+        if self.workspace(kernel, problem) > _MAX_FILTER_BYTES:
             return "the filter of a cell would take over 16 MiB"
-        return super().limit(problem)
+        return None
 
     def headers(self) -> Sequence[str]:
-        return [*super().headers(), "ops/conv/cells.hpp"]  # type: ignore[safe-super]
+        return ["ops/conv/cells.hpp"]
 
-    def _cell(self, problem: Conv) -> dict[str, Argument]:
+    def arguments(self, kernel: Any, problem: Conv) -> dict[str, Argument]:
         arguments = divisor("channels", problem.c)
-        for own, cells in zip(Geometry.of(problem).sweeps, self.geometry(problem).sweeps, strict=True):
-            arguments |= divisor(f"side_{own.name}", cells.stride * own.axis.stride)
-            arguments[f"x_size_{own.name}"] = own.axis.size
+        for given, cells in zip(Geometry.of(problem).sweeps, self.geometry(kernel, problem).sweeps, strict=True):
+            arguments |= divisor(f"side_{given.name}", cells.stride * given.axis.stride)
+            arguments[f"x_size_{given.name}"] = given.axis.size
         return arguments
 
-    def arguments(self, problem: Conv) -> Mapping[str, Argument]:
-        return {**super().arguments(problem), **self._cell(problem)}
-
-    def steps(self, problem: Conv, device: Device) -> Sequence[Step]:
-        geometry, elements = self.geometry(problem), self._filter_elements(problem)
-        arguments = self._cell(problem) | {"w": Pointer("w"), "filter": Pointer(WORKSPACE)}
+    def steps(self, kernel: Any, problem: Conv, own: Sequence[Step]) -> Sequence[Step]:
+        geometry, elements = self.geometry(kernel, problem), self._filter_elements(kernel, problem)
+        arguments = self.arguments(kernel, problem) | {"w": Pointer("w"), "filter": Pointer(WORKSPACE)}
         arguments |= {"elements": elements, "k": problem.k, "taps": geometry.taps}
-        for own, cells in zip(Geometry.of(problem).sweeps, geometry.sweeps, strict=True):
-            values = {**own.axis._asdict(), "window": cells.taps, "lowest": own.reach[0]}
-            arguments |= {f"{name}_{own.name}": value for name, value in values.items()}
-        pack = self.copy("conv_cell_filter", ceil_div(elements, REPACK_CHUNKS), arguments)
-        return self.chained(pack, *super().steps(problem, device))
-
-
-@dataclass(frozen=True, kw_only=True)
-class TiledCellConv(CellConv, TiledConv):
-    pass
-
-
-@dataclass(frozen=True, kw_only=True)
-class HopperCellConv(CellConv, HopperConv):
-    split_k: int = trait("k{}", default=1)
+        for given, cells in zip(Geometry.of(problem).sweeps, geometry.sweeps, strict=True):
+            values = {**given.axis._asdict(), "window": cells.taps, "lowest": given.reach[0]}
+            arguments |= {f"{name}_{given.name}": value for name, value in values.items()}
+        pack = copy_step(kernel.target, "conv_cell_filter", ceil_div(elements, REPACK_CHUNKS), arguments)
+        return chained(kernel.target, pack, *own)
 
 
 def cell_convs(spec: Conv, target: Target) -> Iterator[Kernel]:
     if spec.direction != "backward_data":
         return
     if "wgmma" in target.features:
-        traits = {"scheduler": "pingpong", "store": "warp", "cells": True}
-        yield from (
-            HopperCellConv.configure(spec, target, 128, 48, depth, 2, 180, **traits) for depth in _HOPPER_DEPTHS
-        )
-    yield from one_of_each_shape(TiledCellConv.space(spec, target, cells=True), _WIDTHS)
+        for depth in _HOPPER_DEPTHS:
+            yield Cells().wrap(
+                HopperConv.configure(spec, target, 128, 48, depth, 2, 180, scheduler="pingpong", store="warp")
+            )
+    yield from one_of_each_shape(map(Cells().wrap, TiledConv.space(spec, target)), _WIDTHS)

@@ -36,7 +36,7 @@ class HaloConv(HopperConv):
 
     def geometry(self, problem: Conv) -> Geometry:
         """Each row of the filter is one tap, and the grid is as much wider as that row reaches."""
-        geometry = Geometry.of(problem)
+        geometry = super().geometry(problem)
         width, *others = geometry.sweeps
         return replace(
             geometry, sweeps=(Sweep("w", width.axis._replace(filter=1), width.out + _TAPS - 1, False), *others)
@@ -62,7 +62,7 @@ class HaloConv(HopperConv):
         geometry = self.geometry(problem)
         pairs = zip(Geometry.of(problem).sweeps, geometry.sweeps, strict=True)
         over_y = tuple(Sweep(own.name, Axis(own.out, 1, 1, 0, 1), grid.pixels, False) for own, grid in pairs)
-        y, k = self.pointers(problem)["y"], self.stored(problem.k)
+        y, k = self.pointers(problem)["y"], self.prepass.pitch(problem.k)
         y_map = self.window_map(replace(geometry, sweeps=over_y), y, k, k, (64, self.block_k))
         return {**super().arguments(problem), "matrix_map": y_map, "y_pitch": k}
 

@@ -14,7 +14,6 @@ from ...kernel import trait
 from ...launch import WORKSPACE, Argument, Pointer, Step, TensorMap, ceil_div, round_up
 from .geometry import CHUNK, MAX_COUNT, Geometry, Sweep, divisor
 from .problem import Conv
-from .stem import StemConv
 from .tile import ConvContraction
 
 _MAX_STRIDE = 8
@@ -31,6 +30,13 @@ def _corners(sweep: Sweep) -> tuple[int, int]:
 @dataclass(frozen=True, kw_only=True)
 class HopperConv(ConvContraction, Hopper):
     entry: ClassVar[str] = "conv_hopper"
+    schedulers: ClassVar[Mapping[str, str]] = {**Hopper.schedulers, "interleaved": "Interleaved"}
+    stores: ClassVar[Mapping[str, str]] = {
+        **Hopper.stores,
+        "rows": "RowStore",
+        "scatter": "ScatterStore",
+        "parts": "NoStore",
+    }
 
     split_k: int = trait("k{}", default=1)
 
@@ -51,6 +57,10 @@ class HopperConv(ConvContraction, Hopper):
         return self.scheduler == "interleaved"
 
     @property
+    def stores_partials(self) -> bool:
+        return self.many_parts or super().stores_partials
+
+    @property
     def buffer_bytes(self) -> int:
         slab_bytes = 16 * 2 * self.block_n
         if self.store == "rows":
@@ -59,7 +69,7 @@ class HopperConv(ConvContraction, Hopper):
 
     def members(self) -> Mapping[str, Trait]:
         # ConvTile::recompute reads through the tiled family's views.
-        views = {"aligned": True} if self.traits.keys() & {"cells", "merged"} else {}
+        views = {"aligned": True} if self.prepass.adds_zeros else {}
         return {**super().members(), "reduce_threads": _REDUCE_THREADS, **views}
 
     def limit(self, problem: Conv) -> str | None:
@@ -87,9 +97,9 @@ class HopperConv(ConvContraction, Hopper):
                 return f"TMA takes strides up to {_MAX_STRIDE}, and filters and padding that reach under {span // 2}"
         return super().limit(problem)
 
-    def stored(self, channels: int) -> int:
-        """How many elements a pixel of y, or a tap of w, takes where the kernel reads it."""
-        return channels
+    def stem_layout(self, problem: Conv) -> tuple[int, int]:
+        # Each window has to start at a multiple of 16 bytes.
+        return round_up(problem.c, CHUNK // gcd(CHUNK, problem.stride_w)), self.granule
 
     def _window_box(self) -> tuple[int, int]:
         """The channels and pixels of one copy."""
@@ -134,7 +144,7 @@ class HopperConv(ConvContraction, Hopper):
         geometry, pointers = self.geometry(problem), self.pointers(problem)
         arguments = {**super().arguments(problem), "pointwise": int(geometry.pointwise)}
         arguments |= {f"lower_{sweep.name}": sweep.reach[0] for sweep in geometry.sweeps}
-        c, k = self.stored(geometry.c), self.stored(problem.k)
+        c, k = self.prepass.pitch(geometry.c), self.prepass.pitch(problem.k)
         source = (pointers["x"], geometry.x_channels, geometry.x_pitch)
         if self.direction == "backward_data":
             source = (pointers["y"], k, k)
@@ -151,7 +161,7 @@ class HopperConv(ConvContraction, Hopper):
             columns = output.shape[-1] // geometry.groups
             shape, box = (columns, geometry.pixels, geometry.groups), (self.strip, 16)
             arguments["out_map"] = matrix_map(Pointer(output.name), self.dtype, shape, output.shape[-1], columns, box)
-        return arguments
+        return {**arguments, **self.prepass.arguments(self, problem)}
 
     def steps(self, problem: Conv, device: Device) -> Sequence[Step]:
         if self.many_parts:
@@ -181,12 +191,3 @@ class HopperConv(ConvContraction, Hopper):
             Step(self.entry, (tiles * parts, 1, 1), self.threads, arguments, self.shared_bytes),
             Step(f"{self.entry}_reduce", grid, _REDUCE_THREADS, arguments, shared_bytes, overlap=True),
         ]
-
-
-@dataclass(frozen=True, kw_only=True)
-class HopperStemConv(StemConv, HopperConv):
-    split_k: int = trait("k{}", default=1)
-
-    def stem_layout(self, problem: Conv) -> tuple[int, int]:
-        # Each window has to start at a multiple of 16 bytes.
-        return round_up(problem.c, CHUNK // gcd(CHUNK, problem.stride_w)), self.granule

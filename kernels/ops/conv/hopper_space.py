@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 from ...families.hopper import ASYNC, PINGPONG, Row
+from ...kernel import Kernel
 from ...targets import Target
-from .hopper import HopperConv, HopperStemConv
+from .hopper import HopperConv
 from .problem import Conv
+from .stem import Stem
 
 _WHOLE_ROWS = {"scheduler": "pingpong", "store": "rows"}
 SCATTER = {"scheduler": "pingpong", "store": "scatter"}
@@ -76,10 +78,9 @@ _ROWS = {
 }
 
 
-def hopper_convs(spec: Conv, target: Target) -> Iterator[HopperConv]:
+def hopper_convs(spec: Conv, target: Target) -> Iterator[Kernel]:
     if "wgmma" not in target.features:
         return
     for shape, traits in _ROWS[spec.direction]:
-        kind = HopperStemConv if "stem" in traits else HopperConv
-        if (kernel := kind.configure(spec, target, *shape, **traits)).legal():
-            yield kernel
+        kernel = HopperConv.configure(spec, target, *shape, **traits)
+        yield Stem().wrap(kernel) if kernel.stem else kernel

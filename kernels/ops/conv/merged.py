@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any, ClassVar
 
-from ...device import Device
 from ...families.hopper import PINGPONG, Row
 from ...kernel import Kernel, trait
 from ...launch import WORKSPACE, Pointer, Step, ceil_div, reciprocal
@@ -13,8 +13,8 @@ from .geometry import Geometry, divisor, is_depthwise
 from .halo import ROWS, HaloConv
 from .hopper import HopperConv
 from .hopper_space import INTERLEAVED, SCATTER
+from .prepass import REPACK_CHUNKS, ConvPrepass, chained, copy_step
 from .problem import Conv
-from .tile import REPACK_CHUNKS, CopyingConv
 from .tiled import TiledConv, one_of_each_shape
 
 _MAX_FILTER_BYTES = 1 << 26
@@ -44,71 +44,59 @@ def _count(problem: Conv, channels: int) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MergedConv(CopyingConv):
+class Merged(ConvPrepass):
+    adds_zeros: ClassVar[bool] = True
+
     merged: int = trait("merged{}")  # channels of the groups together, at most
 
-    def geometry(self, problem: Conv) -> Geometry:
-        given, count = super().geometry(problem), _count(problem, self.merged)
+    def geometry(self, kernel: Any, problem: Conv) -> Geometry:
+        given, count = super().geometry(kernel, problem), _count(problem, self.merged)
         return replace(given, groups=given.groups // count, c=given.c * count, k=given.k * count)
 
-    def _filter_elements(self, problem: Conv) -> int:
+    def _filter_elements(self, kernel: Any, problem: Conv) -> int:
         return problem.k * problem.taps * (problem.c // problem.groups) * _count(problem, self.merged)
 
-    def pointers(self, problem: Conv) -> dict[str, Pointer]:
-        return super().pointers(problem) | {"w": Pointer(WORKSPACE, super().workspace(problem))}
+    def pointers(self, kernel: Any, problem: Conv) -> dict[str, Pointer]:
+        return super().pointers(kernel, problem) | {"w": Pointer(WORKSPACE, kernel.workspace(problem))}
 
-    def workspace(self, problem: Conv) -> int:
-        return super().workspace(problem) + 2 * self._filter_elements(problem)
+    def workspace(self, kernel: Any, problem: Conv) -> int:
+        return super().workspace(kernel, problem) + 2 * self._filter_elements(kernel, problem)
 
-    def limit(self, problem: Conv) -> str | None:
+    def limit(self, kernel: Any, problem: Conv) -> str | None:
         if _count(problem, self.merged) == 1 or is_depthwise(problem):
             return f"it is for groups of which several fit {self.merged} channels, and not for depthwise layers"
-        if 2 * self._filter_elements(problem) > _MAX_FILTER_BYTES:
+        if 2 * self._filter_elements(kernel, problem) > _MAX_FILTER_BYTES:
             return "the merged filter would take over 64 MiB"
-        return super().limit(problem)
+        return None
 
     def headers(self) -> Sequence[str]:
-        return [*super().headers(), "ops/conv/merged.hpp"]  # type: ignore[safe-super]
+        return ["ops/conv/merged.hpp"]
 
-    def steps(self, problem: Conv, device: Device) -> Sequence[Step]:
-        elements, steps = self._filter_elements(problem), super().steps(problem, device)
+    def steps(self, kernel: Any, problem: Conv, own: Sequence[Step]) -> Sequence[Step]:
+        elements = self._filter_elements(kernel, problem)
         arguments = {
             "w": Pointer("w"),
-            "filter": self.pointers(problem)["w"],
+            "filter": self.pointers(kernel, problem)["w"],
             "elements": elements,
             "by_group_lines": reciprocal(problem.k // problem.groups * problem.taps),
             **divisor("c", problem.c // problem.groups),
             **divisor("merged", _count(problem, self.merged)),
         }
         blocks = ceil_div(elements, REPACK_CHUNKS)
-        if self.direction == "backward_weight":
-            return self.chained(*steps, self.copy("conv_unmerge", blocks, arguments))
-        return self.chained(self.copy("conv_merge", blocks, arguments), *steps)
-
-
-@dataclass(frozen=True, kw_only=True)
-class TiledMergedConv(MergedConv, TiledConv):
-    pass
-
-
-@dataclass(frozen=True, kw_only=True)
-class HopperMergedConv(MergedConv, HopperConv):
-    split_k: int = trait("k{}", default=1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class HaloMergedConv(MergedConv, HaloConv):
-    split_k: int = trait("k{}", default=1)
+        if kernel.direction == "backward_weight":
+            return chained(kernel.target, *own, copy_step(kernel.target, "conv_unmerge", blocks, arguments))
+        return chained(kernel.target, copy_step(kernel.target, "conv_merge", blocks, arguments), *own)
 
 
 def merged_convs(spec: Conv, target: Target) -> Iterator[Kernel]:
-    kernels: list[MergedConv] = []
+    weight = spec.direction == "backward_weight"
     if "wgmma" in target.features:
-        rows = _HOPPER_ROWS[spec.direction]
-        kernels += [HopperMergedConv.configure(spec, target, *shape, **traits) for shape, traits in rows]
-        if spec.direction == "backward_weight":
-            kernels.append(HaloMergedConv.of(spec, target, *ROWS[0], merged=64))
-    tiled = one_of_each_shape(TiledMergedConv.space(spec, target, merged=64), widths=(64,))
-    splits = (4, 16, 64) if spec.direction == "backward_weight" else (1,)
-    kernels += [replace(kernel, split_k=split_k) for kernel in tiled if kernel.block_m == 64 for split_k in splits]
-    return (kernel for kernel in kernels if kernel.legal())
+        for shape, row in _HOPPER_ROWS[spec.direction]:
+            traits = dict(row)
+            yield Merged(merged=traits.pop("merged")).wrap(HopperConv.configure(spec, target, *shape, **traits))
+        if weight:
+            yield Merged(merged=64).wrap(HaloConv.of(spec, target, *ROWS[0]))
+    for kernel in one_of_each_shape(TiledConv.space(spec, target), widths=(64,)):
+        if kernel.block_m == 64:
+            for split_k in (4, 16, 64) if weight else (1,):
+                yield Merged(merged=64).wrap(replace(kernel, split_k=split_k))

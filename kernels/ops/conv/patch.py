@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from ...cost_hints import CostHints
 from ...device import Device
 from ...families.atoms import find_atoms
 from ...families.tiled import Contraction
@@ -44,6 +45,10 @@ class Patch(Contraction):
         patch_bytes = 2 * lines * _ACROSS * self.block_k // self.filter
         slab_bytes = 4 * self.threads // self._atom.lanes * self._atom.m * self.block_n
         return 2 * self.block_n * self.block_k + max(patch_bytes, slab_bytes)
+
+    @property
+    def cost_hints(self) -> CostHints:
+        return CostHints(atom_speed=self._atom.speed)
 
     def headers(self) -> Sequence[str]:
         return [

@@ -1,7 +1,7 @@
 """Convolution as an implicit GEMM: what its families and their variants have in common."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import get_args
 
 from ...device import Device
@@ -10,9 +10,8 @@ from ...instance import Trait
 from ...kernel import trait
 from ...launch import Argument, Pointer, Step, ceil_div, round_up
 from .geometry import CHUNK, MAX_COUNT, Geometry, divisor, is_depthwise, range_limit
+from .prepass import REPACK_CHUNKS, ConvPrepass, repack_threads
 from .problem import Conv, Direction
-
-REPACK_CHUNKS = 256  # that one block of a copying kernel takes
 
 
 def direction_member(direction: Direction, dims: int) -> dict[str, Trait]:
@@ -23,13 +22,13 @@ def direction_member(direction: Direction, dims: int) -> dict[str, Trait]:
 class ConvContraction(Contraction):
     """The arguments of tile.hpp."""
 
-    stem: bool = trait("stem", default=False)  # set in the instances of conv_stem.py
+    stem: bool = trait("stem", default=False)  # the pre-pass of that name sets it
+    prepass: ConvPrepass = field(default_factory=ConvPrepass)
 
     @property
     def direction(self) -> Direction:
         """Of the contraction, which need not be the problem's."""
-        direction: Direction = self.spec.direction
-        return direction
+        return self.prepass.direction(self.spec)
 
     @property
     def granule(self) -> int:
@@ -41,7 +40,11 @@ class ConvContraction(Contraction):
         return self.block_m
 
     def geometry(self, problem: Conv) -> Geometry:
-        return Geometry.of(problem)
+        return self.prepass.geometry(self, problem)
+
+    def stem_layout(self, problem: Conv) -> tuple[int, int]:
+        """For the stem pre-pass: the channels of a pixel in the copy of x, and what a filter row is padded to."""
+        return problem.c, 1
 
     def _padded(self, geometry: Geometry) -> int:
         if self.direction == "backward_weight":
@@ -61,7 +64,7 @@ class ConvContraction(Contraction):
         return geometry.groups * geometry.phases * down * across
 
     def pointers(self, problem: Conv) -> dict[str, Pointer]:
-        return {name: Pointer(name) for name in "xwy"}
+        return self.prepass.pointers(self, problem)
 
     def limit(self, problem: Conv) -> str | None:
         if problem.groups > 1 and is_depthwise(problem):
@@ -70,10 +73,6 @@ class ConvContraction(Contraction):
         if max(geometry.taps * max(self._padded(geometry), geometry.c), self.tiles(problem)) > MAX_COUNT:
             return "it counts tiles and the elements of a filter in 31 bits"
         return range_limit(problem) or super().limit(problem)
-
-    @property
-    def repack_threads(self) -> int:
-        return 1 if self.target.platform == "host" else REPACK_CHUNKS
 
     @property
     def many_parts(self) -> bool:
@@ -87,7 +86,7 @@ class ConvContraction(Contraction):
         return max(16 * threads, 4 * self.reduce_rows(threads) * self.block_n)
 
     def members(self) -> Mapping[str, Trait]:
-        sizes = {"repack_threads": self.repack_threads, "repack_chunks": REPACK_CHUNKS}
+        sizes = {"repack_threads": repack_threads(self.target), "repack_chunks": REPACK_CHUNKS}
         return {**super().members(), **direction_member(self.direction, self.spec.dims), **sizes}
 
     def arguments(self, problem: Conv) -> Mapping[str, Argument]:
@@ -112,19 +111,3 @@ class ConvContraction(Contraction):
         if self.many_parts:
             rest = [replace(step, shared_bytes=self.reduce_bytes(step.threads)) for step in rest]
         return [main, *rest]
-
-
-@dataclass(frozen=True, kw_only=True)
-class CopyingConv(ConvContraction):
-    """A variant that rearranges an operand in the workspace, with kernels before or after the family's own."""
-
-    def copy(self, entry: str, blocks: int, arguments: Mapping[str, Argument]) -> Step:
-        return Step(entry, (blocks, 1, 1), self.repack_threads, arguments)
-
-    def chained(self, first: Step, *rest: Step) -> list[Step]:
-        """On Hopper each kernel sets up while the one before it ends."""
-        return [first, *(replace(step, overlap="wgmma" in self.target.features) for step in rest)]
-
-    def legal(self) -> bool:
-        # A gradient that is copied to its place afterwards has none for an epilogue.
-        return not (self.direction == "backward_weight" and self.fused.stages) and bool(super().legal())  # type: ignore[misc]

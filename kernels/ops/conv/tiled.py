@@ -1,15 +1,18 @@
 """Convolution's tiled instances, for any target."""
 
-from collections.abc import Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self, TypeVar
 
 from ...families.tiled import Tiled
 from ...families.tiling import Atom, Tiling
+from ...kernel import Kernel
+from ...launch import Argument
+from ...prepass import Wrapped
 from ...targets import Target
 from .geometry import CHUNK
 from .problem import Conv
-from .stem import StemConv
+from .stem import Stem
 from .tile import ConvContraction
 
 # For layers of a few dozen channels: block_m, block_n and bytes a step, small enough that many blocks fit a unit.
@@ -36,12 +39,16 @@ class TiledConv(ConvContraction, Tiled):
         # On RDNA3 a weight gradient's unaligned loads spill, unless twice the waves share them.
         crowded = "rdna3" in target.features and spec.direction == "backward_weight"
         for kernel in super().space(spec, target, **traits):
-            spills = crowded and kernel.atom.startswith("wmma") and not kernel.aligned
+            spills = crowded and kernel.atom.startswith("wmma") and not kernel.aligned and not kernel.broken_rule
             yield replace(kernel, warps=2 * kernel.warps) if spills else kernel
 
-    def legal(self) -> bool:
+    def rules(self) -> Mapping[str, bool]:
         forward = self.direction == "forward"
-        return (forward or self.turns_operands) and not self._spills_on_rdna(forward) and super().legal()
+        return {
+            "it can transpose a gradient's operands": forward or self.transposes_operands,
+            "the windows' addresses fit in RDNA's registers": not self._spills_on_rdna(forward),
+            **super().rules(),
+        }
 
     def _spills_on_rdna(self, forward: bool) -> bool:
         """A window costs several registers for each chunk that a thread fetches. The bounds are the compiler's."""
@@ -52,6 +59,9 @@ class TiledConv(ConvContraction, Tiled):
             return results >= 64 or (self.spec.dims == 3 and not self.aligned)
         return chunks > 8
 
+    def arguments(self, problem: Conv) -> Mapping[str, Argument]:
+        return {**super().arguments(problem), **self.prepass.arguments(self, problem)}
+
     def limit(self, problem: Conv) -> str | None:
         geometry = self.geometry(problem)
         if self.aligned and (geometry.c % CHUNK or (geometry.k % CHUNK and self.direction != "forward")):
@@ -59,29 +69,24 @@ class TiledConv(ConvContraction, Tiled):
         return super().limit(problem)
 
 
-@dataclass(frozen=True, kw_only=True)
-class TiledStemConv(StemConv, TiledConv):
-    pass
-
-
-TiledVariant = TypeVar("TiledVariant", bound=TiledConv)
+TiledVariant = TypeVar("TiledVariant", TiledConv, Wrapped)
 
 
 def one_of_each_shape(kernels: Iterable[TiledVariant], widths: Container[int]) -> list[TiledVariant]:
     """For a variant that few layers need: unsplit tiles of 64 rows or more, each on the best atom that has it."""
     shapes: dict[tuple[int, int, bool], TiledVariant] = {}
     for kernel in kernels:
-        if kernel.block_m >= 64 and kernel.block_n in widths and kernel.split_k == 1:
+        if kernel.block_m >= 64 and kernel.block_n in widths and kernel.split_k == 1 and not kernel.broken_rule:
             shapes.setdefault((kernel.block_m, kernel.block_n, kernel.aligned), kernel)
     return list(shapes.values())
 
 
-def tiled_convs(spec: Conv, target: Target) -> Iterator[TiledConv]:
+def tiled_convs(spec: Conv, target: Target) -> Iterator[Kernel]:
     for kernel in TiledConv.space(spec, target):
-        traits = {field.name: getattr(kernel, field.name) for field in fields(kernel)}
-        stem = replace(TiledStemConv(**traits), stem=True)
-        for variant in [kernel, stem] if not kernel.aligned and stem.legal() else [kernel]:
-            if spec.direction != "backward_weight":
-                yield from [variant] if variant.split_k <= (1 if variant.stem else 8) else []
-            elif variant.split_k == 1:
-                yield from (replace(variant, split_k=split_k) for split_k in _WEIGHT_SPLITS)
+        if spec.direction == "backward_weight":
+            splits = [replace(kernel, split_k=split_k) for split_k in _WEIGHT_SPLITS] if kernel.split_k == 1 else []
+        else:
+            splits = [kernel] if kernel.split_k <= 8 else []
+        yield from splits
+        if not kernel.aligned and kernel.split_k == 1:
+            yield from map(Stem().wrap, splits)

@@ -2,28 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 from ...cached import cached
 from ...device import Device
 from ...dtypes import DTYPES
 from ...families.hopper import Hopper, matrix_map
-from ...families.tiled import MAX_WORKSPACE_BYTES
 from ...instance import Trait
 from ...kernel import trait
-from ...launch import WORKSPACE, Argument, Pointer, Step, TensorMap, ceil_div, round_up
-from .problem import Gemm, Matrix
+from ...launch import Argument, Pointer, Step, TensorMap, ceil_div
+from .problem import Gemm
+from .realign import Realign
 from .tile import GemmContraction
-
-
-class _Copy(NamedTuple):
-    ld: int
-    offset_bytes: int
-    size_bytes: int
-
-
-def _batches(problem: Gemm, matrix: Matrix) -> int:
-    return problem.batch if matrix.stride else 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +23,8 @@ class HopperGemm(GemmContraction, Hopper):
     split_k: int = trait("k{}", default=1)
     stream: bool = trait("stream", compiled=False, default=False)  # B is read once, so L2 drops it first
     deep: bool = trait("deep", default=False)  # one TMA box holds all panels of a step; needs K in whole panels
-    realign: bool = trait("realign", default=False)  # first copies an unaligned A or B into the workspace
+    realign: bool = trait("realign", default=False)  # the pre-pass of that name sets it
+    prepass: Realign | None = None
 
     @cached
     def k_major(self) -> tuple[bool, bool]:
@@ -59,19 +50,6 @@ class HopperGemm(GemmContraction, Hopper):
     def members(self) -> Mapping[str, Trait]:
         return {**super().members(), "a_deep": self._deep[0], "b_deep": self._deep[1], "a_trims": self._trims}
 
-    def legal(self) -> bool:
-        return super().legal() and not (self.realign and (self.scheduler == "streamk" or self.deep))
-
-    def _copies(self, problem: Gemm) -> list[_Copy]:
-        """Where the aligned copies of A and B go in the workspace. An operand that TMA can read takes no room."""
-        copies, offset_bytes = [], 0
-        for matrix, addressable in zip(problem.matrices, problem.addressable, strict=False):
-            ld = round_up(matrix.length, 128 // self._element_bytes)
-            size_bytes = 0 if addressable else _batches(problem, matrix) * matrix.lines * ld * self._element_bytes
-            copies.append(_Copy(ld, offset_bytes, size_bytes))
-            offset_bytes += size_bytes
-        return copies
-
     def _groups(self, problem: Gemm) -> tuple[int, int]:
         down = ceil_div(problem.m, self.block_m * self.cluster_m)
         return down, ceil_div(problem.columns, self.columns * self.cluster_n)
@@ -80,19 +58,9 @@ class HopperGemm(GemmContraction, Hopper):
         down, across = self._groups(problem)
         return problem.batch * down * across
 
-    def workspace(self, problem: Gemm) -> int:
-        if self.realign:
-            return sum(copy.size_bytes for copy in self._copies(problem))
-        return super().workspace(problem)
-
     def limit(self, problem: Gemm) -> str | None:
-        addressable = all(problem.addressable)
-        if not addressable and not self.realign:
+        if self.prepass is None and not all(problem.addressable):
             return "TMA needs the pointers and strides of A and B to be multiples of 16 bytes"
-        if addressable and self.realign:
-            return "A and B are aligned already"
-        if self.workspace(problem) > MAX_WORKSPACE_BYTES:
-            return "the aligned copies would take over 1 GiB of workspace"
         if self.fused.gated and not self.k_major[1] and problem.columns * self._element_bytes % 16:
             return "TMA needs the second half of B to start at a multiple of 16 bytes"
         if any(self._deep) and problem.k * self._element_bytes % 128:
@@ -113,8 +81,8 @@ class HopperGemm(GemmContraction, Hopper):
             "m": problem.m,
             "n": problem.n,
             "k": problem.k,
-            "a_batched": int(_batches(problem, a) > 1),
-            "b_batched": int(_batches(problem, b) > 1),
+            "a_batched": int(problem.batches(a) > 1),
+            "b_batched": int(problem.batches(b) > 1),
             "stream": int(self.stream),
             "a_skipped_bytes": skipped * self.block_k * self._element_bytes,
             "tiles": self.tiles(problem),
@@ -132,11 +100,11 @@ class HopperGemm(GemmContraction, Hopper):
 
     def _map(self, problem: Gemm, operand: int) -> TensorMap:
         matrix = problem.matrices[operand]
-        pointer, ld, stride = Pointer(matrix.name), matrix.ld, matrix.stride
-        if self.realign and not problem.addressable[operand]:
-            copy = self._copies(problem)[operand]
-            pointer, ld, stride = Pointer(WORKSPACE, copy.offset_bytes), copy.ld, matrix.lines * copy.ld
-        flat = self.operand_map(operand, pointer, (matrix.length, matrix.lines, _batches(problem, matrix)), ld, stride)
+        pointer = Pointer(matrix.name)
+        if self.prepass is not None and not problem.addressable[operand]:
+            pointer, matrix = self.prepass.copy_of(problem, operand)
+        shape = (matrix.length, matrix.lines, problem.batches(matrix))
+        flat = self.operand_map(operand, pointer, shape, matrix.ld, matrix.stride)
         return _deepen(flat, self.block_k) if self._deep[operand] else flat
 
     def steps(self, problem: Gemm, device: Device) -> Sequence[Step]:
@@ -144,20 +112,7 @@ class HopperGemm(GemmContraction, Hopper):
         if self.scheduler == "single":
             down, across = self._groups(problem)
             steps[0] = replace(steps[0], grid=(down * self.cluster, across, problem.batch))
-        return [self._realign_step(problem), replace(steps[0], overlap=True)] if self.realign else steps
-
-    def _realign_step(self, problem: Gemm) -> Step:
-        arguments: dict[str, Argument] = {"workspace": Pointer(WORKSPACE), **problem.strides}
-        for matrix, copy in zip(problem.matrices, self._copies(problem), strict=False):
-            arguments |= {
-                matrix.name: Pointer(matrix.name),
-                f"{matrix.name}_length": matrix.length,
-                f"{matrix.name}_lines": matrix.lines,
-                f"{matrix.name}_per_line": copy.ld * self._element_bytes // 16,
-                f"{matrix.name}_chunks": copy.size_bytes // 16,
-            }
-        grid = (max(1, ceil_div(self.workspace(problem) // 16, 256)), 1, 1)
-        return Step("gemm_realign", grid, 256, arguments, overlap=self.overlap)
+        return steps
 
 
 def _deepen(flat: TensorMap, block_k: int) -> TensorMap:

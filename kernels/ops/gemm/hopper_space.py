@@ -9,9 +9,11 @@ from itertools import product
 from typing import Any
 
 from ...families.wgmma import WGMMA_DTYPES
+from ...kernel import Kernel
 from ...targets import Target
 from .hopper import HopperGemm
 from .problem import Gemm
+from .realign import Realign
 
 # KiB of shared memory for the stages: enough for two blocks on a multiprocessor, or all that there is.
 _HALF, _ALL = 100, 220
@@ -114,12 +116,16 @@ def _unaligned() -> Iterator[Row]:
     yield from _rows(128, (128,), 128, scheduler="pingpong", store="warp")
 
 
-def hopper_space(spec: Gemm, target: Target) -> Iterator[HopperGemm]:
+def _configure(spec: Gemm, target: Target, realign: bool = False, **row: Any) -> Kernel:
+    kernel = HopperGemm.configure(spec, target, **row)
+    return Realign().wrap(kernel) if realign else kernel
+
+
+def hopper_space(spec: Gemm, target: Target) -> Iterator[Kernel]:
     if "wgmma" not in target.features or spec.dtype not in WGMMA_DTYPES:
         return
     rows = [*_few_rows(), *_one_round(), *_many_rounds(), *_unaligned()]
     if "block128" in (spec.scale_a, spec.scale_b):
         # A step is one block of scales.
         rows = [row | {"depth": 128, "deep": False} for row in rows]
-    kernels = (HopperGemm.configure(spec, target, **row) for row in rows)
-    yield from {kernel.configuration: kernel for kernel in kernels if kernel.legal()}.values()
+    yield from {kernel.configuration: kernel for kernel in (_configure(spec, target, **row) for row in rows)}.values()

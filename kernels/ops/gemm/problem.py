@@ -166,6 +166,10 @@ class Gemm(BuiltIn):
         offsets = (matrix.ld if matrix.lines > 1 else 0) | (matrix.stride if self.batch > 1 else 0)
         return (offsets * DTYPES[self.dtype].bytes | self.align) % 16 == 0
 
+    def batches(self, matrix: Matrix) -> int:
+        """How many of it there are. With a stride of zero, the batches share one."""
+        return self.batch if matrix.stride else 1
+
     @property
     def strides(self) -> dict[str, int]:
         a, b, c = self.matrices

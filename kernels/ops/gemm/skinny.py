@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from ...cost_hints import CostHints
 from ...device import Device
 from ...dtypes import DTYPES
 from ...families.atoms import find_atoms
@@ -37,6 +38,16 @@ class SkinnyGemm(GemmContraction):
     @property
     def shared_bytes(self) -> int:
         return self.warps * self.block_m * self.block_n * 4
+
+    def rules(self) -> Mapping[str, bool]:
+        return {
+            "it takes no block scales": not self.by_block,
+            "the waves' sums fit in shared memory": self.shared_bytes <= self.target.shared_bytes,
+        }
+
+    @property
+    def cost_hints(self) -> CostHints:
+        return CostHints(atom_speed=find_atoms(self.target, self.dtype)[self.atom].speed)
 
     def headers(self) -> Sequence[str]:
         return [find_atoms(self.target, self.dtype)[self.atom].header, "ops/gemm/skinny.hpp"]
@@ -73,7 +84,7 @@ def skinny_space(spec: Gemm, target: Target) -> Iterator[SkinnyGemm]:
         return
     for m, n, threads, depth_bytes in _SHAPES:
         warps = threads // target.wave_size
-        kernel = SkinnyGemm(
+        yield SkinnyGemm(
             target=target,
             spec=spec,
             block_m=m,
@@ -83,5 +94,3 @@ def skinny_space(spec: Gemm, target: Target) -> Iterator[SkinnyGemm]:
             warps=warps,
             atom=atom,
         )
-        if not kernel.by_block and kernel.shared_bytes <= target.shared_bytes:
-            yield kernel

@@ -1,5 +1,6 @@
 """GEMM on the tiled main loop, for any target; see tiled.hpp."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -12,16 +13,17 @@ from .tile import GemmContraction
 class TiledGemm(GemmContraction, Tiled):
     entry: ClassVar[str] = "gemm"
 
-    def legal(self) -> bool:
+    def rules(self) -> Mapping[str, bool]:
         results = self.block_m * self.block_n // self.threads
-        if self.spec.layout != "rcr" and not self.turns_operands:
-            return False
-        # Block scales need a second set of sums, and a K step inside one block.
-        # Under a gate each result has a scale of its own, which takes as many registers as turning does.
-        most = (self.fused.gated and self.atom_type.turned_results) or 64
-        if self.by_block and (SCALE_BLOCK % self.block_k or (self.threads > 1 and results > most)):
-            return False
-        return super().legal()
+        # Under a gate each result has a scale of its own, which takes as many registers as transposing does.
+        most = (self.fused.gated and self.atom_type.transposed_results) or 64
+        return {
+            "it can transpose an operand that does not run along K": self.spec.layout == "rcr"
+            or self.transposes_operands,
+            "a step lies inside one block of scales": not self.by_block or SCALE_BLOCK % self.block_k == 0,
+            "registers are left for the scaled sums": not self.by_block or self.threads == 1 or results <= most,
+            **super().rules(),
+        }
 
     def limit(self, problem: Gemm) -> str | None:
         return (self.misaligned(problem) if self.aligned else None) or super().limit(problem)

@@ -31,6 +31,5 @@ def space(spec: GroupedGemm, target: Target) -> Iterator[Kernel]:
     if not spec.has_kernels:
         return
     if "wgmma" in target.features:
-        kernels = (HopperGrouped.configure(spec, target, *shape, **traits) for shape, traits in _HOPPER_ROWS)
-        yield from filter(HopperGrouped.legal, kernels)
+        yield from (HopperGrouped.configure(spec, target, *shape, **traits) for shape, traits in _HOPPER_ROWS)
     yield from TiledGrouped.space(spec, target)

@@ -1,5 +1,6 @@
 """Grouped GEMM on the tiled main loop, for any target; see tiled.hpp."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -12,9 +13,12 @@ from .tile import GroupedContraction
 class TiledGrouped(GroupedContraction, Tiled):
     entry: ClassVar[str] = "grouped_gemm"
 
-    def legal(self) -> bool:
-        # Splitting K takes a second launch, and the groups give enough blocks without it.
-        return self.split_k == 1 and (self.spec.layout == "rcr" or self.turns_operands) and super().legal()
+    def rules(self) -> Mapping[str, bool]:
+        return {
+            "the groups give enough blocks without splitting K": self.split_k == 1,
+            "it can transpose a B that does not run along K": self.spec.layout == "rcr" or self.transposes_operands,
+            **super().rules(),
+        }
 
     def limit(self, problem: GroupedGemm) -> str | None:
         return (self.operand_limit(problem) if self.aligned else None) or super().limit(problem)
