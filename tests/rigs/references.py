@@ -8,10 +8,10 @@ from tilepick.kernels.dtypes import DTYPES
 from tilepick.profiler.memory import Memory
 
 
-def reference_and_operands(problem, seed=0):
-    """The last tensor's expected values, NaN where it must stay untouched, and all tensors in double precision."""
+def reference_and_operands(problem, seed=0, output=-1):
+    """An output's expected values, NaN where it must stay untouched, and all tensors in double precision."""
     on, random = runtime(), np.random.default_rng(seed)
-    operands, addresses, output = {}, {}, problem.tensors()[-1]
+    operands, addresses, output = {}, {}, [tensor for tensor in problem.tensors() if tensor.written][output]
     with Memory(on) as memory:
         for tensor in problem.tensors():
             values = tensor.contents(seed) if tensor.contents else random.uniform(-3, 3, tensor.span)
@@ -20,8 +20,9 @@ def reference_and_operands(problem, seed=0):
             on.write(addresses[tensor.name], flat.tobytes())
             strides = [8 * stride for stride in tensor.strides]
             operands[tensor.name] = np.lib.stride_tricks.as_strided(flat.astype(float), tensor.shape, strides)
-        results = memory.allocate(8 * output.elements)
-        addresses |= {f"{output.name}_expected": results, "exact": memory.allocate(32)}
+            if tensor.written:
+                addresses[f"{tensor.name}_expected"] = memory.allocate(8 * tensor.elements)
+        results, addresses["exact"] = addresses[f"{output.name}_expected"], memory.allocate(32)
         on.write(addresses["exact"], bytes(32))
         reference = problem.reference(on.target)
         for launch in on.bind(on.cache.get(reference.program), reference.steps(problem, on.device), addresses):

@@ -1,6 +1,7 @@
 """RMS norm: y = x / sqrt(mean(x^2) + 1e-6) * weight, along each row."""
 
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
@@ -8,6 +9,8 @@ from pydantic import Field
 
 from tilepick.kernels.dtypes import DTYPES
 from tilepick.kernels.families.reference import Reference
+from tilepick.kernels.families.rowwise import Rowwise
+from tilepick.kernels.function_reference import FunctionReference
 from tilepick.kernels.kernel import Kernel, trait
 from tilepick.kernels.launch import Pointer, Step
 from tilepick.kernels.problem import Extents, Problem
@@ -25,8 +28,8 @@ class RmsNorm(Problem):
     dtype: Literal["fp16", "bf16", "fp32"]
 
     @property
-    def extents(self):
-        return Extents(batch=self.rows, m=1, n=1, k=self.columns)
+    def flops(self):
+        return 4 * self.rows * self.columns
 
     def tensors(self):
         shape = (self.rows, self.columns)
@@ -44,52 +47,24 @@ class RmsNorm(Problem):
         return [self.replace(rows=3, columns=67), self.replace(rows=70, columns=8 * 515)]
 
     def space(self, target):
-        counts = (1,) if target.platform == "host" else (1, 2, 4, 8)
-        return [Rowwise(target=target, spec=self, warps=warps, width=width) for warps in counts for width in (1, 4, 8)]
+        sizes = product((1, 2, 4, 8), (1, 4, 8))
+        return [RmsNormKernel(target=target, spec=self, warps=warps, width=width) for warps, width in sizes]
 
     def reference(self, target):
-        return RmsNormReference(target=target, spec=self.specialisation)
+        return FunctionReference(lambda x, weight: x / ((x * x).mean(axis=1, keepdims=True) + 1e-6) ** 0.5 * weight)
 
     def vendor(self, torch, tensors):
         return lambda: torch.nn.functional.rms_norm(tensors["x"], (self.columns,), tensors["weight"], eps=1e-6)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rowwise(Kernel):
-    family: ClassVar[str] = "rowwise"
-
-    warps: int = trait("w{}")
-    width: int = trait("v{}")
-
-    def headers(self):
-        return ["reference.hpp"]
-
+class RmsNormKernel(Rowwise):
     def preamble(self):
         return SOURCE
-
-    def members(self):
-        return {"T": DTYPES[self.spec.dtype].cpp, "lanes": self.target.wave_size}
 
     def limit(self, problem):
         return f"columns must be a multiple of {self.width}" if problem.columns % self.width else None
 
     def steps(self, problem, device):
         arguments = {"columns": problem.columns} | {name: Pointer(name) for name in ("x", "weight", "y")}
-        threads = self.warps * self.target.wave_size
-        return [Step("rms_norm", (problem.rows, 1, 1), threads, arguments, shared_bytes=4 * self.warps)]
-
-
-@dataclass(frozen=True, kw_only=True)
-class RmsNormReference(Reference):
-    def headers(self):
-        return ["reference.hpp"]
-
-    def preamble(self):
-        return SOURCE
-
-    def members(self):
-        return {**super().members(), "T": DTYPES[self.spec.dtype].cpp}
-
-    def steps(self, problem, device):
-        sizes = {"rows": problem.rows, "columns": problem.columns}
-        return [self.step("rms_norm_reference", problem, problem.rows, sizes)]
+        return [self.row_step("rms_norm", problem.rows, arguments)]

@@ -29,7 +29,7 @@ template <class Traits> struct ClusterSink {
   TP_DEVICE void put(const auto& a, const AttentionTile<Traits>& tile, auto part_at) const {
     cluster_wait();
     if (thread_id() == 0) received.arrive_expecting(tile.rows(a) * Traits::cluster * sizeof(Message));
-    each_run<Traits, Traits::v_dim>(a, tile, [&](int row, int column) {
+    each_quad<Traits, Traits::v_dim>(a, tile, [&](int row, int column) {
       Part<4> part = part_at(row, column);
       Message& message_slot = inbox[row * Traits::cluster + tile.part];
       auto send = [&](auto& to, const auto& message) {
@@ -39,7 +39,7 @@ template <class Traits> struct ClusterSink {
       if (column % SLICE == 0) send(message_slot.stats, Vector<RowStats, 2>{part.stats});
     });
     received.wait_for_cluster(0);
-    each_run<Traits, SLICE>(a, tile, [&](int row, int column) {
+    each_quad<Traits, SLICE>(a, tile, [&](int row, int column) {
       auto whole = Part<4>::join<Traits::cluster>(Traits::cluster, [&](int part) {
         const Message& message_slot = inbox[row * Traits::cluster + part];
         return Part<4>::of(message_slot.stats[0], message_slot.sums[column / 4]);

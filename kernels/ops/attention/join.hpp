@@ -62,7 +62,7 @@ template <int Width> struct Part {
 
 // visit(row, column) for this thread's share of the runs of four results in a tile's rows.
 template <class Traits, int Columns>
-TP_DEVICE void each_run(const auto& a, const AttentionTile<Traits>& tile, auto visit) {
+TP_DEVICE void each_quad(const auto& a, const AttentionTile<Traits>& tile, auto visit) {
   u32 rows = tile.rows(a);
   for (u32 run = thread_id(); run < rows * (Columns / 4); run += Traits::threads)
     visit(run / (Columns / 4), run % (Columns / 4) * 4);
@@ -73,7 +73,7 @@ template <class Traits> struct BlockSink {
   TP_DEVICE explicit BlockSink(char*) {}
 
   TP_DEVICE void put(const auto& a, const AttentionTile<Traits>& tile, auto part_at) const {
-    each_run<Traits, Traits::v_dim>(a, tile, [&](int row, int column) {
+    each_quad<Traits, Traits::v_dim>(a, tile, [&](int row, int column) {
       Part<4> part = part_at(row, column);
       auto result = result_of(a, tile, tile.row(a, row));
       if constexpr (Traits::merged) {

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .problem import Gemm
+from .problem import SUFFIXES, Gemm
 
 
 def default(problem: Gemm, torch: Any, tensors: Mapping[str, Any]) -> Callable[[], Any] | None:
     fused = problem.fused
     if any(stage.torch is None for stage in fused.stages) or problem.b_format != "plain":
         return None
+    if problem.joined > 1:
+        return _separately(problem, torch, tensors) if len(set(problem.dtypes)) == 1 else None
     a, b = tensors["a"], tensors["b"]
     if problem.batch == 1:
         a, b = a[0], b[0]
@@ -31,3 +33,21 @@ def default(problem: Gemm, torch: Any, tensors: Mapping[str, Any]) -> Callable[[
         operands = (a, b, scale_a, scale_b, tensors["bias"] if biased else None)
         return lambda: fused.on_torch(torch, torch._scaled_mm(*operands, out_dtype=out), tensors, skip=biased)
     return None
+
+
+def _separately(problem: Gemm, torch: Any, tensors: Mapping[str, Any]) -> Callable[[], Any] | None:
+    """A joined GEMM as the linear layers that it stands for."""
+    fused, x = problem.fused, tensors["a"][0]
+    has_bias = problem.epilogue.startswith("bias")
+    if (fused.operands and not has_bias) or any(stage.gated for stage in fused.stages[has_bias + 1 :]):
+        return None
+    layers = [(tensors[f"b{each}"][0].t(), tensors.get(f"bias{each}")) for each in SUFFIXES[: problem.joined]]
+
+    def call() -> Any:
+        results = [torch.nn.functional.linear(x, *layer) for layer in layers]
+        if fused.gated:
+            gate: Any = fused.stages[has_bias].torch
+            return fused.on_torch(torch, gate(torch, *results), {}, skip=has_bias + 1)
+        return [fused.on_torch(torch, result, {}, skip=has_bias) for result in results]
+
+    return call

@@ -14,23 +14,49 @@ template <class Traits, class Arguments> struct TmaGemmTile : GemmTile<Traits, A
   TP_DEVICE bool trimmed() const { return Traits::a_trims && row + Traits::block_m > g.m; }
   TP_DEVICE u32 skipped_bytes() const { return trimmed() ? g.a_skipped_bytes : 0; }
 
+  TP_DEVICE const auto& maps() const {
+    if constexpr (Joined<Arguments>) return *g.original;
+    else return g;
+  }
+  TP_DEVICE const tensor_map& b_map() const {
+    if constexpr (requires { g.b3_map; }) {
+      if (g.index == 2) return maps().b3_map;
+    }
+    if constexpr (requires { g.b2_map; }) {
+      if (g.index == 1) return maps().b2_map;
+    }
+    return maps().b_map;
+  }
+  TP_DEVICE const tensor_map& c_map() const {
+    if constexpr (requires { g.c3_map; }) {
+      if (g.index == 2) return maps().c3_map;
+    }
+    if constexpr (requires { g.c2_map; }) {
+      if (g.index == 1) return maps().c2_map;
+    }
+    return maps().c_map;
+  }
+
   // A stride of zero shares one matrix among the batches, and its map has that one only.
   TP_DEVICE auto a() const {
-    const tensor_map* map = &g.a_map;
-    if constexpr (Traits::a_trims) map = trimmed() ? &g.a_last_map : map;
+    const tensor_map* map = &maps().a_map;
+    if constexpr (Traits::a_trims) map = trimmed() ? &maps().a_last_map : map;
     return TmaView<Traits::cluster_n, false, Traits::a_deep>{*map, int(batch * g.a_batched), int(row)};
   }
   TP_DEVICE auto b() const {
     u64 policy = g.stream ? EVICT_FIRST : EVICT_NORMAL;
-    return TmaView<Traits::cluster_m, Base::GATED, Traits::b_deep>{g.b_map, int(batch * g.b_batched), int(column),
-                                                                   int(this->columns()), policy};
+    if constexpr (Base::GATED && Joined<Arguments>)
+      return TmaView<Traits::cluster_m, true, false, true>{b_map(), 0, int(column), 0, policy, &maps().b2_map};
+    else
+      return TmaView<Traits::cluster_m, Base::GATED, Traits::b_deep>{b_map(), int(batch * g.b_batched), int(column),
+                                                                     int(this->columns()), policy};
   }
   TP_DEVICE void load(const auto& tile_a, const auto& tile_b, int k, Mbarrier full) const {
     b().load(tile_b, k, full);
     a().load(tile_a, k, full);
   }
   TP_DEVICE void store_box(const void* strip, int down, int across) const {
-    tile::store_box(strip, g.c_map, int(column) + across, int(row) + down, batch);
+    tile::store_box(strip, c_map(), int(column) + across, int(row) + down, batch);
   }
 };
 
@@ -42,17 +68,20 @@ template <class Traits, class Arguments> struct GemmPlan {
 
   TP_DEVICE u32 tiles() const { return ON_GRID ? ~0u : g.tiles; }
 
-  TP_DEVICE TmaGemmTile<Traits, Arguments> work(u32 tile) const {
+  TP_DEVICE TmaGemmTile<Traits, TileArguments<Arguments>> work(u32 tile) const {
     Place place = ON_GRID ? Place{block_id(2), tile, block_id(1)} : fast_grouped_order(tile, g);
     u32 down = place.down * Traits::cluster_m + block_id() % Traits::cluster_m;
     u32 across = place.across * Traits::cluster_n + block_id() % Traits::cluster_n;
-    return {{g, place.batch, down * Traits::block_m, across * (Traits::block_n / (Traits::Fused::GATED ? 2 : 1))}};
+    const auto& own = arguments_at<Traits>(g, across);
+    return {{own, place.batch, down * Traits::block_m, across * (Traits::block_n / (Traits::Fused::GATED ? 2 : 1))}};
   }
 
   TP_DEVICE void prefetch_maps() const {
-    prefetch_map(g.b_map);
-    prefetch_map(work(worker_id<Traits>()).a().map);
-    if constexpr (requires { g.c_map; }) prefetch_map(g.c_map);
+    auto first = work(worker_id<Traits>());
+    prefetch_map(first.b_map());
+    if constexpr (Traits::Fused::GATED && Joined<Arguments>) prefetch_map(g.b2_map);
+    prefetch_map(first.a().map);
+    if constexpr (requires { g.c_map; }) prefetch_map(first.c_map());
   }
 };
 

@@ -52,7 +52,7 @@ class HopperGemm(GemmContraction, Hopper):
 
     def _groups(self, problem: Gemm) -> tuple[int, int]:
         down = ceil_div(problem.m, self.block_m * self.cluster_m)
-        return down, ceil_div(problem.columns, self.columns * self.cluster_n)
+        return down, ceil_div(self.tiles_n(problem), self.cluster_n)
 
     def tiles(self, problem: Gemm) -> int:
         down, across = self._groups(problem)
@@ -69,7 +69,9 @@ class HopperGemm(GemmContraction, Hopper):
             return "the grid would be too large"
         if self.store == "async":
             c = problem.matrices[2]
-            if ((c.length | c.ld | c.stride) * DTYPES[self.out_dtype].bytes | problem.align) % 16:
+            if (
+                (c.length | c.ld | c.stride | problem.n2 | problem.n3) * DTYPES[self.out_dtype].bytes | problem.align
+            ) % 16:
                 return "TMA needs the pointer, width and strides of C to be multiples of 16 bytes"
         return super().limit(problem)
 
@@ -96,7 +98,19 @@ class HopperGemm(GemmContraction, Hopper):
         if self.store == "async":
             shape = (c.length, c.lines, problem.batch)
             arguments["c_map"] = matrix_map(Pointer("c"), self.out_dtype, shape, c.ld, c.stride, (self.strip, 16))
-        return arguments
+        return arguments | self._joined_maps(problem) if problem.joined > 1 else arguments
+
+    def _joined_maps(self, problem: Gemm) -> dict[str, Argument]:
+        maps: dict[str, Argument] = {}
+        for tensor in problem.tensors():
+            name, n = tensor.name, tensor.shape[-1]
+            if name in ("b2", "b3"):
+                flat = self.operand_map(1, Pointer(name), (problem.k, n, 1), problem.k, 0)
+                maps[f"{name}_map"] = _deepen(flat, self.block_k) if self._deep[1] else flat
+            elif name in ("c2", "c3") and self.store == "async":
+                box = (self.strip, 16)
+                maps[f"{name}_map"] = matrix_map(Pointer(name), self.out_dtype, (n, problem.m, 1), n, 0, box)
+        return maps
 
     def _map(self, problem: Gemm, operand: int) -> TensorMap:
         matrix = problem.matrices[operand]

@@ -10,7 +10,7 @@ from ...cached import cached
 from ...dtypes import DTYPES, DtypeName
 from ...epilogue import Epilogue, parse_epilogue
 from ...errors import FieldError
-from ...problem import Extents, Size, Stride, check_bytes
+from ...problem import MAX_SIZE, Extents, Size, Stride, check_bytes
 from ...quantisation import WHOLE, Quantisation
 from ...tensor import Tensor
 from ..built_in import BuiltIn
@@ -18,6 +18,7 @@ from ..built_in import BuiltIn
 # row: one scale a row of A, or a column of B. block128: 1x128 blocks of A, 128x128 of B. block32: MX formats.
 Scaling = Literal["none", "tensor", "row", "block128", "block32"]
 SCALE_BLOCK = 128
+SUFFIXES = ("", "2", "3")  # of the tensors of a joined GEMM's weights
 
 _PLAIN = frozenset({"m", "n", "k", "dtype", "layout"})
 _NEVER_TOO_LARGE = 1 << 18  # its square in the widest dtype is MAX_TENSOR_BYTES
@@ -49,7 +50,7 @@ class Matrix(NamedTuple):
 class Gemm(BuiltIn):
     op: ClassVar[str] = "gemm"
     compiled: ClassVar[tuple[str, ...]] = (
-        "dtype", "layout", "b_dtype", "out_dtype", "scale_a", "scale_b", "epilogue", "b_format",
+        "dtype", "layout", "b_dtype", "out_dtype", "scale_a", "scale_b", "epilogue", "b_format", "joined",
     )  # fmt: skip
 
     m: Size
@@ -73,6 +74,9 @@ class Gemm(BuiltIn):
     stride_b: Stride | None = None
     stride_c: Stride | None = None
     align: Annotated[int, Field(ge=1, le=1 << 30, description="Bytes that every pointer is a multiple of")] = 16
+    joined: Annotated[int, Field(ge=1, le=3, description="Weights that share A, each with its own B, bias and C")] = 1
+    n2: Annotated[int, Field(ge=0, le=MAX_SIZE, description="The second weight's share of n")] = 0
+    n3: Annotated[int, Field(ge=0, le=MAX_SIZE, description="The third's; the first has the rest")] = 0
 
     def canonical(self) -> dict[str, Any]:
         short: dict[str, Any] = {}
@@ -83,6 +87,8 @@ class Gemm(BuiltIn):
             short["epilogue"] = self.fused.name
             if self.fused.gated and self.n % 2:
                 raise FieldError("n", "must be even under a gated epilogue")
+        if self.joined > 1 or self.n2 or self.n3:
+            short |= self._check_joined()
         if self.b_dtype == self.dtype:
             short["b_dtype"] = None
         if self.out_dtype == self._default_out:
@@ -105,6 +111,24 @@ class Gemm(BuiltIn):
             if name == "c" and _overlap(Matrix(name, lines, length, ld, stride), self.batch):
                 raise FieldError("stride_c", "makes the batches of C overlap")
         return short
+
+    def _check_joined(self) -> dict[str, Any]:
+        if self.joined < 3 and self.n3:
+            raise FieldError("n3", "needs joined=3")
+        if self.joined == 1:
+            raise FieldError("n2", "needs joined=2 or 3")
+        plain = self.scale_a == self.scale_b == "none" and self.b_format == "plain" and self.layout == "rcr"
+        if not plain or self.batch > 1 or self.ldb not in (None, self.k) or self.ldc not in (None, self.columns):
+            raise FieldError("joined", "takes unscaled linear layers, in one batch, with packed weights and outputs")
+        if set(self.fused.operands) - {"bias"}:
+            raise FieldError("epilogue", "of a joined GEMM takes no operand but a bias")
+        if self.fused.gated:
+            if self.joined != 2 or self.n2 not in (0, self.n // 2) or "bias" in self.epilogue.split("+")[1:]:
+                raise FieldError("joined", "under a gate takes two weights of one shape, and a bias only before it")
+            return {"n2": 0}
+        if min(self.widths) < 1:
+            raise FieldError("n2", "and n3 must leave each weight at least one column of n")
+        return {}
 
     @property
     def fused(self) -> Epilogue:
@@ -130,8 +154,15 @@ class Gemm(BuiltIn):
 
     @property
     def columns(self) -> int:
-        """Of C."""
-        return self.n // 2 if self.epilogue and self.fused.gated else self.n
+        """Of C, or of the first C of a joined GEMM."""
+        if self.epilogue and self.fused.gated:
+            return self.n // 2
+        return self.n - self.n2 - self.n3 if self.joined > 1 else self.n
+
+    @cached
+    def widths(self) -> tuple[int, ...]:
+        """The columns of each output."""
+        return (self.columns, self.n2, self.n3)[: 1 if self.fused.gated else self.joined]
 
     @property
     def k_major(self) -> tuple[bool, bool]:
@@ -142,7 +173,8 @@ class Gemm(BuiltIn):
     def _shapes(self) -> tuple[tuple[int, int], ...]:
         """How many lines A, B and C have, and how long."""
         a = (self.m, self.k) if self.layout[0] == "r" else (self.k, self.m)
-        b = (self.k, self.n) if self.layout[1] == "r" else (self.n, self.k)
+        n = self.columns if self.joined > 1 else self.n
+        b = (self.k, n) if self.layout[1] == "r" else (n, self.k)
         return a, b, (self.m, self.columns)
 
     # A selection asks each candidate for its limits, so what those read is kept.
@@ -188,6 +220,8 @@ class Gemm(BuiltIn):
         return self.align
 
     def tensors(self) -> Sequence[Tensor]:
+        if self.joined > 1:
+            return self._joined_tensors()
         batch, m, n, k = self.extents
 
         def matrix(index: int, rows: int, columns: int) -> Tensor:
@@ -204,6 +238,16 @@ class Gemm(BuiltIn):
             b, scales = by_rows.transposed(), scales + scales_b
         return [a, b, *scales, *self.fused.tensors(c), c]
 
+    def _joined_tensors(self) -> Sequence[Tensor]:
+        (a, _, _), m, k = self.matrices, self.m, self.k
+        inputs, outputs = [Tensor("a", self.dtype, (1, m, k), (a.stride, a.ld, 1))], []
+        for suffix, n in zip(SUFFIXES, self.widths * 2 if self.fused.gated else self.widths, strict=False):
+            inputs.append(Tensor(f"b{suffix}", self.dtypes[1], (1, k, n), (n * k, 1, k)))
+            if self.fused.operands:
+                inputs.append(Tensor.packed(f"bias{suffix}", self.dtypes[2], (n,)))
+            outputs.append(Tensor.packed(f"c{suffix}", self.dtypes[2], (1, m, n), "output"))
+        return [*inputs, *outputs[: len(self.widths)]]
+
     @classmethod
     def examples(cls) -> Sequence[Self]:
         shape: dict[str, Any] = {"m": 128, "n": 256, "k": 256}
@@ -214,6 +258,7 @@ class Gemm(BuiltIn):
             cls(**shape, dtype="int8", scale_a="row", scale_b="row"),
             cls(**shape, dtype="fp8", scale_a="block128", scale_b="block128"),
             cls(**shape, dtype="fp8_fnuz", scale_a="tensor", scale_b="tensor", epilogue="swiglu"),
+            cls(**shape, dtype="bf16", epilogue="bias", joined=3, n2=64, n3=64),
         ]
 
     def probes(self) -> Sequence[Self]:
@@ -222,9 +267,18 @@ class Gemm(BuiltIn):
         ragged_k = 1088 + 128 // min(DTYPES[dtype].bits for dtype in self.dtypes[:2])
         # Odd everything; the raggedest K that 16-byte loads allow, in padded lines; K in cache lines; the smallest.
         shapes = [(2, 67, 131, 203), (2, 144, 272, ragged_k), (2, 80, 176, 1152), (1, 1, 1, 1)]
+        if self.joined > 1:
+            return [self._joined_probe(m, n, k) for _, m, n, k in shapes]
         probes = [type(self)(batch=batch, m=m, n=n * width, k=k, **compiled) for batch, m, n, k in shapes]
         probes[1] = probes[1].replace(**{f"ld{matrix.name}": matrix.length + 32 for matrix in probes[1].matrices})
         return probes
+
+    def _joined_probe(self, m: int, n: int, k: int) -> Self:
+        compiled = {name: getattr(self, name) for name in self.compiled}
+        if self.fused.gated:
+            return type(self)(m=m, n=2 * n, k=k, **compiled)
+        n2, n3 = n + 24, n + 8 if self.joined == 3 else 0
+        return type(self)(m=m, n=n + n2 + n3, n2=n2, n3=n3, k=k, **compiled)
 
 
 def _matrix(name: str, shape: tuple[int, int], ld: int | None, stride: int | None) -> Matrix:

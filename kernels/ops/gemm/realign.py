@@ -41,7 +41,10 @@ class Realign(Prepass):
         return ["ops/gemm/realign.hpp"]
 
     def rules(self, kernel: Any) -> Mapping[str, bool]:
-        return {"the copies have the workspace to themselves": not kernel.stores_partials}
+        return {
+            "the copies have the workspace to themselves": not kernel.stores_partials,
+            "it copies one weight": kernel.spec.joined == 1,
+        }
 
     def copy_of(self, problem: Gemm, operand: int) -> tuple[Pointer, Matrix]:
         matrix, copy = problem.matrices[operand], _copies(problem)[operand]

@@ -33,8 +33,15 @@ template <class Traits> TP_DEVICE void gemm_reference(const auto& g, char*) {
                                                                k);
   };
   auto b = [&]<int RUN>(i64 column, i64 k) {
-    return element.template operator()<RUN, Traits::b_k_major>(B::matrices(g, g.n, g.k), batch * g.stride_b, g.ldb,
-                                                               column, k);
+    auto matrices = B::matrices(g, g.n, g.k);
+    // A joined GEMM has the two halves of a gate in weights of their own.
+    if constexpr (GATED && requires { g.b2; }) {
+      if (column >= columns) {
+        matrices.values = g.b2;
+        column -= columns;
+      }
+    }
+    return element.template operator()<RUN, Traits::b_k_major>(matrices, batch * g.stride_b, g.ldb, column, k);
   };
 
   bool is_exact = *static_cast<const i32*>(g.exact);
@@ -42,6 +49,8 @@ template <class Traits> TP_DEVICE void gemm_reference(const auto& g, char*) {
 
   auto finish = [&](i64 row, i64 column, f64 sum, f64 partner) {
     Position at{batch * g.stride_c + row * g.ldc + column, column, columns};
+    if constexpr (GATED && requires { g.bias2; })
+      at.gate_distance = i64(u64(g.bias2) - u64(g.bias)) / i64(sizeof(typename Traits::C));
     // A sum of integers is exact until it becomes an f32.
     constexpr bool INTEGERS = is_integer<typename A::T> && is_integer<typename B::T>;
     f64 conversion = INTEGERS ? rounding_error<f32>(greater(exact::abs(sum), exact::abs(partner))) : 0;
@@ -55,6 +64,7 @@ template <class Traits> TP_DEVICE void gemm_reference(const auto& g, char*) {
   };
   bool in_runs = Traits::threads > 1 && (g.k | g.lda | g.ldb | g.stride_a | g.stride_b) % 4 == 0 &&
                  (u64(g.a) | u64(g.b)) % 16 == 0;
+  if constexpr (requires { g.b2; }) in_runs &= u64(g.b2) % 16 == 0;
   if (!in_runs) sum_up.template operator()<f64, 1>();
   else if (is_exact) sum_up.template operator()<f32, 4>();
   else sum_up.template operator()<f64, 4>();

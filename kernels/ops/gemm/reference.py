@@ -1,16 +1,16 @@
 """GEMM's reference; see reference.hpp."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...device import Device
 from ...dtypes import DTYPES
 from ...families.reference import Reference, format_source, patches
 from ...instance import Trait
 from ...kernel import Kernel
-from ...launch import Step
+from ...launch import Pointer, Step
 from ...targets import Target
-from .problem import Gemm
+from .problem import SUFFIXES, Gemm
 from .tile import size_arguments
 
 _FLOATS = {"fp32", "fp16", "bf16", "fp8", "fp8_fnuz", "fp4"}
@@ -34,9 +34,19 @@ class GemmReference(Reference):
         return {**super().members(), **types, "a_k_major": self.spec.k_major[0], "b_k_major": self.spec.k_major[1]}
 
     def steps(self, problem: Gemm, device: Device) -> Sequence[Step]:
+        if problem.joined > 1 and not problem.fused.gated:
+            return [self._weight_step(problem, *each) for each in zip(SUFFIXES, problem.widths, strict=False)]
         each = patches(problem.m, problem.columns)
         sizes = {**size_arguments(problem), "batch": problem.batch, "patches": each}
         return [self.step("gemm_reference", problem, problem.batch * each, sizes)]
+
+    def _weight_step(self, problem: Gemm, suffix: str, width: int) -> Step:
+        """One weight of a joined GEMM, as the plain GEMM that it is."""
+        each = patches(problem.m, width)
+        sizes = {**size_arguments(problem), "n": width, "ldc": width, "batch": 1, "patches": each}
+        step = self.step("gemm_reference", problem, each, sizes)
+        own = {name: Pointer(name + suffix) for name in ("b", *problem.fused.operands)}
+        return replace(step, arguments={**step.arguments, **own, "c_expected": Pointer(f"c{suffix}_expected")})
 
 
 def reference(spec: Gemm, target: Target) -> Kernel:

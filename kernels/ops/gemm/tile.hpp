@@ -2,6 +2,7 @@
 #pragma once
 #include "epilogues/output.hpp"
 #include "memory/views.hpp"
+#include "ops/gemm/joined.hpp"
 
 namespace tile {
 
@@ -26,7 +27,7 @@ template <class Traits, class Arguments> struct GemmTile {
   using T = typename Traits::T;
   static constexpr bool GATED = Traits::Fused::GATED;
 
-  const Arguments& g;
+  Held<Arguments> g;
   i64 batch, row, column;
 
   TP_DEVICE i64 depth() const { return g.k; }
@@ -41,9 +42,11 @@ template <class Traits, class Arguments> struct GemmTile {
     using View = StridedView<T, Traits::b_k_major, Traits::aligned>;
     const T* matrix = static_cast<const T*>(g.b) + batch * g.stride_b;
     View first(matrix, g.ldb, column, columns(), g.k);
-    if constexpr (GATED)
-      return PairedView<View, Traits::block_n / 2>(first, View(matrix, g.ldb, columns() + column, g.n, g.k));
-    else return first;
+    using Paired = PairedView<View, Traits::block_n / 2>;
+    if constexpr (!GATED) return first;
+    else if constexpr (Joined<Arguments>)
+      return Paired(first, View(static_cast<const T*>(g.b2), g.ldb, column, columns(), g.k));
+    else return Paired(first, View(matrix, g.ldb, columns() + column, g.n, g.k));
   }
 
   TP_DEVICE auto output() const {
@@ -54,5 +57,13 @@ template <class Traits, class Arguments> struct GemmTile {
         g, static_cast<C*>(g.c), rows, column, columns(), aligned, GemmFactors<Traits>(g, batch, row)};
   }
 };
+
+// The tile that is `down` tiles along M and `across` along N.
+template <class Traits, class Arguments>
+TP_DEVICE auto gemm_tile_at(const Arguments& g, u32 batch, u32 down, u32 across) {
+  constexpr int WIDTH = Traits::Fused::GATED ? Traits::block_n / 2 : Traits::block_n;
+  const auto& own = arguments_at<Traits>(g, across);
+  return GemmTile<Traits, TileArguments<Arguments>>{own, batch, i64(down) * Traits::block_m, i64(across) * WIDTH};
+}
 
 }  // namespace tile

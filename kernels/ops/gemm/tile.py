@@ -8,7 +8,7 @@ from ...dtypes import DTYPES
 from ...families.tiled import Contraction
 from ...instance import Trait
 from ...launch import Argument, Pointer, ceil_div
-from .problem import Gemm, Scaling
+from .problem import SUFFIXES, Gemm, Scaling
 
 
 def layout_members(spec: Gemm) -> dict[str, Trait]:
@@ -48,8 +48,14 @@ class GemmContraction(Contraction):
             return "it needs the pointers, strides and contiguous sizes of A and B to be multiples of 16 bytes"
         return None
 
+    def tiles_n(self, problem: Gemm) -> int:
+        """Each weight of a joined GEMM starts a tile of its own."""
+        if problem.joined == 1:
+            return ceil_div(problem.columns, self.columns)
+        return sum(ceil_div(width, self.columns) for width in problem.widths)
+
     def tiles(self, problem: Gemm) -> int:
-        return problem.batch * ceil_div(problem.m, self.block_m) * ceil_div(problem.columns, self.columns)
+        return problem.batch * ceil_div(problem.m, self.block_m) * self.tiles_n(problem)
 
     def arguments(self, problem: Gemm) -> Mapping[str, Argument]:
         scales = [name for name in ("scale_a", "scale_b") if getattr(self.spec, name) != "none"]
@@ -57,6 +63,18 @@ class GemmContraction(Contraction):
             **{name: Pointer(name) for name in ("a", "b", "c", *scales)},
             **size_arguments(problem),
             "tiles_m": ceil_div(problem.m, self.block_m),
-            "tiles_n": ceil_div(problem.columns, self.columns),
+            "tiles_n": self.tiles_n(problem),
             "align": problem.align,
+            **(self._joined_arguments(problem) if problem.joined > 1 else {}),
         }
+
+    def _joined_arguments(self, problem: Gemm) -> dict[str, Argument]:
+        """Those of joined.hpp. The plain ones describe the first weight."""
+        arguments: dict[str, Argument] = {t.name: Pointer(t.name) for t in problem.tensors() if t.name[-1] in "23"}
+        if self.fused.gated:
+            return arguments
+        first_tile = 0
+        for suffix, before, width in zip(SUFFIXES[1:], problem.widths, problem.widths[1:], strict=False):
+            first_tile += ceil_div(before, self.columns)
+            arguments |= {f"n{suffix}": width, f"first_tile{suffix}": first_tile}
+        return arguments | {"n": problem.columns}

@@ -5,10 +5,9 @@
 
 namespace tile {
 
-template <class Traits, class Arguments> TP_DEVICE GemmTile<Traits, Arguments> this_gemm_tile(const Arguments& g) {
+template <class Traits> TP_DEVICE auto this_gemm_tile(const auto& g) {
   Place place = grouped_order(block_id(), g.tiles_m, g.tiles_n, Traits::band, chiplets_of(g));
-  constexpr int WIDTH = Traits::Fused::GATED ? Traits::block_n / 2 : Traits::block_n;
-  return {g, place.batch, i64(place.down) * Traits::block_m, i64(place.across) * WIDTH};
+  return gemm_tile_at<Traits>(g, place.batch, place.down, place.across);
 }
 
 template <class Traits> TP_DEVICE void gemm(const auto& arguments, char* shared) {

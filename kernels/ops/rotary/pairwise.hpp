@@ -1,43 +1,38 @@
-// The rotary position embedding.
+// The rotary position embedding. Its rows are the heads of all tokens, in the output's order, and half a head wide.
 #pragma once
-#include "schedulers/order.hpp"
+#include "schedulers/rows.hpp"
 
 namespace tile {
 
-// Items follow the output's order in memory.
-template <class Traits> TP_DEVICE void rotary(const auto& g, char*) {
-  using T = typename Traits::T;
-  constexpr int WIDTH = Traits::width;
-  using Run = Vector<T, WIDTH>;
-  u32 end = lesser<u32>((block_id() + 1) * Traits::block_items, g.items);
-  for (u32 item = block_id() * Traits::block_items + thread_id(); item < end; item += Traits::threads) {
-    u32 line = divide(item, g.by_runs), row = divide(line, g.by_inner), outer = divide(row, g.by_middle);
-    u32 along = (item - line * u32(g.runs)) * WIDTH, inner = line - row * u32(g.inner),
-        middle = row - outer * u32(g.middle);
-    i64 in_x = outer * g.x_outer + middle * g.x_middle + inner * g.x_inner + along;
-    i64 in_tables = outer * g.table_outer + middle * g.table_middle + inner * g.table_inner + along;
+// The output's three outer axes are called outer, middle and inner, in their order in memory.
+template <class Arguments>
+concept RotaryArguments = requires(Arguments g) {
+  g.x, g.cos, g.sin, g.out;
+  g.half;                                                           // of a head
+  g.outer, g.middle, g.inner, g.by_outer, g.by_middle, g.by_inner;  // their sizes, with reciprocals
+  g.x_outer, g.x_middle, g.x_inner;                                 // the strides of x along them
+  g.table_outer, g.table_middle, g.table_inner;                     // and those of cos and sin
+};
 
-    Run x[2], cos[2], sin[2];
-    TP_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      auto load = [&](const void* tensor, i64 at) {
-        return *reinterpret_cast<const Run*>(static_cast<const T*>(tensor) + at + half * g.half);
-      };
-      x[half] = load(g.x, in_x);
-      cos[half] = load(g.cos, in_tables);
-      sin[half] = load(g.sin, in_tables);
-    }
-    TP_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      Vector<f32, WIDTH> turned;
-      TP_UNROLL
-      for (int i = 0; i < WIDTH; ++i) {
-        turned[i] = to_float(x[half][i]) * to_float(cos[half][i]) +
-                    (half ? 1 : -1) * to_float(x[1 - half][i]) * to_float(sin[half][i]);
-      }
-      *reinterpret_cast<Run*>(static_cast<T*>(g.out) + (2 * i64(line) + half) * g.half + along) = narrow<T>(turned);
-    }
-  }
+template <class Traits> TP_DEVICE void rotary(const RotaryArguments auto& g, char*) {
+  using T = typename Traits::T;
+  each_run<Traits>(g, [&](u32 row, auto share) {
+    u32 rest = divide(row, g.by_inner), outer = divide(rest, g.by_middle);
+    u32 inner = row - rest * u32(g.inner), middle = rest - outer * u32(g.middle);
+    i64 in_tables = outer * g.table_outer + middle * g.table_middle + inner * g.table_inner;
+    const T* x = static_cast<const T*>(g.x) + (outer * g.x_outer + middle * g.x_middle + inner * g.x_inner);
+    const T* cos = static_cast<const T*>(g.cos) + in_tables;
+    const T* sin = static_cast<const T*>(g.sin) + in_tables;
+    T* out = static_cast<T*>(g.out) + 2 * i64(row) * g.half;
+
+    auto low = load(x, share), high = load(x + g.half, share);
+    auto first = map([](f32 x, f32 y, f32 cos, f32 sin) { return x * cos - y * sin; }, low, high, load(cos, share),
+                     load(sin, share));
+    auto second = map([](f32 x, f32 y, f32 cos, f32 sin) { return y * cos + x * sin; }, low, high,
+                      load(cos + g.half, share), load(sin + g.half, share));
+    store(out, share, convert<T>(first));
+    store(out + g.half, share, convert<T>(second));
+  });
 }
 
 }  // namespace tile

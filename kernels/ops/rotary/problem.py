@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field
 
 from ...errors import FieldError
-from ...problem import Extents, Size, Stride, check_bytes
+from ...problem import Size, Stride, check_bytes
 from ...tensor import Tensor
 from ..built_in import BuiltIn
 
@@ -43,8 +43,12 @@ class Rotary(BuiltIn):
         return True
 
     @property
-    def extents(self) -> Extents:
-        return Extents(1, self.batch * self.heads * self.tokens, self.head_dim, 1)
+    def rows(self) -> int:
+        return self.batch * self.heads * self.tokens
+
+    @property
+    def flops(self) -> int:
+        return 3 * self.rows * self.head_dim
 
     def tensors(self) -> Sequence[Tensor]:
         """Indexed by batch, head, token and dimension."""

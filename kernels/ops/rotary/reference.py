@@ -24,7 +24,7 @@ class RotaryReference(Reference):
     def steps(self, problem: Rotary, device: Device) -> Sequence[Step]:
         sizes = {name: int(getattr(problem, name)) for name in ("batch", "heads", "tokens", "head_dim", "own_tables")}
         sizes |= dict(zip(STRIDES, problem.tensors()[0].strides, strict=False))
-        return [self.step("rotary_reference", problem, problem.extents.m * problem.head_dim, sizes)]
+        return [self.step("rotary_reference", problem, problem.rows * problem.head_dim, sizes)]
 
 
 def reference(spec: Rotary, target: Target) -> Kernel:

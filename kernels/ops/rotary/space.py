@@ -9,5 +9,4 @@ from .problem import Rotary
 
 
 def space(spec: Rotary, target: Target) -> Iterable[Kernel]:
-    warps = (1,) if target.platform == "host" else (1, 4)
-    return [Pairwise(target=target, spec=spec, warps=count, width=width) for count in warps for width in (1, 4, 8)]
+    return [Pairwise(target=target, spec=spec, warps=warps, width=width) for warps in (1, 4) for width in (1, 4, 8)]

@@ -5,6 +5,9 @@
 
 namespace tile {
 
+// How a tile keeps its kernel's arguments: by reference, unless they are a copy that was adjusted for that tile.
+template <class Arguments> using Held = choose<requires { typename Arguments::Original; }, Arguments, const Arguments&>;
+
 // The rows of a tile of a row-major output.
 struct StridedRows {
   i64 origin, ld;
@@ -21,7 +24,7 @@ template <class Traits, class Arguments, class Rows = StridedRows, class Factors
   using Fused = typename Traits::Fused;
   static constexpr bool GATED = Fused::GATED, BY_BLOCK = Factors::BY_BLOCK;
 
-  const Arguments& arguments;
+  Held<Arguments> arguments;
   C* values;
   Rows rows;
   i64 first_column, end_column;
@@ -46,6 +49,7 @@ template <class Traits, class Arguments, class Rows = StridedRows, class Factors
         if constexpr (GATED) partner[i] = f32(partners[i]) * factors.whole(row, at + i + end_column);
       }
       Position position{rows.offset(row) + at, at, end_column, group};
+      if constexpr (requires { arguments.gate_distance; }) position.gate_distance = arguments.gate_distance;
       if constexpr (sizeof...(staged) > 0)
         Fused::template apply<C>(arguments, StagedPosition{position, staged...}, x, partner);
       else Fused::template apply<C>(arguments, position, x, partner);

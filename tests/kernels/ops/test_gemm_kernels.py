@@ -91,6 +91,32 @@ def test_more_tiles_than_compute_units(shape):
     assert_right(Gemm(**dict(zip("mnk", shape, strict=True)), dtype="bf16"), on=runtime("gpu"))
 
 
+JOINED = [
+    {"joined": 3, "n2": 40, "n3": 72, "epilogue": "bias+gelu"},
+    {"joined": 2, "n2": 104},
+    {"joined": 2, "epilogue": "bias+swiglu"},
+]
+
+
+@pytest.mark.parametrize("fields", JOINED, ids=str)
+def test_a_joined_gemm_is_its_linear_layers(fields):
+    problem = Gemm(m=5, n=272, k=136, dtype="bf16", **fields)
+    suffixes = ("", "2", "3")[: problem.joined]
+    for output, suffix in enumerate(suffixes[: len(problem.widths)]):
+        expected, operands = reference_and_operands(problem, output=output)
+        layers = {each: operands["a"] @ operands[f"b{each}"] + operands.get(f"bias{each}", 0) for each in suffixes}
+        last = problem.fused.stages[-1:]
+        wanted = STAGES[last[0].name](layers[suffix], layers["2"]) if last else layers[suffix]
+        np.testing.assert_allclose(expected, wanted, rtol=1e-6, atol=1e-8)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("fields", JOINED, ids=str)
+def test_a_joined_gemm_reads_each_weight_where_it_lies(device, fields):
+    for probe in Gemm(m=5, n=272, k=136, dtype="bf16", **fields).probes():
+        assert_right(probe, on=runtime(device))
+
+
 def test_a_stage_that_a_user_adds(monkeypatch):
     leaky = Fusion("leaky", "x < 0 ? x * y : x", operand="scalar")
     monkeypatch.setitem(epilogue.fusions(), "leaky", leaky)
