@@ -132,6 +132,16 @@ def test_adding_an_epilogue(reader):
     assert "2 instances" in reader.run(f"tilepick build --target gfx942 {problem} --limit 2 --out bundle")
 
 
+RELEASED = ROOT / "tests/kernels/released"  # the example as 0.1.0 had it
+
+
+def test_the_released_example_still_tunes(reader):
+    reader.environment |= installed(reader.folder, (ROOT / "examples/operation/pyproject.toml").read_text(), RELEASED)
+    problem = "rms_norm:rows=8,columns=256"
+    answer = reader.run(f"tilepick tune {problem} --library tilepick >/dev/null; tilepick select {problem} --json")
+    assert '"measured"' in answer and "rms_norm_bf16_rowwise" in answer
+
+
 @pytest.fixture
 def with_rms_norm(reader):
     example = ROOT / "examples/operation"
@@ -160,6 +170,7 @@ def test_the_added_operation_compiles_for_nvidia(with_rms_norm):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1201"])
-def test_the_added_operation_is_right_with_many_waves(arch):
-    kind = runpy.run_path(str(ROOT / "examples/operation/rms_norm/__init__.py"))["RmsNorm"]
+@pytest.mark.parametrize("folder", [ROOT / "examples/operation", RELEASED], ids=["today", "released"])
+def test_the_added_operation_is_right_with_many_waves(arch, folder):
+    kind = runpy.run_path(str(folder / "rms_norm/__init__.py"))["RmsNorm"]
     assert_simulated(arch, kind(rows=3, columns=8 * 515, dtype="fp16"))

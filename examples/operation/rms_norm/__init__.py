@@ -7,13 +7,10 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from tilepick.kernels.dtypes import DTYPES
-from tilepick.kernels.families.reference import Reference
 from tilepick.kernels.families.rowwise import Rowwise
 from tilepick.kernels.function_reference import FunctionReference
-from tilepick.kernels.kernel import Kernel, trait
-from tilepick.kernels.launch import Pointer, Step
-from tilepick.kernels.problem import Extents, Problem
+from tilepick.kernels.launch import Pointer
+from tilepick.kernels.problem import Problem
 from tilepick.kernels.tensor import Tensor
 
 SOURCE = Path(__file__).with_name("kernel.hpp").read_text()

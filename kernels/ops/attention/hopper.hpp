@@ -10,6 +10,17 @@
 
 namespace tile {
 
+template <class Traits, class Arguments>
+concept HopperAttentionInputs = AttentionInputs<Traits, Arguments> && requires(Arguments g) {
+  Traits::q_stages;
+  Traits::registers;    // that the consumers raise theirs to, or 0
+  Traits::small_bytes;  // at the end of shared memory, for the barriers and the queue of tiles
+  g.q_map, g.k_map, g.v_map;
+  g.box_keys;   // keys in one copy
+  g.read_once;  // no other tile needs these keys, so L2 drops them first
+  g.tiles, g.workers;
+};
+
 template <class Traits, class Arguments> struct HopperAttention {
   using T = typename Traits::T;
   using Tile = AttentionTile<Traits>;
@@ -280,6 +291,7 @@ template <class Traits, class Arguments> struct HopperAttention {
 };
 
 template <class Traits, class Arguments> TP_DEVICE void attention_hopper(const Arguments& a, char* shared) {
+  static_assert(HopperAttentionInputs<Traits, Arguments>);
   HopperAttention<Traits, Arguments> block(a, shared, shared + Traits::shared_bytes - Traits::small_bytes);
   run_warp_specialised<Traits::warps, Traits::registers>(block);
 }

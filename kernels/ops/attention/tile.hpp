@@ -7,6 +7,32 @@
 
 namespace tile {
 
+template <class Traits, class Arguments>
+concept AttentionInputs = OrderArguments<Arguments> && requires(Arguments g) {
+  typename Traits::T;
+  Traits::head_dim, Traits::v_dim;
+  Traits::block_m, Traits::block_k;  // a tile's rows, and the keys of a step
+  Traits::stages, Traits::warps, Traits::shared_bytes;
+  Traits::cluster;                               // blocks of a split that join inside a cluster
+  Traits::merge_threads, Traits::merge_columns;  // of the second kernel's block, and of one of its threads
+  g.batch, g.seq_q, g.seq_kv, g.heads;
+  g.group, g.by_group;  // query heads that share a head of K and V. Each by_ argument is a reciprocal, for `divide`
+  g.tokens, g.rows;     // along Q's token axis, and the rows of the whole output
+  g.before, g.after;    // keys that a query sees on each side of its own position
+  g.log2_scale;         // the softmax's scale, for exponentials in base 2
+  g.out, g.out_batch, g.out_token, g.out_head;  // with its strides
+  g.pack, g.pack_reciprocal, g.by_packs;        // heads in a tile, 2^16 over that, and tiles across the heads
+  g.tile_tokens, g.query_tiles;                 // tokens in a tile, and tiles along a sequence
+  g.zigzag;                                     // every other band of heads runs backwards
+  g.key_alignment;                              // a tile's first key is a multiple of this
+  g.split_k, g.by_parts;
+  requires !Traits::merged || requires { g.partial_sums, g.normalisers; };  // a second kernel joins the split
+  requires !Traits::varlen || requires { g.q_starts; };                     // and kv_starts, unless the keys are cached
+  requires !Traits::cached || requires { g.kv_lengths; };
+  requires !Traits::paged || requires { g.page_table, g.pages, g.page_size, g.by_page; };
+  requires !Traits::lse || requires { g.lse; };
+};
+
 constexpr f32 LN_2 = 0.693147181f;
 
 // Where a sequence lies: a row of a dense batch, or a stretch of the only row of a packed one.

@@ -7,6 +7,19 @@
 
 namespace tile {
 
+template <class Traits, class Arguments>
+concept TiledAttentionInputs = AttentionInputs<Traits, Arguments> && requires(Arguments g) {
+  typename Traits::Atom;
+  typename Traits::Pipeline;  // brings K and V, through ring_bytes of shared memory
+  typename Traits::Sink;      // where joined results go; a ClusterSink if Traits::clustered
+  Traits::threads, Traits::ring_bytes;
+  Traits::warps_m;       // all the waves, or 1 where they share out the keys
+  Traits::asynchronous;  // the pipeline uses cp.async
+  Traits::chained;       // the weights stay in the lanes that have the scores
+  Traits::frugal;        // fragments are read only as they are needed
+  g.q, g.q_batch, g.q_token, g.q_head, g.k, g.k_batch, g.k_token, g.k_head, g.v, g.v_batch, g.v_token, g.v_head;
+};
+
 template <class Traits, class Arguments> struct QueryView {
   using Element = typename Traits::T;
   static constexpr bool K_MAJOR = true, ALIGNED = true;
@@ -57,6 +70,7 @@ template <class Atom> struct Frugal : Atom {
 };
 
 template <class Traits, class Arguments> TP_DEVICE void attention(const Arguments& a, char* shared) {
+  static_assert(TiledAttentionInputs<Traits, Arguments>);
   using T = typename Traits::T;
   using Atom = choose<Traits::frugal, Frugal<typename Traits::Atom>, typename Traits::Atom>;
   using Scores = Product<Atom, Traits::block_m, Traits::block_k, Traits::warps_m, Traits::warps / Traits::warps_m>;

@@ -7,12 +7,20 @@
 
 namespace tile {
 
+template <class Arguments>
+concept CellArguments = requires(Arguments g) {
+  g.channels, g.by_channels;          // of x
+  g.side_w, g.by_side_w, g.x_size_w;  // the pixels of a cell and of x along the width; likewise _h and _d
+  // conv_cell_filter also has the given filter w, its copy filter, and that copy's elements, taps and k. For each axis
+  // it has the convolution's sizes, the taps of a cell's window in window_w, and its first in lowest_w.
+};
+
 // A column is a channel of one pixel of a cell.
 template <int Dims> struct Cell {
   Divisor channels, sides[Dims];
   u32 sizes[Dims];  // of x
 
-  TP_DEVICE explicit Cell(const auto& g) : channels(g.channels, g.by_channels) {
+  TP_DEVICE explicit Cell(const CellArguments auto& g) : channels(g.channels, g.by_channels) {
     sides[0] = {g.side_w, g.by_side_w};
     sides[1] = {g.side_h, g.by_side_h};
     sizes[0] = g.x_size_w;

@@ -6,7 +6,24 @@
 
 namespace tile {
 
+template <class Traits, class Arguments>
+concept DepthwiseInputs = GeometryInputs<Traits, Arguments> && requires(Arguments g) {
+  typename Traits::T;
+  typename Traits::C;
+  typename Traits::Fused;
+  Traits::block_m, Traits::block_n, Traits::threads;  // a block's pixels, channels and threads
+  Traits::strip, Traits::vector;                      // a thread's pixels and channels
+  Traits::filter, Traits::stride;                     // of the square filter that it is compiled for, or 0 for any
+  Traits::runs;                                       // filter rows that a thread loads together
+  Traits::reduce_elements;                            // that a block of backward-weight's second kernel sums
+  g.c, g.taps;
+  g.slabs, g.by_slabs;                                     // blocks along the channels
+  g.strips, g.row_strips, g.by_row_strips, g.part_strips;  // in all, in a row of pixels, and of one block
+  // Backward-weight also has the workspace, the parts of the pixels, and bands, by_bands of the taps.
+};
+
 template <class Traits, class Arguments> struct Depthwise {
+  static_assert(DepthwiseInputs<Traits, Arguments>);
   using T = typename Traits::T;
   static constexpr int DIMS = Traits::dims, WIDTH = Traits::vector, STRIP = Traits::strip, SLAB = Traits::block_n;
   static constexpr int RUN = greater(Traits::filter, 1), VECTORS = SLAB / WIDTH, LANES = Traits::block_m / STRIP;

@@ -7,6 +7,18 @@ namespace tile {
 
 enum class Direction { forward, backward_data, backward_weight };
 
+template <class Traits, class Arguments>
+concept GeometryInputs = requires(Arguments g) {
+  Traits::direction, Traits::dims;
+  g.x, g.w, g.y;
+  g.pixels;               // of the grid, over all images
+  g.phases, g.by_phases;  // of backward-data's strides. Each by_ argument is a reciprocal, for `divide`
+  // The rest are of the width. The height's end in _h, and the depth's in _d.
+  g.size_w, g.out_w, g.filter_w, g.stride_w, g.pad_w, g.dilation_w;
+  g.pixels_w, g.by_pixels_w;                 // of the grid
+  g.taps_w, g.by_taps_w, g.by_fewer_taps_w;  // the most that a pixel has, and one fewer
+};
+
 struct Divisor {
   u32 value;
   u64 reciprocal;

@@ -7,6 +7,18 @@
 
 namespace tile {
 
+template <class Traits, class Arguments>
+concept HopperConvInputs = requires(Arguments g) {
+  Traits::reduce_threads;  // of the second kernel's block. Traits::halo is set in halo.hpp's instances
+  g.window_map;            // the source, in im2col mode unless the convolution is pointwise
+  g.matrix_map;            // the filter, or y for backward-weight. The asynchronous store also has out_map
+  g.pointwise;
+  g.lower_w, g.lower_h;  // where the map's windows start
+  // Except in backward-weight, filter_kept_from is the first tile that finds the filter in the ring already.
+  // With a padded filter, Traits::aligned is set for the views of ConvTile::recompute.
+  // The interleaved scheduler has parts, by_parts and by_tiles.
+};
+
 // For backward-weight: a worker takes every `parts`-th step of one tile's K, and a second kernel sums the parts. All
 // workers so pass through the pixels together, and what one fetches is in L2 for the others.
 struct Interleaved {
@@ -124,6 +136,7 @@ template <class Traits> TP_DEVICE void reduce_interleaved(const auto& plan, cons
 }
 
 template <class Traits, class Arguments> TP_DEVICE void conv_hopper(const Arguments& arguments, char* shared) {
+  static_assert(HopperConvInputs<Traits, Arguments>);
   hopper_mainloop<Traits>(ConvPlan<Traits, Arguments>{arguments}, arguments, shared);
 }
 

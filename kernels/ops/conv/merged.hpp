@@ -5,8 +5,16 @@
 
 namespace tile {
 
+template <class Arguments>
+concept MergeArguments = requires(Arguments g) {
+  g.w, g.filter, g.elements;  // the given filter, the merged one, and its size
+  g.c, g.by_c;                // channels of a given group
+  g.merged, g.by_merged;      // groups that become one
+  g.by_group_lines;           // the reciprocal of a given group's filters times their taps
+};
+
 // Where an element of the merged filter lies in the given one, or -1 off the diagonal.
-TP_DEVICE int unmerged_index(const auto& g, u32 index) {
+TP_DEVICE int unmerged_index(const MergeArguments auto& g, u32 index) {
   Divisor merged(g.merged, g.by_merged);
   u32 line = index, channel = Divisor(g.c, g.by_c).take(line), column_group = merged.take(line);
   u32 group = divide(line, g.by_group_lines);

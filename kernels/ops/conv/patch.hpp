@@ -3,8 +3,19 @@
 #pragma once
 #include "ops/conv/operands.hpp"
 #include "epilogues/store.hpp"
+#include "pipelines/contraction_traits.hpp"
 
 namespace tile {
+
+template <class Traits, class Arguments>
+concept PatchInputs = ContractionTraits<Traits> && requires(Arguments g) {
+  Traits::filter, Traits::stride;  // the filter's height, and the stride down the image
+  Traits::used, Traits::run;       // elements of a filter row, and what they are padded to
+  Traits::threads, Traits::shared_bytes;
+  g.x, g.w, g.y, g.k, g.size_h, g.pad_h, g.out_h, g.out_w;
+  g.line_length, g.filter_row, g.step_w, g.pad_w;  // along a line of x, in elements
+  g.tiles, g.tiles_h, g.by_tiles_h, g.tiles_w, g.by_tiles_w, g.workers;
+};
 
 // A tile's rows are output pixels, 8 across and Rows / 8 down. For each line of x under them and each of the 8 it
 // holds the Run elements that one filter row meets. K runs through those and on into the next line, so the windows
@@ -68,6 +79,7 @@ template <class Traits, int Count, class Tile> TP_DEVICE void gather_runs(const 
 
 // The grid is (workers, tiles of columns).
 template <class Traits, class Arguments> TP_DEVICE void conv_patch(const Arguments& g, char* shared) {
+  static_assert(PatchInputs<Traits, Arguments>);
   using T = typename Traits::T;
   using Atom = typename Traits::Atom;
   using Patch = PatchTile<T, Traits::block_m, Traits::filter, Traits::stride, Traits::run>;

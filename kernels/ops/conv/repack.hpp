@@ -5,6 +5,14 @@
 
 namespace tile {
 
+template <class Arguments>
+concept RepackArguments = requires(Arguments g) {
+  g.w_from, g.w_from_length, g.w_from_pixels, g.w_from_channels;  // the source, and the size of its rows
+  g.w_to, g.w_elements, g.w_length, g.by_w_length, g.w_channels, g.by_w_channels;  // the destination, likewise
+  g.w_shift;  // pixels of padding at the start of a row
+  // conv_pack has the same again with x_ for w_, and gives its first x_blocks blocks to those.
+};
+
 // Copies rows of pixels to rows of another length and channel count, with zeros where there is no source.
 template <class T> struct Repack {
   static constexpr int WIDTH = 8;
@@ -64,14 +72,14 @@ template <class Traits> TP_DEVICE void repack_block(const auto& repack, u32 bloc
     repack.chunk(block * Traits::repack_chunks + i);
 }
 
-template <class Traits> TP_DEVICE void conv_pack(const auto& g, char*) {
+template <class Traits> TP_DEVICE void conv_pack(const RepackArguments auto& g, char*) {
   grid_dependency_wait();
   launch_dependents();
   if (block_id() < g.x_blocks) repack_block<Traits>(TP_REPACK(x), block_id());
   else repack_block<Traits>(TP_REPACK(w), block_id() - g.x_blocks);
 }
 
-template <class Traits> TP_DEVICE void conv_unpack(const auto& g, char*) {
+template <class Traits> TP_DEVICE void conv_unpack(const RepackArguments auto& g, char*) {
   grid_dependency_wait();
   repack_block<Traits>(TP_REPACK(w), block_id());
 }

@@ -8,9 +8,20 @@
 
 namespace tile {
 
+template <class Traits, class Arguments>
+concept ConvInputs = GeometryInputs<Traits, Arguments> && requires(Arguments g) {
+  g.c, g.k;                         // of a group
+  g.x_pitch, g.w_pitch, g.y_pitch;  // elements from one pixel, or one filter, to the next
+  g.padded, g.by_padded;            // a tap's channels, padded so that no chunk spans two taps
+  g.tiles, g.tiles_m, g.by_tiles_m, g.tiles_n, g.by_tiles_n;
+  Traits::stem;  // which pre-pass has run, with lined, cells and merged where they are set
+  Traits::repack_threads, Traits::repack_chunks;  // of a pre-pass's block
+};
+
 template <class Traits, class Arguments> struct CellOutput;
 
 template <class Traits, class Arguments> struct ConvTile {
+  static_assert(ConvInputs<Traits, Arguments>);
   using T = typename Traits::T;
   static constexpr int DIMS = Traits::dims;
   static constexpr bool FORWARD = Direction(Traits::direction) == Direction::forward;

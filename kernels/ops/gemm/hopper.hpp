@@ -5,6 +5,18 @@
 
 namespace tile {
 
+template <class Traits, class Arguments>
+concept HopperGemmInputs = OrderArguments<Arguments> && requires(Arguments g) {
+  Traits::deep, Traits::a_deep, Traits::b_deep;  // one TMA box holds a whole step: asked for, and had by A and by B
+  Traits::realign;                               // the maps may show copies that realign.hpp has made
+  g.tiles;                                       // or groups of them, under multicast
+  g.a_map, g.b_map;  // and c_map for the asynchronous store. A joined GEMM also has b2_map, b3_map, c2_map, c3_map
+  g.a_batched, g.b_batched;  // 0 where the batches share one matrix
+  g.stream;                  // B is read once, so L2 drops it first
+  g.a_skipped_bytes;         // by the shorter box of the last tile down M
+  requires !Traits::a_trims || requires { g.a_last_map; };
+};
+
 template <class Traits, class Arguments> struct TmaGemmTile : GemmTile<Traits, Arguments> {
   using Base = GemmTile<Traits, Arguments>;
   using Base::g, Base::batch, Base::row, Base::column;
@@ -86,6 +98,7 @@ template <class Traits, class Arguments> struct GemmPlan {
 };
 
 template <class Traits, class Arguments> TP_DEVICE void gemm_hopper(const Arguments& arguments, char* shared) {
+  static_assert(HopperGemmInputs<Traits, Arguments>);
   hopper_mainloop<Traits>(GemmPlan<Traits, Arguments>{arguments}, arguments, shared);
 }
 

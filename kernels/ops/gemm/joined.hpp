@@ -7,8 +7,8 @@ namespace tile {
 
 template <class Arguments>
 concept Joined = requires(Arguments g) {
-  g.b2;  // the second weight. With it come bias2 and, unless it is under a gate, c2, n2 and first_tile2; likewise for a
-         // third
+  g.b2;  // the second weight, and b3 the third. With a bias they have bias2 and bias3
+  // Except under a gate: their outputs c2, c3; their columns n2, n3; and first_tile2, first_tile3 along N
 };
 
 // The arguments with b, c, bias, n and ldc set to those of one weight.

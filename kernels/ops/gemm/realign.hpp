@@ -4,8 +4,16 @@
 
 namespace tile {
 
+template <class Arguments>
+concept RealignArguments = requires(Arguments g) {
+  g.a, g.lda, g.stride_a, g.b, g.ldb, g.stride_b, g.workspace;
+  g.a_length, g.a_lines, g.b_length, g.b_lines;  // of one matrix
+  g.a_per_line, g.b_per_line;                    // chunks in a line of the copy
+  g.a_chunks, g.b_chunks;                        // in the whole copy, or 0 for an operand that needs none
+};
+
 // A thread takes one chunk. A's come first.
-template <class Traits> TP_DEVICE void gemm_realign(const auto& g, char*) {
+template <class Traits> TP_DEVICE void gemm_realign(const RealignArguments auto& g, char*) {
   using T = typename Traits::T;
   constexpr u32 WIDTH = 16 / sizeof(T);
   u32 chunk = block_id() * 256 + thread_id();

@@ -6,6 +6,18 @@
 
 namespace tile {
 
+template <class Traits, class Arguments>
+concept GemmInputs = requires(Arguments g) {
+  Traits::a_k_major, Traits::b_k_major;  // whether the operands' lines run along K
+  Traits::scale_a, Traits::scale_b;      // values of Scaling
+  g.a, g.b, g.c, g.m, g.n, g.k;
+  g.lda, g.ldb, g.ldc, g.stride_a, g.stride_b, g.stride_c;  // between lines and between batches, in elements
+  g.tiles_m, g.tiles_n;
+  g.align;  // bytes that the pointers are multiples of
+  requires Traits::scale_a == 0 || requires { g.scale_a; };
+  requires Traits::scale_b == 0 || requires { g.scale_b; };
+};
+
 template <class Traits> struct GemmFactors {
   using OfA = Scales<Scaling(Traits::scale_a), 1>;
   using OfB = Scales<Scaling(Traits::scale_b), 128>;
@@ -24,6 +36,7 @@ template <class Traits> struct GemmFactors {
 };
 
 template <class Traits, class Arguments> struct GemmTile {
+  static_assert(GemmInputs<Traits, Arguments>);
   using T = typename Traits::T;
   static constexpr bool GATED = Traits::Fused::GATED;
 

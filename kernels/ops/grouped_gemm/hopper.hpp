@@ -5,6 +5,12 @@
 
 namespace tile {
 
+template <class Arguments>
+concept HopperGroupedArguments = requires(Arguments g) {
+  g.a_map, g.b_map;  // and c_map for the asynchronous store
+  g.band;            // rows of a group's tiles that are walked together
+};
+
 template <class Traits, class Arguments> struct TmaGroupedTile : GroupedTile<Traits, Arguments> {
   using Base = GroupedTile<Traits, Arguments>;
   using Base::g, Base::group, Base::row, Base::column;
@@ -62,6 +68,7 @@ template <class Traits, class Arguments> struct GroupedPlan {
 };
 
 template <class Traits, class Arguments> TP_DEVICE void grouped_gemm_hopper(const Arguments& arguments, char* shared) {
+  static_assert(HopperGroupedArguments<Arguments>);
   hopper_mainloop<Traits>(GroupedPlan<Traits, Arguments>{arguments}, arguments, shared);
 }
 

@@ -6,6 +6,14 @@
 
 namespace tile {
 
+template <class Traits, class Arguments>
+concept GroupedGemmInputs = requires(Arguments g) {
+  Traits::b_k_major;  // whether each B is stored [N, K]
+  g.a, g.b, g.c, g.m, g.n, g.k, g.groups;
+  g.offsets;  // where each group's rows end
+  g.tiles_n;
+};
+
 struct Group {
   u32 index, first, end;
 
@@ -20,6 +28,7 @@ struct Group {
 };
 
 template <class Traits, class Arguments> struct GroupedTile {
+  static_assert(GroupedGemmInputs<Traits, Arguments>);
   using T = typename Traits::T;
   static constexpr bool GATED = Traits::Fused::GATED;
 

@@ -12,8 +12,29 @@
 #include "memory/tma_view.hpp"
 #include "compute/recompute.hpp"
 #include "pipelines/warp_specialised.hpp"
+#include "pipelines/contraction_traits.hpp"
 
 namespace tile {
+
+template <class Traits, class Arguments>
+concept HopperInputs = ContractionTraits<Traits> && requires(Arguments g) {
+  typename Traits::Scheduler;            // see schedulers/jobs.hpp
+  typename Traits::Store;                // see epilogues/warp_store.hpp
+  Traits::a_k_major, Traits::b_k_major;  // whether the operands' lines run along K
+  Traits::swap;                          // B is wgmma's left operand, so that block_m may be any multiple of 8
+  Traits::consumers, Traits::registers;  // warpgroups that multiply, and what they raise their registers to, or 0
+  Traits::pingpong;                      // each consumer has tiles of its own
+  Traits::eager;                         // a stage is freed before the next multiply starts
+  Traits::promote;                       // sums are moved to fp32 after each run of 128
+  Traits::cluster_m, Traits::cluster_n;  // blocks that share each load of B, and of A
+  Traits::split_k, Traits::cluster;      // blocks that share a tile's K, and all blocks of a cluster
+  Traits::strip;                         // columns that a warp stores at a time
+  Traits::staged;                        // a matrix operand of the epilogue waits in the store's buffers
+  Traits::buffers_offset, Traits::buffer_bytes, Traits::barriers_offset;  // shared memory after the stages
+  Traits::reduce_rows;                                                    // that a block of the second kernel sums
+  g.workers;                                                              // clusters in the grid
+  requires !Traits::Scheduler::PARTIAL || requires { g.workspace; };
+};
 
 template <class Traits> struct TmaStage {
   using A = SharedTile<typename Traits::T, Traits::block_m, Traits::block_k, Traits::a_k_major>;
@@ -224,6 +245,7 @@ template <class Traits, class Plan, class Arguments> struct HopperMainloop {
 
 template <class Traits, class Plan, class Arguments>
 TP_DEVICE void hopper_mainloop(const Plan& plan, const Arguments& arguments, char* shared) {
+  static_assert(HopperInputs<Traits, Arguments>);
   HopperMainloop<Traits, Plan, Arguments> kernel{plan, arguments, TmaPipeline<Traits>(shared)};
   run_warp_specialised<Traits::consumers * 4, Traits::registers>(kernel);
 }

@@ -4,8 +4,14 @@
 #pragma once
 #include "epilogues/store.hpp"
 #include "memory/load.hpp"
+#include "pipelines/contraction_traits.hpp"
 
 namespace tile {
+
+template <class Traits>
+concept SkinnyTraits = ContractionTraits<Traits> && requires {
+  requires Traits::aligned;  // A and B come in whole, aligned chunks of 16 bytes
+};
 
 // A view, from some k on, as atoms read a tile.
 template <class View, bool Once> struct GlobalTile {
@@ -24,6 +30,7 @@ template <class View, bool Once> struct GlobalTile {
 };
 
 template <class Traits, class Work> TP_DEVICE void skinny_mainloop(const Work& work, char* shared) {
+  static_assert(SkinnyTraits<Traits>);
   using Atom = typename Traits::Atom;
   using Sums = Product<Atom, Traits::block_m, Traits::block_n, 1, 1>;
   using Slab = SharedTile<typename Atom::Value, Traits::block_m, Traits::block_n>;

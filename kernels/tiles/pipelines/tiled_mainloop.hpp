@@ -1,4 +1,4 @@
-// A tiled contraction, the body of GEMM and of all that reduces to it; families/tiled.py gives its Traits.
+// The main loop of a matrix product on any target; families/tiled.py gives its Traits.
 // An operation supplies the Work of one tile: the views a() and b(), their depth(), and the output().
 // The grid is (tiles, parts of K). When K is split, a second kernel sums the parts.
 #pragma once
@@ -6,12 +6,25 @@
 #include "pipelines/prefetch.hpp"
 #include "compute/recompute.hpp"
 #include "schedulers/order.hpp"
+#include "pipelines/contraction_traits.hpp"
 
 namespace tile {
+
+template <class Traits, class Arguments>
+concept TiledInputs = ContractionTraits<Traits> && requires(Arguments g) {
+  typename Traits::Pipeline;              // how tiles reach shared memory; see prefetch.hpp
+  Traits::threads, Traits::shared_bytes;  // of a block
+  Traits::warps_m;                        // waves down M
+  Traits::aligned;                        // A and B come in whole, aligned chunks of 16 bytes
+  Traits::band;  // rows of tiles that are walked together. On a GPU that has them, g.chiplets share the tiles out
+  Traits::split, Traits::reduce_rows;  // whether K is split, and the rows that a block of the second kernel sums
+  requires !Traits::split || requires { g.workspace, g.split_k; };
+};
 
 template <class Traits, class Output> using sum_of = choose<Output::BY_BLOCK, f32, typename Traits::Atom::Value>;
 
 template <class Traits, class Work> TP_DEVICE void contract(const Work& work, const auto& arguments, char* shared) {
+  static_assert(TiledInputs<Traits, decltype(arguments)>);
   using Output = decltype(work.output());
   using Value = sum_of<Traits, Output>;
   using Sums = Product<typename Traits::Atom, Traits::block_m, Traits::block_n, Traits::warps_m,

@@ -35,8 +35,16 @@ TP_DEVICE Place grouped_order(u32 index, u32 tiles_m, u32 tiles_n, u32 band, u32
   return {batch, first + index % height, index / height};
 }
 
-// grouped_order without divisions; families/order.py gives the arguments.
-TP_DEVICE Place fast_grouped_order(u32 index, const auto& order) {
+// families/order.py gives these.
+template <class Arguments>
+concept OrderArguments = requires(Arguments g) {
+  g.groups_m, g.band;                              // rows of tiles, and how many of them are a band
+  g.per_batch, g.per_band, g.by_batch, g.by_band;  // tiles in each, with reciprocals
+  g.by_height, g.by_last_height;                   // reciprocals of a band's rows, and of the last band's
+};
+
+// grouped_order without divisions.
+TP_DEVICE Place fast_grouped_order(u32 index, const OrderArguments auto& order) {
   u32 batch = divide(index, order.by_batch);
   index -= batch * u32(order.per_batch);
   u32 band = divide(index, order.by_band), first = band * u32(order.band);
