@@ -12,13 +12,13 @@ from collections import Counter
 from pathlib import Path
 from statistics import geometric_mean, median
 
+from tilepick.kernels.bundle import spread
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.errors import TilepickError
 from tilepick.kernels.problem import parse_key
 from tilepick.kernels.runtimes import local_devices
 from tilepick.kernels.support import support
 from tilepick.kernels.targets import find_target
-from tilepick.kernels.toolchain.bundle import spread
 from tilepick.profiler.providers import Site
 from tilepick.profiler.providers.own import KernelCandidate
 from tilepick.profiler.providers.pytorch import VendorProvider

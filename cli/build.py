@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
+from ..kernels.bundle import build_bundle, choose_kernels
 from ..kernels.cache import CodeCache
 from ..kernels.dtypes import DTYPES
 from ..kernels.errors import FieldError, TilepickError
 from ..kernels.targets import Target
-from ..kernels.toolchain.bundle import build_bundle, choose_kernels
 from .connection import connect, has_results
 from .options import Db, Token, Url
 from .specialisations import TARGET_HELP, Operations, Selection, read_target, selected_problems, takes_selection

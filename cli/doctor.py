@@ -9,13 +9,13 @@ from typing import Annotated
 
 import typer
 
+from ..kernels.bundle import choose_kernels
 from ..kernels.cache import CodeCache
 from ..kernels.errors import TilepickError
 from ..kernels.kernel import Kernel
 from ..kernels.problem import Problem, operations
 from ..kernels.runtimes import GPU_PLATFORMS, local_devices, platform_devices, runtime_class
 from ..kernels.targets import Platform
-from ..kernels.toolchain.bundle import choose_kernels
 from ..kernels.toolchain.compiler import MissingCompiler, find_compiler
 from ..profiler.checkup import check_kernels, cover, parts
 from ..profiler.errors import DeviceBusy

@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
+from ..kernels.bundle import choose_kernels
 from ..kernels.cache import CodeCache
 from ..kernels.errors import TilepickError
 from ..kernels.problem import Problem
 from ..kernels.reflection import describe_kernel, filter_kernels
 from ..kernels.targets import Target
-from ..kernels.toolchain.bundle import choose_kernels
 from .answers import choose_device
 from .options import Bundles, Json
 from .specialisations import (

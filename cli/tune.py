@@ -12,9 +12,8 @@ import typer
 from ..client.backend import Backend
 from ..dispatcher.records import Filters, Job
 from ..kernels.cache import CodeCache
-from ..kernels.errors import TilepickError
+from ..kernels.errors import MissingDevice, TilepickError
 from ..kernels.runtimes import LocalDevice, local_devices
-from ..kernels.runtimes.base import MissingDevice
 from ..profiler.daemon.crew import Crew
 from ..profiler.daemon.node import Node
 from ..profiler.daemon.spool import SpoolTaken

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from .device import usable_cores
 from .errors import TilepickError
 from .files import write_whole
-from .runtimes.host import usable_cores
 from .targets import Target
 from .toolchain.code import Code
 from .toolchain.compiler import SUFFIXES, CompileError, Compiler, MissingCompiler, find_compiler, has_compiler

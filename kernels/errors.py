@@ -15,3 +15,7 @@ class FieldError(TilepickError, ValueError):
 
     def __str__(self) -> str:
         return f"{self.field}: {self.reason}"
+
+
+class MissingDevice(TilepickError):
+    """No bindings, driver or GPU. The message says what to install."""

@@ -5,13 +5,13 @@ The other half of a result's evidence key is the hash of its code object, `Code.
 
 import hashlib
 from collections.abc import Sequence
+from typing import Any
 
 from .instance import OWN_LIBRARY, content_id
 from .launch import Argument, Pointer, Step, TensorMap
-from .problem import Problem
 
 
-def logical_id(arch: str, problem: Problem, name: str) -> str:
+def logical_id(arch: str, problem: Any, name: str) -> str:
     """The id of one of our instances, which no edit of its source changes.
 
     The name spells the traits that differ from their defaults, so a family can gain a trait and keep its ids. It does

@@ -113,7 +113,7 @@ class Kernel(ABC):
         """Changes with any edit of the C++, even one that leaves the code object alone. It was the id in 0.1.0."""
         return content_id(self.name, self.traits, self.program.id)
 
-    def launch_hash(self, problem: Problem, device: Device) -> str:
+    def launch_hash(self, problem: Any, device: Device) -> str:
         return hash_launch(self.steps(problem, device), self.workspace(problem))
 
     @cached

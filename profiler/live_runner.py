@@ -5,17 +5,19 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from statistics import median
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from ..dispatcher import standing
 from ..dispatcher.claims import Claim
 from ..dispatcher.results import joint_toolchain
 from ..dispatcher.snapshot import Snapshot
+from ..kernels.cache import CodeCache
 from ..kernels.errors import TilepickError
 from ..kernels.instance import Instance
 from ..kernels.kernel import Kernel
 from ..kernels.measurement import Measurement, Stage
 from ..kernels.problem import Problem
+from ..kernels.runtimes import LocalDevice
 from ..kernels.support import checking_programs
 from ..kernels.toolchain.compiler import CompileError
 from . import rechecks
@@ -24,12 +26,10 @@ from .probing import Prober, draw_probes
 from .providers import Candidate, Provider, Site
 from .providers.own import KernelCandidate
 from .recipes import Rigour
+from .supervisor import Supervisor
 from .timing import PROTOCOL
 from .verify import Verdict
 from .workbench import Timing, Workbench
-
-if TYPE_CHECKING:
-    from .tuner import Tuner
 
 Report = Callable[[Sequence[Measurement]], None]
 
@@ -70,11 +70,24 @@ def offer_of(provider: Provider, problem: Problem, site: Site, troubles: list[st
     return Offer(provider, candidates, suited)
 
 
+class Tuning(Protocol):
+    """What a runner needs of the Tuner, which outlives one problem."""
+
+    local: LocalDevice
+    cache: CodeCache
+    supervisor: Supervisor
+    node: str
+    probed: dict[tuple[str, str], bool]
+
+    @property
+    def toolchain(self) -> str: ...
+
+
 class LiveRunner:
     """Nothing is timed before it has passed the probes and this problem."""
 
     def __init__(
-        self, tuner: "Tuner", problem: Problem, offers: Sequence[Offer], snapshot: Snapshot, report: Report
+        self, tuner: Tuning, problem: Problem, offers: Sequence[Offer], snapshot: Snapshot, report: Report
     ) -> None:
         self._tuner = tuner
         self._supervisor = tuner.supervisor

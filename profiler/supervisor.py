@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from ..kernels.cache import CodeCache
-from ..kernels.errors import TilepickError
+from ..kernels.errors import MissingDevice, TilepickError
 from ..kernels.problem import Problem
 from ..kernels.provider import Candidate
 from ..kernels.runtimes import LocalDevice
-from ..kernels.runtimes.base import DeviceError, MissingDevice, OutOfMemory
+from ..kernels.runtimes.base import DeviceError, OutOfMemory
 from ..kernels.support import checking_programs
 from .child import Child, Crashed, Killed, TimedOut
 from .errors import DeviceBusy, NodeFault, NotEnoughMemory, Stopped

@@ -10,12 +10,12 @@ from typing import Self
 
 from ..dispatcher.results import joint_toolchain
 from ..dispatcher.snapshot import Snapshot
+from ..kernels.bundle import spread
 from ..kernels.cache import CacheUnusable, CodeCache
 from ..kernels.measurement import Measurement
 from ..kernels.problem import Problem
 from ..kernels.runtimes import LocalDevice
 from ..kernels.support import find_reference
-from ..kernels.toolchain.bundle import spread
 from . import rechecks
 from .errors import NotInstalled, Stopped
 from .live_runner import LiveRunner, Report, offer_of

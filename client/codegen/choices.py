@@ -10,12 +10,12 @@ from typing import NamedTuple
 from ...dispatcher.records import read_key
 from ...dispatcher.selection import VENDOR_LIBRARY, Constraints, NoInstance, Selection, select
 from ...dispatcher.snapshot import Snapshot
+from ...kernels.bundle import spread
 from ...kernels.cache import CodeCache
 from ...kernels.device import Device
 from ...kernels.instance import OWN_LIBRARY
 from ...kernels.kernel import Kernel
 from ...kernels.problem import Problem
-from ...kernels.toolchain.bundle import spread
 from .recipes import Variant, neighbours, sizes_of
 
 RAGGED_SHAPES = 4

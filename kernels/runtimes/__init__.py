@@ -3,14 +3,12 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING
 
+from ..cache import CodeCache
 from ..device import Device, parse_device
+from ..errors import MissingDevice
 from ..targets import Platform
-from .base import MissingDevice, Runtime
-
-if TYPE_CHECKING:
-    from ..cache import CodeCache
+from .base import Runtime
 
 GPU_PLATFORMS: tuple[Platform, ...] = ("hip", "cuda")
 
@@ -32,7 +30,7 @@ class LocalDevice:
     def bus_id(self) -> str:
         return runtime_class(self.device.target.platform).bus_id(self.ordinal)
 
-    def open(self, cache: "CodeCache") -> Runtime:
+    def open(self, cache: CodeCache) -> Runtime:
         return runtime_class(self.device.target.platform)(self.ordinal, cache)
 
 

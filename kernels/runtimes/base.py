@@ -1,32 +1,22 @@
 """What a device offers: memory, launches, graphs and a clock. Addresses and streams are plain integers."""
 
 import ctypes
-import re
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ..cache import CodeCache
 from ..device import Device
 from ..errors import TilepickError
 from ..launch import Pointer, Step, TensorMap
 from ..toolchain.code import Code
 
-if TYPE_CHECKING:
-    from ..cache import CodeCache
-
 # Puts work on the runtime's stream, and need not wait for it.
 Work = Callable[[], Any]
 
 _write_address = struct.Struct("<Q").pack_into
-_BRAND_WORDS = re.compile(
-    r"\((r|tm)\)|\b(nvidia|geforce|tesla|amd|instinct|radeon|intel|graphics|oam|vf|cpu|processor)\b"
-)
-
-
-class MissingDevice(TilepickError):
-    """No bindings, driver or GPU. The message says what to install."""
 
 
 class DeviceError(TilepickError):
@@ -75,7 +65,7 @@ class Launch:
 class Runtime(ABC):
     """One open device. Work is ordered on `stream`; `read`, `write`, `time` and `synchronize` wait for it."""
 
-    def __init__(self, ordinal: int, cache: "CodeCache") -> None:
+    def __init__(self, ordinal: int, cache: CodeCache) -> None:
         self.ordinal = ordinal
         self.cache = cache
         self.device = self.devices()[ordinal]
@@ -162,10 +152,3 @@ class Runtime(ABC):
 def in_order(works: Sequence[Work]) -> Work:
     recorded = tuple(works)
     return lambda: [work() for work in recorded]
-
-
-def model_name(product: str) -> str:
-    """The MODEL of a device's name, from what the driver calls the product."""
-    words = re.findall(r"[a-z0-9]+", _BRAND_WORDS.sub(" ", product.lower()))
-    # The driver's name for the SXM board, which is the plain H100.
-    return "-".join(words).replace("h100-80gb-hbm3", "h100")[:40].rstrip("-")

@@ -6,10 +6,11 @@ from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import Any
 
-from ..device import Device
+from ..device import Device, model_name
+from ..errors import MissingDevice
 from ..launch import Step, TensorMap
 from ..targets import find_target
-from .base import DeviceError, MissingDevice, OutOfMemory, model_name
+from .base import DeviceError, OutOfMemory
 from .gpu import GpuRuntime
 
 try:

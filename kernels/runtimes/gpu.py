@@ -5,18 +5,16 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ..cache import CodeCache
 from ..launch import Step
 from ..toolchain.code import Code
 from .base import DeviceError, Runtime, Work
 
-if TYPE_CHECKING:
-    from ..cache import CodeCache
-
 
 class GpuRuntime(Runtime):
-    def __init__(self, ordinal: int, cache: "CodeCache") -> None:
+    def __init__(self, ordinal: int, cache: CodeCache) -> None:
         super().__init__(ordinal, cache)
         self._modules: dict[str, Any] = {}
         self._functions: dict[tuple[str, str], Any] = {}

@@ -4,10 +4,11 @@ import ctypes
 from collections.abc import Callable
 from typing import Any
 
-from ..device import Device
+from ..device import Device, model_name
+from ..errors import MissingDevice
 from ..launch import Step
 from ..targets import TARGETS
-from .base import DeviceError, MissingDevice, OutOfMemory, model_name
+from .base import DeviceError, OutOfMemory
 from .gpu import GpuRuntime
 
 try:

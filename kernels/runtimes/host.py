@@ -2,56 +2,22 @@
 
 import ctypes
 import mmap
-import os
-import platform
 import re
-import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from ..device import Device
-from ..launch import Step, ceil_div, round_up
+from ..cache import CodeCache
+from ..device import Device, host_device
+from ..launch import Step, round_up
 from ..targets import Target
 from ..toolchain.code import Code
 from ..toolchain.program import Program
-from .base import DeviceError, MissingDevice, OutOfMemory, Runtime, Work, in_order, model_name
+from .base import DeviceError, OutOfMemory, Runtime, Work, in_order
 
-if TYPE_CHECKING:
-    from ..cache import CodeCache
-
-_X86_LEVELS = {
-    "x86v4": {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
-    "x86v3": {"avx2", "bmi2", "f16c", "fma", "movbe"},
-}
 # Inaccessible pages around each allocation make a wild access a crash, not damage to the interpreter.
 _MOAT_BYTES = 1 << 20
-
-
-def usable_cores() -> int:
-    """The cores that this process may use, within a container's quota."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, ceil_div(int(quota), int(period)))
-    return cores
-
-
-@cache
-def host_device() -> Device:
-    if sys.platform != "linux":
-        raise MissingDevice("the cpu device needs Linux")
-    with Path("/proc/cpuinfo").open() as file:
-        facts = dict(re.findall(r"^(.+?)\s*: (.*)$", file.read(8192), re.MULTILINE))
-    flags = set(facts.get("flags", "").split())
-    levels = [level for level, needed in _X86_LEVELS.items() if needed <= flags]
-    if not levels and platform.machine() != "aarch64":
-        raise MissingDevice("the cpu device needs x86-64 with AVX2, or 64-bit Arm")
-    product = re.sub(r"@.*|\d+-Core.*|with .*", "", facts.get("model name", ""))
-    return Device(levels[0] if levels else "arm64", usable_cores(), model_name(product))
 
 
 def pool_program(target: Target) -> Program:
@@ -59,7 +25,7 @@ def pool_program(target: Target) -> Program:
 
 
 class HostRuntime(Runtime):
-    def __init__(self, ordinal: int, cache: "CodeCache") -> None:
+    def __init__(self, ordinal: int, cache: CodeCache) -> None:
         super().__init__(ordinal, cache)
         sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
         self.cache_bytes = max((1024 * int(size.read_text().strip("K\n")) for size in sizes), default=self.cache_bytes)

@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import msgpack
 from elftools.elf.elffile import ELFFile
 
-from ..kernel import Kernel
 from ..launch import Step, ceil_div, round_up
 from ..targets import Target
 from .code import Code
@@ -81,7 +80,16 @@ def _read(step: Step, code: Code, target: Target) -> Resources:
     )
 
 
-def read_resources(kernel: Kernel, code: Code) -> list[Resources]:
+class Launched(Protocol):
+    """A Kernel, as far as this module needs one."""
+
+    @property
+    def target(self) -> Target: ...
+    @property
+    def entries(self) -> Mapping[str, Step]: ...
+
+
+def read_resources(kernel: Launched, code: Code) -> list[Resources]:
     """One for each of the kernel's entries. Host code has none to speak of."""
     if kernel.target.platform == "host":
         return []

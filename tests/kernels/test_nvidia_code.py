@@ -13,7 +13,8 @@ from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.problem import operations
 from tilepick.kernels.support import support
 from tilepick.kernels.targets import KIB, TARGETS
-from tilepick.kernels.toolchain.resources import _nv_records, read_resources
+from tilepick.kernels.toolchain.elf import nv_records
+from tilepick.kernels.toolchain.resources import read_resources
 from tilepick.profiler.checkup import cover
 
 pytest.importorskip("cuda.bindings")
@@ -27,7 +28,7 @@ def metadata(path, symbol):
     """The sizes of a kernel's parameters, its most threads, and its static shared memory."""
     with path.open("rb") as file:
         cubin = ELFFile(file)
-        records = list(_nv_records(cubin.get_section_by_name(f".nv.info.{symbol}").data()))
+        records = list(nv_records(cubin.get_section_by_name(f".nv.info.{symbol}").data()))
         shared = cubin.get_section_by_name(f".nv.shared.{symbol}")
     sizes = [struct.unpack_from("<I", payload, 8)[0] >> 18 for kind, payload in records if kind == PARAMETER]
     return sizes, struct.unpack_from("<I", dict(records)[MAX_THREADS])[0], shared["sh_size"] if shared else 0

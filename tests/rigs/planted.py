@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from tilepick.kernels.device import host_device
 from tilepick.kernels.instance import foreign_instance
 from tilepick.kernels.kernel import Kernel, trait
 from tilepick.kernels.launch import WORKSPACE, Pointer, Step
-from tilepick.kernels.runtimes.host import host_device
 from tilepick.profiler.providers import Candidate, Provider
 from tilepick.profiler.providers.own import KernelCandidate
 

@@ -10,9 +10,9 @@ from rigs.pytorch import assert_close, device_of, draw, kernel_for, snapshot_for
 from rigs.selecting import other, result, snapshot_of
 from tilepick.client import Dispatcher
 from tilepick.dispatcher.snapshot import Policy, Snapshot
+from tilepick.kernels.bundle import build_bundle
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.problem import parse_key
-from tilepick.kernels.toolchain.bundle import build_bundle
 
 torch = pytest.importorskip("torch")
 PROBLEM = parse_key("gemm:m=4,n=16,k=512,dtype=bf16")

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 from rigs.checking import DEVICES, runtime
-from tilepick.kernels.device import parse_device
+from tilepick.kernels.device import model_name, parse_device
+from tilepick.kernels.errors import MissingDevice
 from tilepick.kernels.kernel import Kernel
 from tilepick.kernels.launch import Pointer, Step
 from tilepick.kernels.runtimes import host, local_devices, local_gpus
-from tilepick.kernels.runtimes.base import DeviceError, MissingDevice, OutOfMemory, model_name
+from tilepick.kernels.runtimes.base import DeviceError, OutOfMemory
 
 GRID = (5, 3, 2)
 BLOCKS = 30

@@ -10,8 +10,8 @@ import pytest
 
 import rigs
 from tilepick.kernels.cache import CodeCache
+from tilepick.kernels.device import host_device
 from tilepick.kernels.runtimes import local_gpus
-from tilepick.kernels.runtimes.host import host_device
 from tilepick.kernels.toolchain.program import Program
 
 SCRIPT = """

@@ -28,7 +28,7 @@ NO_COMPILER = [
 BUILD = """
 import sys
 from pathlib import Path
-from tilepick.kernels.toolchain.bundle import build_bundle
+from tilepick.kernels.bundle import build_bundle
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.ops.gemm import Gemm
 from tilepick.kernels.reflection import filter_kernels

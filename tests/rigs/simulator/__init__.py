@@ -11,9 +11,8 @@ import pytest
 
 from rigs.checking import assert_right
 from rigs.simulator.build import SimulatorCache, machine_library
-from tilepick.kernels.device import Device
+from tilepick.kernels.device import Device, host_device
 from tilepick.kernels.runtimes.base import DeviceError, Runtime
-from tilepick.kernels.runtimes.host import host_device
 from tilepick.profiler.recipes import Rigour
 
 AMD_TARGETS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")

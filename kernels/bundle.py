@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from ..cache import CodeCache
-from ..errors import TilepickError
-from ..files import write_whole
-from ..kernel import Kernel
-from ..problem import Problem
-from ..runtimes.host import pool_program
-from ..support import find_reference, support
-from ..targets import Target
-from .code import Code
-from .compiler import SUFFIXES, CompileError
-from .manifest import MANIFEST, VERSION, Bundle, BundledInstance, BundledProgram, Manifest
-from .program import Program
+from .cache import CodeCache
+from .errors import TilepickError
+from .files import write_whole
+from .kernel import Kernel
+from .problem import Problem
+from .runtimes.host import pool_program
+from .support import find_reference, support
+from .targets import Target
+from .toolchain.code import Code
+from .toolchain.compiler import SUFFIXES, CompileError
+from .toolchain.manifest import MANIFEST, VERSION, Bundle, BundledInstance, BundledProgram, Manifest
+from .toolchain.program import Program
 
 T = TypeVar("T")
 
