@@ -25,7 +25,10 @@ def launched_as_released(kernel: Kernel, stored: Instance) -> bool:
     names = sorted(name for name, value in stored.traits.items() if value or name != "stem")
     kind = " ".join([kernel.target.platform, str(stored.traits.get("family")), *names])
     if (type(kernel), kind) not in _unchanged:
-        samples = _samples()[stored.op].get(kind, ())
+        # That release had one class for GEMM with and without the realigning pre-pass.
+        samples = [
+            s for s in _samples()[stored.op].get(kind, ()) if s[1].get("realign") == stored.traits.get("realign")
+        ]
         _unchanged[type(kernel), kind] = bool(samples) and all(_matches(kernel, *sample) for sample in samples)
     return _unchanged[type(kernel), kind]
 

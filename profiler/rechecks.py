@@ -1,6 +1,5 @@
 """Which claims against instances this node is to check, by running the very problem that each was made on."""
 
-
 from ..dispatcher.builds import code_tag, tag
 from ..dispatcher.claims import Claim
 from ..dispatcher.results import Run

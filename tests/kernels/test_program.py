@@ -1,4 +1,4 @@
-"""An instance's id follows its traits, its flags and the source that it includes, and nothing else."""
+"""An instance's source hash follows its traits, its flags and the source that it includes, and nothing else."""
 
 import shutil
 from dataclasses import replace
@@ -13,7 +13,7 @@ KERNEL = Gemm.examples()[0].kernels(TARGETS["x86v3"])[0]
 
 
 @pytest.fixture
-def id_after_editing(tmp_path, monkeypatch):
+def hash_after_editing(tmp_path, monkeypatch):
     tiles = shutil.copytree(program.TILES.parent, tmp_path / "kernels") / "tiles"
     monkeypatch.setattr(program, "TILES", tiles)
 
@@ -21,17 +21,17 @@ def id_after_editing(tmp_path, monkeypatch):
         with program.find_header(header).open("a") as file:
             file.write("// edited\n")
         program._digest.cache_clear()
-        return replace(KERNEL).id
+        return replace(KERNEL).source_hash
 
     yield edit
     program._digest.cache_clear()
 
 
-def test_only_included_headers_count(id_after_editing):
-    before = replace(KERNEL).id
-    assert id_after_editing("ops/attention/tiled.hpp") == before
-    assert id_after_editing("ops/gemm/reference.hpp") == before
-    assert id_after_editing("core.hpp") != before
+def test_only_included_headers_count(hash_after_editing):
+    before = replace(KERNEL).source_hash
+    assert hash_after_editing("ops/attention/tiled.hpp") == before
+    assert hash_after_editing("ops/gemm/reference.hpp") == before
+    assert hash_after_editing("core.hpp") != before
 
 
 def test_traits_and_targets_count():

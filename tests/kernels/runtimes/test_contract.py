@@ -12,7 +12,7 @@ from tilepick.kernels.device import model_name, parse_device
 from tilepick.kernels.errors import MissingDevice
 from tilepick.kernels.kernel import Kernel
 from tilepick.kernels.launch import Pointer, Step
-from tilepick.kernels.runtimes import host, local_devices, local_gpus
+from tilepick.kernels.runtimes import local_devices, local_gpus
 from tilepick.kernels.runtimes.base import DeviceError, OutOfMemory
 
 GRID = (5, 3, 2)
@@ -145,7 +145,7 @@ def test_model_names(product, model):
 
 
 def test_a_cpu_that_no_target_suits_is_told_what_it_lacks(monkeypatch):
-    monkeypatch.setattr(host.platform, "machine", lambda: "x86_64")
-    monkeypatch.setattr(host.Path, "open", lambda path: io.StringIO("flags : sse4_2 popcnt\n"))
+    monkeypatch.setattr(device.platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr(device.Path, "open", lambda path: io.StringIO("flags : sse4_2 popcnt\n"))
     with pytest.raises(MissingDevice, match="AVX2"):
-        host.host_device.__wrapped__()
+        device.host_device.__wrapped__()
