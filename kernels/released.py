@@ -26,9 +26,8 @@ def launched_as_released(kernel: Kernel, stored: Instance) -> bool:
     kind = " ".join([kernel.target.platform, str(stored.traits.get("family")), *names])
     if (type(kernel), kind) not in _unchanged:
         # That release had one class for GEMM with and without the realigning pre-pass.
-        samples = [
-            s for s in _samples()[stored.op].get(kind, ()) if s[1].get("realign") == stored.traits.get("realign")
-        ]
+        realign = stored.traits.get("realign")
+        samples = [sample for sample in _samples()[stored.op].get(kind, ()) if sample[1].get("realign") == realign]
         _unchanged[type(kernel), kind] = bool(samples) and all(_matches(kernel, *sample) for sample in samples)
     return _unchanged[type(kernel), kind]
 

@@ -101,7 +101,7 @@ class Mutant(TiledGemm):
     ("arch", "pipeline", "mutation", "complaint"),
     [
         ("gfx942", "interleaved", ("pipelines/interleaved.hpp", "      shared_barrier();\n    }", "}"), "race"),
-        ("gfx942", "interleaved", ("ops/gemm/tiled.hpp", "i64(place.down) * Traits::block_m", "-1"), "out of bounds"),
+        ("gfx942", "interleaved", ("ops/gemm/tiled.hpp", "place.batch, place.down", "-1, place.down"), "out of bounds"),
         ("sm80", "async", ("pipelines/async.hpp", "await_copies<AHEAD - 1>", "await_copies<AHEAD>"), "nan|race"),
     ],
 )

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from rigs.checking import DEVICES, runtime
+from tilepick.kernels import device
 from tilepick.kernels.device import model_name, parse_device
 from tilepick.kernels.errors import MissingDevice
 from tilepick.kernels.kernel import Kernel
