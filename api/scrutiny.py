@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from ..dispatcher.builds import code_tag, tag
+from ..dispatcher.builds import code_tag, launch_tag
 from ..dispatcher.claims import is_claim
 from ..dispatcher.predictor import cost_model
 from ..dispatcher.results import UNPACK_RECORDS, Origin
@@ -96,7 +96,7 @@ def _failed_on(snapshot: Snapshot, device: str) -> dict[str, set[str]]:
 
 def _times_elsewhere(snapshot: Snapshot, result: Measurement) -> list[float]:
     """Other nodes' times for the very same code and launch."""
-    tags = code_tag(result.code_hash, result.launch_hash, result.source_hash), tag(result.launch_hash)
+    tags = code_tag(result.code_hash, result.launch_hash, result.source_hash), launch_tag(result.launch_hash)
     same = result.instance.id, result.protocol, result.toolchain, *tags
     times_us = []
     for _, instance, index, time_us, *_, code, launch in UNPACK_RECORDS(

@@ -13,6 +13,7 @@ class Build(NamedTuple):
     toolchain: str
     code_hash: str  # a `Code.key`; empty: not known
     node: str = ""
+    release: str = ""  # of the kernels that launched it, if it was measured and that is known
 
     def under(self, toolchain: str) -> bool:
         """A node with both a bundle and a compiler joins their names with a plus."""
@@ -30,6 +31,10 @@ def tag(digest: str) -> int:
 def code_tag(code_hash: str, launch_hash: str, source_hash: str) -> int:
     """A result of 0.1.0 goes by its source, which is all that that release's snapshot files say of its code."""
     return tag(source_hash if source_hash and not launch_hash else code_hash.partition(":")[0])
+
+
+def launch_tag(launch_hash: str) -> int:
+    return tag(launch_hash.partition(":")[0])
 
 
 def extended(builds: Builds, more: Iterable[Build]) -> Builds:

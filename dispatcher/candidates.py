@@ -70,6 +70,15 @@ class Pool:
     builds: Builds = field(default_factory=dict)
     toolchain: str = ""
     versions: Mapping[str, list[str]] = field(default_factory=dict)
+    _passed: dict[str, bool] = field(default_factory=dict, init=False)
+
+    def vouches_for(self, snapshot: Snapshot, kernel: Kernel | None) -> bool:
+        """Whether its probes hold in this release, if they have to. That takes time, so only picks are asked about."""
+        if kernel is None or not self.verified:
+            return True
+        if (passed := self._passed.get(kernel.id)) is None:
+            passed = self._passed[kernel.id] = standing.passed(snapshot, self.device, kernel, self.toolchain)
+        return passed
 
     @cached_property
     def scorer(self) -> Scorer:
@@ -115,7 +124,7 @@ def _verified(snapshot: Snapshot, device: Device, spec: Problem, constraints: Co
     toolchain = constraints.toolchain_on(snapshot, device)
     passed = partial(standing.passed, snapshot, device, toolchain=toolchain)
     probed = standing.probes(snapshot, device.name)
-    own = [kernel for kernel in _own(snapshot, device, spec, constraints) if passed(kernel)] if probed else []
+    own = [kernel for kernel in _own(snapshot, device, spec, constraints) if kernel.id in probed] if probed else []
     model = snapshot.models.get((device.name, spec.op))
     protocols = {
         protocol: [

@@ -69,6 +69,8 @@ class Changes:
         if instance.library != OWN_LIBRARY:
             gone = standing.superseded(self._snapshot, device.name, instance.library, origin)
             return "library" if gone else ""
+        if standing.measured_only_here(self._snapshot, instance.id):
+            return ""
         if (kernel := catalogue(self._problem, device).find(instance)) is None:
             return "code"
         if (change := standing.code_change(self._snapshot, kernel, origin.toolchain, entry.code)) or not launch:
@@ -172,7 +174,10 @@ def _contests(
         elif instance.id in barred:
             contest.searched |= stage == "final"
         elif 0 < time_us < inf:
-            contest.add(entry, instance.id, stage == "final", node)
+            if stage == "final" or contest.round or contest.failed or instance.id in contest.latest:
+                contest.add(entry, instance.id, stage == "final", node)
+            else:  # a first screening, as most are
+                contest.latest[instance.id] = entry
         else:
             contest.failed.discard(instance.id)
     return contests

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ..kernels.instance import Instance
 from ..kernels.measurement import Measurement, Outcome, Stage
-from .builds import Build, code_tag, tag
+from .builds import Build, code_tag, launch_tag
 
 # What a snapshot keeps of one measurement. `sequence` is its id in the database, which orders and deduplicates.
 RECORD = np.dtype(
@@ -72,7 +72,8 @@ class Run(NamedTuple):
 def build_of(measurement: Measurement) -> Build:
     """What a result that has a source hash says of its source."""
     toolchain, _ = split_toolchain(measurement.toolchain)
-    return Build(measurement.instance.id, measurement.source_hash, toolchain, measurement.code_hash, measurement.node)
+    hashes = measurement.source_hash, toolchain, measurement.code_hash
+    return Build(measurement.instance.id, *hashes, measurement.node, measurement.launch_hash.partition(":")[2])
 
 
 def split_toolchain(joint: str) -> tuple[str, str]:
@@ -115,7 +116,7 @@ class Results:
                 -1 if m.workspace_bytes is None else m.workspace_bytes,
                 int(m.date.timestamp()) if m.date else 0,
                 code_tag(m.code_hash, m.launch_hash, m.source_hash),
-                tag(m.launch_hash),
+                launch_tag(m.launch_hash),
             )
             for sequence, m in measurements
         )

@@ -148,7 +148,7 @@ def select(
     if found.rankings and (selection := _Timed(snapshot, device, problem, constraints, found).best(max(top, 1))):
         return selection
     for pool in pools(snapshot, device, problem.specialisation, constraints):
-        if guesses := _guesses(pool, problem, constraints, found.failed, top):
+        if guesses := _guesses(snapshot, pool, problem, constraints, found.failed, top):
             return _predicted(pool, problem, guesses)
     limits = " within the given constraints" if constraints != UNCONSTRAINED else ""
     hint = _hint(snapshot, device, problem, constraints)
@@ -233,7 +233,7 @@ class _Timed:
                 is_miss |= bool(ranking.change(vendor))
                 break
         instance = entry.instance if kernel is None else kernel.instance
-        alternatives = list(islice(others, top - 1))
+        alternatives = list(islice(others, top - 1)) if top > 1 else []
         return Selection(
             self._device,
             self._problem,
@@ -320,7 +320,9 @@ def _predicted(pool: Pool, problem: Problem, guesses: Sequence[Alternative]) -> 
     return Selection(pool.device, problem, instance, source, time_us, pool.verified, kernel, guesses[1:], True, pool)
 
 
-def _guesses(pool: Pool, problem: Problem, constraints: Constraints, failed: Set[str], top: int) -> list[Alternative]:
+def _guesses(
+    snapshot: Snapshot, pool: Pool, problem: Problem, constraints: Constraints, failed: Set[str], top: int
+) -> list[Alternative]:
     """Among the contenders if the best of them can run the problem, and otherwise among all."""
     candidates = pool.contenders
     log_times = pool.scorer.briefly(problem)
@@ -328,13 +330,15 @@ def _guesses(pool: Pool, problem: Problem, constraints: Constraints, failed: Set
     if log_times is not None:
         index = int(log_times.argmin())
         best = _guess(candidates[index], log_times.item(index), problem, constraints, failed)
+        best = best if best and pool.vouches_for(snapshot, best.kernel) else None
     if best is not None and top <= 1:
         return [best]
     if log_times is None or best is None:
         candidates, log_times = pool.candidates, pool.scorer(problem)
     guesses = []
     for index in log_times.argsort(kind="stable").tolist():
-        if guess := _guess(candidates[index], log_times.item(index), problem, constraints, failed):
+        guess = _guess(candidates[index], log_times.item(index), problem, constraints, failed)
+        if guess and pool.vouches_for(snapshot, guess.kernel):
             guesses.append(guess)
             if len(guesses) >= top:
                 break

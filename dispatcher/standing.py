@@ -17,7 +17,7 @@ from .builds import code_hashes, code_tags, tag
 from .catalogue import catalogue
 from .checked_sizes import CheckedSizes
 from .claims import Claim
-from .records import read_key
+from .records import installed_release, read_key
 from .results import Origin, Run
 from .snapshot import Snapshot
 
@@ -40,6 +40,18 @@ def code_change(snapshot: Snapshot, kernel: Kernel, toolchain: str, code: int) -
     if code in (known.get(source_hash) or known.setdefault(source_hash, code_tags(builds, source_hash, toolchain))):
         return ""
     return "code" if code_hashes(builds, source_hash, toolchain) else "unbuilt"
+
+
+def measured_only_here(snapshot: Snapshot, name: str) -> bool:
+    """Whether all of an instance's results are of this very release, so that no hash need be worked out."""
+
+    def find() -> frozenset[str]:
+        named = {name: {build.release for build in builds} for name, builds in snapshot.trusted_builds.items()}
+        return frozenset(
+            name for name, releases in named.items() if "" not in releases and releases == {installed_release()}
+        )
+
+    return name in snapshot.derive("measured only here", find)
 
 
 def launch_change(kernel: Kernel, stored: Instance, problem: Problem, device: Device, code: int, launch: int) -> Change:

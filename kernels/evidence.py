@@ -26,17 +26,15 @@ def hash_launch(steps: Sequence[Step], workspace_bytes: int) -> str:
     parts: list[object] = [workspace_bytes]
     for step in steps:
         arguments = step.arguments
-        values = [_plain(arguments[slot.name]) for slot in step.slots()]
+        values = [value if type(value := arguments[name]) is int else _plain(value) for name, _, _, _ in step.slots()]
         parts += (step.entry, *step.grid, step.threads, step.shared_bytes, step.cluster, int(step.overlap), values)
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 def _plain(value: Argument) -> object:
-    if isinstance(value, int):
-        return int(value)
     if isinstance(value, Pointer):
         return value.tensor, value.offset_bytes
     if isinstance(value, TensorMap):
         sizes = value.shape, value.strides_bytes, value.box, value.lower_corner, value.upper_corner
         return _plain(value.pointer), value.element_bytes, value.swizzle_bytes, *sizes, value.element_strides
-    return value
+    return int(value) if isinstance(value, int) else value

@@ -2,7 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+<<<<<<< HEAD
 from dataclasses import Field, dataclass, field, fields, replace
+=======
+from dataclasses import dataclass, field, fields
+from functools import lru_cache
+>>>>>>> 023a480 (Keep first look-ups as quick as they were)
 from typing import Any, ClassVar
 
 from .cached import cached
@@ -113,8 +118,13 @@ class Kernel(ABC):
         """Changes with any edit of the C++, even one that leaves the code object alone. It was the id in 0.1.0."""
         return content_id(self.name, self.traits, self.program.id)
 
+<<<<<<< HEAD
     def launch_hash(self, problem: Any, device: Device) -> str:
         return hash_launch(self.steps(problem, device), self.workspace(problem))
+=======
+    def launch_hash(self, problem: Problem, device: Device) -> str:
+        return hash_launch(*_planned(self, problem, device))
+>>>>>>> 023a480 (Keep first look-ups as quick as they were)
 
     @cached
     def instance(self) -> Instance:
@@ -156,8 +166,14 @@ class Kernel(ABC):
         """The answer's `launch` block."""
         if (reason := self.rejects(problem)) is not None:
             raise FieldError("instance", f"{self.name} cannot run {problem}: {reason}")
-        steps = [step.describe(self.target) for step in self.steps(problem, device)]
-        return {"workspace_bytes": self.workspace(problem), "steps": steps}
+        steps, workspace_bytes = _planned(self, problem, device)
+        return {"workspace_bytes": workspace_bytes, "steps": [step.describe(self.target) for step in steps]}
+
+
+@lru_cache(maxsize=16)
+def _planned(kernel: Kernel, problem: Problem, device: Device) -> tuple[Sequence[Step], int]:
+    """An answer hashes its winner's launch and then describes it, and the steps are most of the cost of both."""
+    return kernel.steps(problem, device), kernel.workspace(problem)
 
 
 def _member(name: str, value: Trait) -> str:

@@ -36,5 +36,5 @@ class Measurement:
     # Of a wrong result: a second run gave a wrong result too, which bars that code for all shapes.
     reproduced: bool = False
     # With `code_hash`, the launch hash is the evidence key: the result holds in any release that has both the same.
-    launch_hash: str = ""
+    launch_hash: str = ""  # for a built-in kernel, followed by a colon and the digest of its release
     source_hash: str = ""  # what the code was compiled from

@@ -9,9 +9,14 @@ from typing import NamedTuple, Protocol
 
 from ..dispatcher import standing
 from ..dispatcher.claims import Claim
+from ..dispatcher.records import installed_release
 from ..dispatcher.results import joint_toolchain
 from ..dispatcher.snapshot import Snapshot
+<<<<<<< HEAD
 from ..kernels.cache import CodeCache
+=======
+from ..kernels.device import Device
+>>>>>>> 023a480 (Keep first look-ups as quick as they were)
 from ..kernels.errors import TilepickError
 from ..kernels.instance import Instance
 from ..kernels.kernel import Kernel
@@ -254,10 +259,16 @@ class LiveRunner:
             node=tuner.node,
             detail=verdict.detail[:_DETAIL_CHARACTERS],
             reproduced=verdict.reproduced,
-            launch_hash=kernel.launch_hash(problem, self._device) if kernel and code and launched else "",
+            launch_hash=_launch_hash(kernel, problem, self._device) if kernel and code and launched else "",
             source_hash=kernel.source_hash if kernel else "",
         )
 
 
 def _kernel(candidate: Candidate) -> Kernel | None:
     return candidate.kernel if isinstance(candidate, KernelCandidate) else None
+
+
+def _launch_hash(kernel: Kernel, problem: Problem, device: Device) -> str:
+    """With the release, which spares a reader on the same one working it out. A plug-in's launches are not in that."""
+    built_in = type(kernel).__module__.startswith("tilepick.kernels.")
+    return kernel.launch_hash(problem, device) + (f":{installed_release()}" if built_in else "")

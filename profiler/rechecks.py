@@ -1,6 +1,6 @@
 """Which claims against instances this node is to check, by running the very problem that each was made on."""
 
-from ..dispatcher.builds import code_tag, tag
+from ..dispatcher.builds import code_tag, launch_tag
 from ..dispatcher.claims import Claim
 from ..dispatcher.results import Run
 from ..dispatcher.snapshot import Snapshot
@@ -20,7 +20,7 @@ def is_owed(snapshot: Snapshot, claim: Claim, planned: Measurement) -> bool:
 def _is_repeat(run: Run, planned: Measurement) -> bool:
     code = code_tag(planned.code_hash, planned.launch_hash, planned.source_hash)
     ran = run.instance.id, run.code, run.launch, run.origin.toolchain
-    return ran == (planned.instance.id, code, tag(planned.launch_hash), planned.toolchain)
+    return ran == (planned.instance.id, code, launch_tag(planned.launch_hash), planned.toolchain)
 
 
 def lone_failures(snapshot: Snapshot, device: str, problem: Problem, node: str) -> set[str]:

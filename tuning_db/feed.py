@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select, union_all, update
 
-from ..dispatcher.builds import Build, code_tag, tag
+from ..dispatcher.builds import Build, code_tag, launch_tag
 from ..dispatcher.predictor.model import Model
 from ..dispatcher.results import ROW, Origin, Results
 from ..dispatcher.snapshot import Policy, Snapshot
@@ -22,7 +22,7 @@ from ..kernels.errors import TilepickError
 from ..kernels.instance import Instance
 from . import decisions, fleet
 from .database import MAX_PARAMETERS, Database, exclude_others, parts, plain_rows, upsert
-from .results import by_id, read_instance, read_origin
+from .results import BUILD_COLUMNS, by_id, read_instance, read_origin
 from .schema import batches, builds, checkpoints, instances, measurements, models, origins, problems
 
 READ_ROWS = 20_000  # in one statement, which bounds the Python objects alive at once
@@ -45,7 +45,7 @@ _ROWS = select(
     measurements.c.launch_hash,
     measurements.c.source_hash,
 ).where(measurements.c.batch_id.in_(bindparam("batches")))
-_BUILDS = select(*[builds.c[name] for name in Build._fields]).where(builds.c.batch_id.in_(bindparam("batches")))
+_BUILDS = select(*[builds.c[name] for name in BUILD_COLUMNS]).where(builds.c.batch_id.in_(bindparam("batches")))
 _PROBLEMS = select(problems).where(problems.c.id.in_(bindparam("ids")))
 _MODELS = select(models.c.device, models.c.op, models.c.digest)
 
@@ -122,7 +122,7 @@ class Follower:
     def _read(self, connection: Connection, part: Sequence[Row[Any]]) -> Results:
         wanted = {"batches": [batch.id for batch in part]}
         found = plain_rows(connection, _ROWS, wanted)
-        rows = np.array([(*row[:-3], code_tag(*row[-3:]), tag(row[-2])) for row in found], ROW)
+        rows = np.array([(*row[:-3], code_tag(*row[-3:]), launch_tag(row[-2])) for row in found], ROW)
         unknown = set(rows["instance"].tolist()) - self._instances.keys()
         self._instances |= {row.id: read_instance(row) for row in by_id(connection, instances, unknown)}
         unknown = set(rows["origin"].tolist()) - self._origins.keys()
@@ -133,9 +133,10 @@ class Follower:
             for row_id, device, key in plain_rows(connection, _PROBLEMS, {"ids": ids})
         }
         built = {Build(*row) for row in plain_rows(connection, _BUILDS, wanted)}
-        for instance, index, source_hash, code_hash in {(row[2], row[3], row[-1], row[-3]) for row in found if row[-1]}:
-            origin = self._origins[index]
-            built.add(Build(self._instances[instance].id, source_hash, origin.node_toolchain, code_hash, origin.node))
+        measured = {(row[2], row[3], row[-1], row[-3], row[-2].partition(":")[2]) for row in found if row[-1]}
+        for instance, index, source_hash, code_hash, release in measured:
+            name, origin = self._instances[instance].id, self._origins[index]
+            built.add(Build(name, source_hash, origin.node_toolchain, code_hash, origin.node, release))
         return Results(rows, named, self._instances, self._origins, built)
 
 

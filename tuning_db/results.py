@@ -31,6 +31,7 @@ from .schema import batches, builds, instances, measurements, origins, problems,
 
 BATCH_ROWS = 10_000
 REMEMBERED_IDS = 50_000
+BUILD_COLUMNS = ("instance", "source_hash", "toolchain", "code_hash", "node")
 
 _COLUMNS = [column.name for column in measurements.columns if column.name != "id"]
 # A stored measurement with the same values in these columns is the same measurement.
@@ -211,13 +212,13 @@ def add(connection: Connection, stream: Iterable[Measurement], source: str) -> S
 
 def add_builds(connection: Connection, found: Collection[Build], source: str) -> int:
     """In a batch of their own, so that replicas follow them as they do results. Returns how many were new."""
-    stated = select(*[builds.c[name] for name in Build._fields]).where(builds.c.source_hash.in_(bindparam("sources")))
-    new = set(found)
+    stated = select(*[builds.c[name] for name in BUILD_COLUMNS]).where(builds.c.source_hash.in_(bindparam("sources")))
+    new = {build[: len(BUILD_COLUMNS)] for build in found}
     for part in parts(sorted({build.source_hash for build in found})):
         new -= set(plain_rows(connection, stated, {"sources": part}))
     if new:
         batch, _ = connection.execute(_NEW_BATCH, {"key": None, "source": source, "size": len(new)}).one()
-        copy_in(connection, builds, ["batch_id", *Build._fields], [(batch, *build) for build in sorted(new)])
+        copy_in(connection, builds, ["batch_id", *BUILD_COLUMNS], [(batch, *build) for build in sorted(new)])
     return len(new)
 
 

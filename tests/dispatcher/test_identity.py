@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rigs.releases import built, edit_launches, edit_sources, ran
+from rigs.releases import built, edit_launches, edit_sources, ran, replace_steps
 from rigs.selecting import DEVICE, added, gemm, other, result, snapshot_of
 from tilepick.dispatcher.predictor.fitting import refit
+from tilepick.dispatcher.records import installed_release
 from tilepick.dispatcher.selection import Constraints, NoInstance, select
 from tilepick.dispatcher.snapshot import Policy, Snapshot
 from tilepick.dispatcher.standing import barred
@@ -100,12 +101,24 @@ def test_a_changed_grid_or_argument_is_noticed_for_the_problem_at_hand(monkeypat
         }
         return [replace(first, arguments=renamed), *rest]
 
-    monkeypatch.setattr(type(FIRST), "steps", changed)
+    replace_steps(monkeypatch, type(FIRST), changed)
     assert [answer(snapshot, gemm(m))[:2] for m in (16, 32)] == [(FIRST, "stale"), (FIRST, "measured")]
     edit_launches(monkeypatch, type(FIRST))
     selection = select(snapshot, DEVICE, gemm(32))
     assert (selection.source, selection.verified) == ("stale", False)
     assert not select(snapshot.with_policy(Policy(lifted=frozenset("x"))), DEVICE, gemm(33)).verified
+
+
+def test_a_launch_is_taken_on_trust_only_if_this_very_release_made_all_of_them(monkeypatch):
+    def by(release, m):
+        measured = ran(FIRST, 10, gemm(m))
+        return replace(measured, launch_hash=f"{measured.launch_hash}:{release}")
+
+    ours, theirs = by(installed_release(), 16), by("another", 32)
+    assert answer(snapshot_of(ours, theirs), gemm(32))[1] == "measured"
+    edit_launches(monkeypatch, type(FIRST))  # in memory, which leaves the release's digest as it is
+    assert answer(snapshot_of(ours))[1] == "measured"
+    assert answer(snapshot_of(ours, theirs), gemm(32))[1] == "stale"
 
 
 def test_another_releases_results_change_nothing_for_this_one():

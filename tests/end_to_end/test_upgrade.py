@@ -19,6 +19,10 @@ from tilepick.profiler.tuner import Tuner
 
 ROOT = Path(__file__).parents[2]
 GEMM = ["--gemm", "16x64x64", "--device", "cpu", "--json"]
+WIDER_GRIDS = """
+_as_given = Step.__init__
+Step.__init__ = lambda self, entry, grid, *rest, **more: _as_given(self, entry, (grid[0] + 1, *grid[1:]), *rest, **more)
+"""
 
 
 class Release:
@@ -40,7 +44,7 @@ def comments(kernels):
 
 
 @pytest.mark.slow
-def test_a_comment_in_every_header_costs_no_measurement_and_lifts_no_revocation(tmp_path, monkeypatch):
+def test_a_comment_costs_no_measurement_and_lifts_no_revocation_but_a_new_grid_shows(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEPICK_DB", db := f"sqlite:///{tmp_path}/t.db")
     monkeypatch.setenv("TILEPICK_REFIT", "0")
     monkeypatch.setattr("tilepick.profiler.daemon.node.Tuner", partial(Tuner, limit=3, probe_all=False))
@@ -61,3 +65,9 @@ def test_a_comment_in_every_header_costs_no_measurement_and_lifts_no_revocation(
     assert json.loads(upgraded("select", *GEMM).stdout) == before == json.loads(tilepick("select", *GEMM).out)
     assert before["source"] == "measured" and before["instance"]["id"] != revoked
     assert measurements() == stored
+
+    with (upgraded.folder / "tilepick/kernels/launch.py").open("a") as launch:
+        launch.write(WIDER_GRIDS)
+    changed = json.loads(upgraded("select", *GEMM).stdout)
+    assert (changed["source"], changed["verified"], changed["instance"]) == ("stale", False, before["instance"])
+    assert "launch has changed" in changed["evidence"]["stale_because"]

@@ -47,6 +47,11 @@ def edit_launches(monkeypatch, family):
     def wider(self, problem, device):
         return [replace(step, grid=(step.grid[0] + 1, *step.grid[1:])) for step in steps(self, problem, device)]
 
-    monkeypatch.setattr(family, "steps", wider)
+    replace_steps(monkeypatch, family, wider)
+
+
+def replace_steps(monkeypatch, family, steps):
+    monkeypatch.setattr(family, "steps", steps)
+    monkeypatch.setattr(kernel, "_planned", getattr(kernel._planned, "__wrapped__", kernel._planned))
     monkeypatch.setattr(released, "_unchanged", {})
     monkeypatch.setattr(standing, "_probe_change", standing.launch_change)
