@@ -2,12 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-<<<<<<< HEAD
 from dataclasses import Field, dataclass, field, fields, replace
-=======
-from dataclasses import dataclass, field, fields
 from functools import lru_cache
->>>>>>> 023a480 (Keep first look-ups as quick as they were)
 from typing import Any, ClassVar
 
 from .cached import cached
@@ -118,13 +114,8 @@ class Kernel(ABC):
         """Changes with any edit of the C++, even one that leaves the code object alone. It was the id in 0.1.0."""
         return content_id(self.name, self.traits, self.program.id)
 
-<<<<<<< HEAD
     def launch_hash(self, problem: Any, device: Device) -> str:
-        return hash_launch(self.steps(problem, device), self.workspace(problem))
-=======
-    def launch_hash(self, problem: Problem, device: Device) -> str:
         return hash_launch(*_planned(self, problem, device))
->>>>>>> 023a480 (Keep first look-ups as quick as they were)
 
     @cached
     def instance(self) -> Instance:
@@ -171,7 +162,7 @@ class Kernel(ABC):
 
 
 @lru_cache(maxsize=16)
-def _planned(kernel: Kernel, problem: Problem, device: Device) -> tuple[Sequence[Step], int]:
+def _planned(kernel: Kernel, problem: Any, device: Device) -> tuple[Sequence[Step], int]:
     """An answer hashes its winner's launch and then describes it, and the steps are most of the cost of both."""
     return kernel.steps(problem, device), kernel.workspace(problem)
 

@@ -12,11 +12,8 @@ from ..dispatcher.claims import Claim
 from ..dispatcher.records import installed_release
 from ..dispatcher.results import joint_toolchain
 from ..dispatcher.snapshot import Snapshot
-<<<<<<< HEAD
 from ..kernels.cache import CodeCache
-=======
 from ..kernels.device import Device
->>>>>>> 023a480 (Keep first look-ups as quick as they were)
 from ..kernels.errors import TilepickError
 from ..kernels.instance import Instance
 from ..kernels.kernel import Kernel
