@@ -130,6 +130,15 @@ PRODUCTS = {
     "used twice": (lambda x, w, b, r: twice_used(x, w[0], b, r), ["gemm"]),
     "sum that a norm takes": (lambda x, w, b, r: F.layer_norm(F.linear(x, w[0]) + r, [64]), ["gemm"]),
     "kept sum that a norm takes": (lambda x, w, b, r: (y := F.linear(x, w[0]) + r, F.rms_norm(y, [64])), ["gemm"]),
+    "siblings": (lambda x, w, b, r: [F.linear(x, w[at], b[at]) for at in (1, 0)], ["gemm joined2 bias"]),
+    "four siblings": (lambda x, w, b, r: [F.linear(x, part) for part in w.view(4, 32, 64)], ["gemm joined3", "gemm"]),
+    "one with a bias": (lambda x, w, b, r: (F.linear(x, w[0]), F.linear(x, w[1], b[1])), ["gemm", "gemm bias"]),
+    "other rows": (lambda x, w, b, r: (F.linear(x, w[0]), F.linear(x.view(32, 32), w[1].view(-1, 32))), ["gemm"] * 2),
+    "up before gate": (
+        lambda x, w, b, r: F.linear(x, w[0], b[0]) * F.silu(F.linear(x, w[1], b[1])),
+        ["gemm joined2 bias+swiglu"],
+    ),
+    "another gate": (lambda x, w, b, r: F.gelu(F.linear(x, w[0])) * F.linear(x, w[1]), ["gemm joined2"]),
     "weight from a sibling": (lambda x, w, b, r: F.linear(x, F.linear(x, w[0])[0]), ["gemm", "gemm"]),
     "written by the model": (lambda x, w, b, r: tp.linear(x, w[0], None, "relu"), ["gemm relu"]),
 }
@@ -248,7 +257,7 @@ def test_a_reader_of_strides_finds_them_unchanged(graphs, reader):
 
 
 RESNET = ["conv column_scale+bias+relu", "conv column_scale+bias+residual+relu", "conv bias"]
-LLAMA = ["gemm"] * 6 + ["gemm residual", "attention", "rotary", "rotary"]
+LLAMA = ["gemm joined3", "rotary", "rotary", "attention", "gemm", "gemm joined2 swiglu", "gemm residual"]
 
 
 def check_updates(name, expected, device="cpu", **options):

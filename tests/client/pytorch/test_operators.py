@@ -7,11 +7,9 @@ import pytest
 
 from rigs.pytorch import DEVICES, assert_close, draw, needs_gpu, tp, tuned
 from tilepick.kernels.errors import FieldError
-from tilepick.kernels.ops.gemm import Gemm
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
-needs_joined = pytest.mark.skipif("joined" not in Gemm.model_fields, reason="there is no joined GEMM")
 
 
 def check(launches, work, exact, device="cpu"):
@@ -46,7 +44,6 @@ def test_linear_applies_its_stages_in_order(launches, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@needs_joined
 @pytest.mark.parametrize("biased", [False, True])
 def test_a_gated_pair_is_one_gemm_wherever_its_weights_lie(launches, device, biased):
     x, (up, _, gate) = draw(7, 64, device=device), draw(3, 48, 64, device=device) / 8
@@ -56,7 +53,6 @@ def test_a_gated_pair_is_one_gemm_wherever_its_weights_lie(launches, device, bia
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@needs_joined
 @pytest.mark.parametrize("widths", [(128, 64), (256, 128, 128)])
 def test_sibling_layers_are_one_gemm(launches, device, widths):
     x = draw(2, 7, 64, device=device)
