@@ -80,6 +80,10 @@ def tune(
             print(json.dumps(answer))
     else:
         show_winners(device, done, answers)
+    if alone := sum("evidence" in answer and "vendor_time_us" not in answer["evidence"] for answer in answers):
+        tell(
+            f"{alone} winners were not timed beside PyTorch's default, so the PyTorch operators do not launch them yet"
+        )
     complain(jobs)
 
 

@@ -7,6 +7,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -59,7 +60,9 @@ class Dispatcher:
         self.device = _device(device)
         bundles = options.get("bundles") or ()
         self.bundles = options["bundles"] = tuple(map(Path, [bundles] if isinstance(bundles, str | Path) else bundles))
-        self.constraints = _constraints(self.device, options)
+        self._given = _constraints(self.device, options)
+        self._by_bundle = not options.get("toolchain")
+        self.constraints = self._constraints_for(snapshot)
         self._top = options.get("top", 1)
         self._snapshot = snapshot
         self._slots: dict[Hashable, _Slot] = {}
@@ -174,6 +177,12 @@ class Dispatcher:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _constraints_for(self, snapshot: Snapshot) -> Constraints:
+        """Daemons that have the bundle and another compiler name both, and their results are of the bundle's code."""
+        current = snapshot.toolchain(self.device.name)
+        joined = self._by_bundle and self._given.toolchain in current.split("+")
+        return replace(self._given, toolchain=current) if joined else self._given
+
     def _answer(self, key: Hashable, problem: Problem) -> _Slot:
         with _SELECTING:
             if self._subscription is not None and not self._subscription.following:
@@ -194,7 +203,7 @@ class Dispatcher:
             snapshot = earlier.under(latest) if self._pinned else latest.after(earlier)
             if snapshot.version == earlier.version:
                 return False
-            self._snapshot = snapshot
+            self._snapshot, self.constraints = snapshot, self._constraints_for(snapshot)
             slots = list(self._slots.items())
         # The known problems are answered again here, one at a time, so that no caller pays for the change.
         for key, slot in slots:

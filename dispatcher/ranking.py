@@ -141,7 +141,9 @@ def findings(snapshot: Snapshot, device: Device, problem: Problem, toolchain: st
         # Another tool's failure, or an older toolchain's, stands unless the instance has run this problem somewhere.
         failed |= doubted - {entry.instance.id for ranking in found for entry in ranking.entries}
     if len(found) > 1:
-        found.sort(key=lambda r: (SOURCES.index(r.basis), r.device != name, r.toolchain != current, -r.sequence))
+        # The newest first; but only our own protocol has the baseline in it, and winners that a client can launch.
+        found.sort(key=lambda r: (not r.protocol.startswith(SEARCH_PROTOCOL), -r.sequence))
+        found.sort(key=lambda r: (SOURCES.index(r.basis), r.device != name, r.toolchain != current))
     return Findings([ranking for ranking in found if ranking.entries], failed)
 
 

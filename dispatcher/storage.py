@@ -153,7 +153,7 @@ def load_snapshot(data: bytes) -> Snapshot:
             frozenset(evidence["lifted"]),
             None if claims is None else tuple(_read_claim(*claim) for claim in claims),
         )
-        builds = extended({}, map(Build._make, evidence["builds"]))
+        builds = extended({}, (Build(*build) for build in evidence["builds"]))
         return Snapshot(instances, origins, tables, models, policy, builds)
 
 

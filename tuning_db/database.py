@@ -41,6 +41,8 @@ WAIT_S = 20  # for another writer
 IDLE_S = 5
 LONG_WAIT_S, LONG_IDLE_S = 600, 300  # the same two for imports, exports and migrations
 MAX_PARAMETERS = 10_000  # both databases take over 32,000
+MOUNTS = Path("/proc/self/mounts")
+_SHARED_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "glusterfs", "wekafs", "panfs", "cifs", "smb")
 
 
 class Now(FunctionElement[float]):
@@ -168,7 +170,7 @@ class Database:
             if self._version(connection) == schema.VERSION:
                 return
             if self._sqlite:
-                _use_write_ahead_log(connection)
+                _choose_journal(connection, Path(str(self.url.database)))
         # Alembic takes longer to import than most commands take to run.
         from alembic import command
         from alembic.config import Config
@@ -209,12 +211,25 @@ def _patient(connection: Connection) -> Iterator[None]:
         del driver.silence_s
 
 
-def _use_write_ahead_log(connection: Connection) -> None:
-    """Readers and the writer then leave each other alone. SQLite does not wait for the lock that this needs."""
+def _is_shared(path: Path) -> bool:
+    """Whether other machines may open this file too, as in a cluster's home folders."""
+    if not MOUNTS.exists():
+        return False
+    kinds = {fields[1]: fields[2] for fields in map(str.split, MOUNTS.read_text(errors="replace").splitlines())}
+    kind = next((kinds[str(folder)] for folder in path.resolve().parents if str(folder) in kinds), "")
+    return kind.removeprefix("fuse.").startswith(_SHARED_FILE_SYSTEMS)
+
+
+def _choose_journal(connection: Connection, path: Path) -> None:
+    """With a write-ahead log, readers and the writer leave each other alone. SQLite does not wait for its lock.
+
+    That log is kept in order through shared memory, so two machines that used it at once would corrupt the file.
+    """
+    mode = "DELETE" if _is_shared(path) else "WAL"
     deadline = time.monotonic() + WAIT_S
     while True:
         try:
-            connection.exec_driver_sql("PRAGMA journal_mode = WAL").all()
+            connection.exec_driver_sql(f"PRAGMA journal_mode = {mode}").all()
             return
         except exc.OperationalError as error:
             if getattr(error.orig, "sqlite_errorcode", 0) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:

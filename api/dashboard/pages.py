@@ -85,7 +85,8 @@ def overview(request: Request, service: TheService, view: TheView) -> Response:
     ]
     with service.database.read() as connection:
         misses = queue.heaviest(connection, None, MISSES, waiting=True)
-    return render(request, "overview", view=view, devices=devices, workers=service.workers(), misses=misses)
+    fleet: dict[str, Any] = {"workers": service.workers(), "bars": service.bars()[:ROWS]}
+    return render(request, "overview", view=view, devices=devices, misses=misses, **fleet)
 
 
 @router.get("/queue")

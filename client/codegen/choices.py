@@ -27,6 +27,7 @@ class Row(NamedTuple):
     tuned: bool
     verified: bool
     gain_over_vendor: float  # 0 where they were not timed side by side
+    selection: Selection
 
 
 class Chooser:
@@ -55,7 +56,7 @@ class Chooser:
             return None
         assert selection.kernel is not None
         tuned = selection.source in ("measured", "imported", "stale")
-        return Row(problem, selection.kernel, tuned, selection.verified, self._gain(selection, constraints))
+        return Row(problem, selection.kernel, tuned, selection.verified, self._gain(selection, constraints), selection)
 
     def _gain(self, ours: Selection, constraints: Constraints) -> float:
         if ours.source != "measured":

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+import httpx
 import pytest
 
 from rigs.cli import tilepick
+from rigs.dashboard import Page
 from rigs.service import DEVICE, SETTINGS, gemm, instance, result, serving, tune, worker
 from tilepick.api.metrics import Metrics
 from tilepick.api.service import Service
@@ -177,6 +179,8 @@ def test_revoking_a_node_reaches_a_pinned_client_and_the_commands_show_the_bar(n
         assert served() == "b"
         assert "node-bad" in tilepick("status", "--db", db).out.partition("Bars:")[2]
         assert "3 elements wrong" in tilepick("bars", "--db", db).out
+        (row,) = Page(httpx.get(url).text).rows("bars")
+        assert (row[0], row[1], row[3]) == ("a", "barred", "node-bad")
         service.revoke(revocation := Revocation(kind="node", name="node-bad"))
         assert served() == "a"
         service.reinstate(revocation)

@@ -1,4 +1,5 @@
 import gc
+import json
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from contextlib import closing
 
 import pytest
 
+from rigs import selecting
 from rigs.selecting import DEVICE, gemm, result, snapshot_of
 from rigs.service import SETTINGS, eventually, serving
 from tilepick.api.service import Service
@@ -204,3 +206,12 @@ def test_a_forked_child_refreshes_and_reports_by_itself(service, tmp_path):
             service.add([result("b", 5)])
         assert process.returncode == 0
         assert queued(service) == {7: 1, 9: 1}
+
+
+def test_a_caller_with_the_daemons_bundle_gets_their_results_whatever_other_compiler_they_have(tmp_path):
+    (tmp_path / "manifest.json").write_text(
+        json.dumps({"version": 1, "target": "gfx942", "toolchain": "one", "instances": [], "programs": {}})
+    )
+    for toolchain, source in (("one+two", "measured"), ("one", "measured"), ("two", "stale")):
+        snapshot = selecting.snapshot_of(selecting.result("a", 1, toolchain=toolchain))
+        assert Dispatcher(snapshot, selecting.DEVICE, bundles=tmp_path).select(selecting.gemm()).source == source

@@ -51,6 +51,11 @@ def test_protocols_are_listed_side_by_side_and_never_ranked_together():
     assert [(o["protocol"], o["time_us"]) for o in served["evidence"]["other_protocols"]] == [("aiter", 1)]
 
 
+def test_a_tool_that_ran_later_does_not_hide_the_winner_that_can_be_launched():
+    snapshot = snapshot_of(result("ours", 10, protocol="cold-graph-1"), result("tool", 1, protocol="hipblaslt-bench"))
+    assert answer(snapshot) == ("ours", "measured")
+
+
 def test_the_vendor_competes_and_the_gain_over_it_is_given():
     vendor = other("default", "vendor")
     snapshot = snapshot_of(result("a", 10), result(vendor, 15, toolchain=joint_toolchain("one", "torch-1")))

@@ -172,3 +172,13 @@ def test_a_frozen_server_is_not_waited_for(cluster, monkeypatch):
                 connection.execute(text("SELECT 1"))
         with database.write() as connection:
             assert connection.scalar(text("SELECT 1")) == 1
+
+
+@pytest.mark.parametrize(("kind", "journal"), [("nfs4", "delete"), ("lustre", "delete"), ("ext4", "wal")])
+def test_a_file_that_machines_may_share_gets_no_write_ahead_log(tmp_path, monkeypatch, kind, journal):
+    (mounts := tmp_path / "mounts").write_text(f"/dev/a / ext4 rw 0 0\nserver:/home {tmp_path} {kind} rw 0 0\n")
+    monkeypatch.setattr("tilepick.tuning_db.database.MOUNTS", mounts)
+    with closing(Service.open(f"sqlite:///{tmp_path}/data/tuning.db", settings=SETTINGS)) as service:
+        assert service.add([result("a", 1.0)]).added == 1
+        with service.database.read() as connection:
+            assert connection.exec_driver_sql("PRAGMA journal_mode").scalar() == journal
