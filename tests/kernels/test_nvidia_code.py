@@ -11,7 +11,7 @@ from rigs.covers import code_paths, family_kernels, full_cover
 from rigs.sampling import FULL
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.problem import operations
-from tilepick.kernels.support import support
+from tilepick.kernels.support import checking_programs, support
 from tilepick.kernels.targets import KIB, TARGETS
 from tilepick.kernels.toolchain.elf import nv_records
 from tilepick.kernels.toolchain.resources import read_resources
@@ -86,6 +86,14 @@ def test_a_cover_of_each_family_on_hopper(op):
 def test_every_nvidia_target_compiles(arch):
     assert_sound([kernels[0] for kernels in family_kernels("gemm", arch).values()])
     CodeCache().get(support(TARGETS[arch]).program)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", operations())
+def test_the_references_compile(op):
+    """NVRTC's front end is not clang's, and without its reference nothing can be tuned."""
+    programs = [each for example in operations()[op].examples() for each in checking_programs(example, TARGETS["sm90"])]
+    assert len(CodeCache().get_all(programs)) > 1
 
 
 def test_a_step_that_differs_from_its_code_is_noticed():

@@ -12,6 +12,13 @@ template <class Traits> TP_DEVICE void gemm_reference(const auto& g, char*) {
   i64 patch = i64(block_id()) * Traits::threads + thread_id(), batch = patch / g.patches;
   if (batch >= g.batch) return;
 
+  // A joined GEMM has the second half of a gate in a weight of its own, with its own bias.
+  pointer second_half = nullptr;
+  i64 gate_distance = columns;
+  if constexpr (GATED && requires { g.b2; }) second_half = g.b2;
+  if constexpr (GATED && requires { g.bias2; })
+    gate_distance = i64(u64(g.bias2) - u64(g.bias)) / i64(sizeof(typename Traits::C));
+
   // Along K, a GPU loads RUN elements at once where it can: its lanes read different rows, so each load is costly.
   auto element = [&]<int RUN, bool K_MAJOR, class Format>(const QuantisedMatrices<Format>& matrices, i64 start, i64 ld,
                                                           i64 row, i64 k) {
@@ -34,12 +41,9 @@ template <class Traits> TP_DEVICE void gemm_reference(const auto& g, char*) {
   };
   auto b = [&]<int RUN>(i64 column, i64 k) {
     auto matrices = B::matrices(g, g.n, g.k);
-    // A joined GEMM has the two halves of a gate in weights of their own.
-    if constexpr (GATED && requires { g.b2; }) {
-      if (column >= columns) {
-        matrices.values = g.b2;
-        column -= columns;
-      }
+    if (second_half && column >= columns) {
+      matrices.values = second_half;
+      column -= columns;
     }
     return element.template operator()<RUN, Traits::b_k_major>(matrices, batch * g.stride_b, g.ldb, column, k);
   };
@@ -48,9 +52,7 @@ template <class Traits> TP_DEVICE void gemm_reference(const auto& g, char*) {
   f64 error = is_exact ? 0 : product_error<A, B>(g.k);
 
   auto finish = [&](i64 row, i64 column, f64 sum, f64 partner) {
-    Position at{batch * g.stride_c + row * g.ldc + column, column, columns};
-    if constexpr (GATED && requires { g.bias2; })
-      at.gate_distance = i64(u64(g.bias2) - u64(g.bias)) / i64(sizeof(typename Traits::C));
+    Position at{batch * g.stride_c + row * g.ldc + column, column, gate_distance};
     // A sum of integers is exact until it becomes an f32.
     constexpr bool INTEGERS = is_integer<typename A::T> && is_integer<typename B::T>;
     f64 conversion = INTEGERS ? rounding_error<f32>(greater(exact::abs(sum), exact::abs(partner))) : 0;
@@ -63,8 +65,7 @@ template <class Traits> TP_DEVICE void gemm_reference(const auto& g, char*) {
         [&](i64 column, i64 k) { return b.template operator()<RUN>(column, k); }, finish);
   };
   bool in_runs = Traits::threads > 1 && (g.k | g.lda | g.ldb | g.stride_a | g.stride_b) % 4 == 0 &&
-                 (u64(g.a) | u64(g.b)) % 16 == 0;
-  if constexpr (requires { g.b2; }) in_runs &= u64(g.b2) % 16 == 0;
+                 (u64(g.a) | u64(g.b) | u64(second_half)) % 16 == 0;
   if (!in_runs) sum_up.template operator()<f64, 1>();
   else if (is_exact) sum_up.template operator()<f32, 4>();
   else sum_up.template operator()<f64, 4>();
