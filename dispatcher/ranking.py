@@ -67,7 +67,7 @@ class Changes:
         if origin.stage == "import":
             return ""
         if instance.library != OWN_LIBRARY:
-            gone = standing.superseded(self._snapshot, device.name, instance.library, origin)
+            gone = standing.withdrawn(self._snapshot, device.name, instance, origin)
             return "library" if gone else ""
         if standing.measured_only_here(self._snapshot, instance.id):
             return ""

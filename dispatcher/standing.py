@@ -26,7 +26,7 @@ CHANGES: dict[Change, str] = {
     "unbuilt": "its source has changed; the next tilepick tune, build or daemon start finds out whether its code has",
     "code": "its code has changed since it was timed",
     "launch": "its launch has changed since it was timed",
-    "library": "it was timed with a version of its library that no node uses now",
+    "library": "it was timed with a version of its library that has been replaced",
     "toolchain": "it was timed with another toolchain",
 }
 
@@ -121,6 +121,28 @@ def superseded(snapshot: Snapshot, device: str, library: str, origin: Origin) ->
     return versions is not None and origin.library_version not in versions
 
 
+def withdrawn(snapshot: Snapshot, device: str, instance: Instance, origin: Origin) -> bool:
+    """Whether a result of another library's instance is of a version that is superseded, or was found wrong.
+
+    Once another version passes, the claim falls, but some node may still have the version that it was on.
+    """
+
+    def find() -> frozenset[tuple[str, str]]:
+        right: dict[str, set[str]] = {}
+        wrong = set()
+        for each, said in snapshot.verdicts(device):
+            if each.library != OWN_LIBRARY and said.outcome == "ok":
+                right.setdefault(each.id, set()).add(said.library_version)
+            elif each.library != OWN_LIBRARY and said.reproduced:
+                wrong.add((each.id, said.library_version))
+        return frozenset((name, version) for name, version in wrong if right.get(name, set()) - {version})
+
+    discredited = snapshot.derive(("discredited", device), find)
+    if discredited and (instance.id, origin.library_version) in discredited:
+        return True
+    return superseded(snapshot, device, instance.library, origin)
+
+
 def passed(snapshot: Snapshot, device: Device, instance: Kernel | Instance, toolchain: str) -> bool:
     """Whether it was checked on this device and found right; for one of ours, as it is now, on ragged sizes."""
     if instance.id in _doubted(snapshot, device.name, toolchain):
@@ -139,7 +161,7 @@ def checked_sizes(
     keys = {
         run.problem
         for run in probes(snapshot, device).get(instance.id, ())
-        if run.origin.node_toolchain == toolchain and not superseded(snapshot, device, instance.library, run.origin)
+        if run.origin.node_toolchain == toolchain and not withdrawn(snapshot, device, instance, run.origin)
     }
     return _checked_sizes(frozenset(keys), spec)
 
@@ -175,7 +197,7 @@ def others_passed(snapshot: Snapshot, device: str, toolchain: str) -> Mapping[st
         versions: dict[str, set[str]] = {}
         for instance, origin in snapshot.verdicts(device):
             right = instance.library != OWN_LIBRARY and (origin.outcome, origin.node_toolchain) == ("ok", toolchain)
-            if right and not superseded(snapshot, device, instance.library, origin):
+            if right and not withdrawn(snapshot, device, instance, origin):
                 versions.setdefault(instance.id, set()).add(origin.library_version)
         return {name: sorted(found) for name, found in versions.items()}
 

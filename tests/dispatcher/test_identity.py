@@ -12,7 +12,7 @@ from tilepick.dispatcher.predictor.fitting import refit
 from tilepick.dispatcher.records import installed_release
 from tilepick.dispatcher.selection import Constraints, NoInstance, select
 from tilepick.dispatcher.snapshot import Policy, Snapshot
-from tilepick.dispatcher.standing import barred
+from tilepick.dispatcher.standing import barred, others_passed
 from tilepick.dispatcher.storage import dump_snapshot, load_snapshot
 from tilepick.kernels.errors import TilepickError
 from tilepick.kernels.kernel import trait
@@ -159,6 +159,16 @@ def test_one_node_overrules_one_other_and_no_more(story, stays):
     live = added(old, *checks)
     for snapshot in (live, old.under(live), old.under(added(old, checks[0])).under(live)):
         assert answer(snapshot)[0] == (SECOND if stays else FIRST)
+
+
+def test_a_providers_fix_does_not_vouch_for_the_version_that_was_wrong():
+    def of(version, time_us, problem=None, **fields):
+        return result("theirs", time_us, problem, toolchain=f"one with {version}", **fields)
+
+    snapshot = snapshot_of(of("v1", 1), of("v1", None, PROBE, stage="probe", outcome="wrong", reproduced=True))
+    fixed = added(snapshot, of("v2", None, PROBE, stage="probe"), of("v2", 1, gemm(32)))
+    assert [answer(fixed, gemm(m))[1] for m in (16, 32)] == ["stale", "measured"]
+    assert others_passed(fixed, DEVICE.name, "one") == {other("theirs").id: ["v2"]}
 
 
 def test_only_the_code_that_was_measured_may_be_launched(tmp_path):
