@@ -40,7 +40,7 @@ def test_four_bit_weights(device, judge, weights):
     if weights == "zeros":
         faults |= {"ignores_zeros": "random data", "ignores_packing": "random data"}
     if weights != "mxfp4":  # whose scales cannot be zero
-        faults["divides_scales"] = "extreme scales: y[0, "
+        faults["divides_scales"] = "extreme scales: y["
     # With no packing, K may be odd, so that lines begin in the middle of a byte.
     problem = WeightOnly(m=3, n=22, k=104 if weights == "zeros" else 103, weights=weights, judge=judge)
     assert_verdicts(device, problem, **faults)
@@ -61,7 +61,7 @@ def test_an_eight_bit_output_with_its_scales_beside_a_tensor_that_is_updated(dev
     assert_verdicts(
         device,
         problem,
-        keeps_last_residual="residual[0, 69]",
+        keeps_last_residual=", 69] is",  # a GPU shows any one of the wrong rows
         truncates="once scaled",
         halves_range="y_scale[0, 0]",
         transposes_scales="y_scale[",
@@ -93,7 +93,7 @@ def test_masks_bytes_indices_and_elements_that_must_stay_untouched(device):
 def test_a_reference_in_pytorch(device):
     pytest.importorskip("torch")
     assert_verdicts(device, QUANTISE.replace(judge="torch"), truncates="once scaled")
-    assert_verdicts(device, WeightOnly(m=3, n=22, k=104, weights="zeros", judge="torch"), ignores_zeros="y[0, 0]")
+    assert_verdicts(device, WeightOnly(m=3, n=22, k=104, weights="zeros", judge="torch"), ignores_zeros="data: y[")
 
 
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)

@@ -104,6 +104,14 @@ def _many_rounds() -> Iterator[Row]:
     yield from _rows(192, (128, 192), 128, scheduler="persistent", groups=3)
 
 
+def _for_joined() -> Iterator[Row]:
+    """Each weight starts a tile of its own, so a width of 192 wastes more. These have the same area, and half the width."""
+    for cluster_n in (1, 2):
+        yield from _rows(256, (96,), 128, scheduler="persistent", cluster_n=cluster_n)
+    yield from _rows(256, (48, 96), 128)
+    yield from _rows(128, (208,), 128, scheduler="persistent", cluster_m=2)
+
+
 def _unaligned() -> Iterator[Row]:
     for realign in (False, True):
         ragged: Row = {"store": "warp", "realign": realign}
@@ -124,7 +132,7 @@ def _configure(spec: Gemm, target: Target, realign: bool = False, **row: Any) ->
 def hopper_space(spec: Gemm, target: Target) -> Iterator[Kernel]:
     if "wgmma" not in target.features or spec.dtype not in WGMMA_DTYPES:
         return
-    rows = [*_few_rows(), *_one_round(), *_many_rounds(), *_unaligned()]
+    rows = [*_few_rows(), *_one_round(), *_many_rounds(), *_unaligned(), *(_for_joined() if spec.joined > 1 else ())]
     if "block128" in (spec.scale_a, spec.scale_b):
         # A step is one block of scales.
         rows = [row | {"depth": 128, "deep": False} for row in rows]
