@@ -7,7 +7,7 @@ from typing import Literal
 # What a problem's fields may name. `DTYPES` also has the types of scales, masks and indices.
 DtypeName = Literal[
     "fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "bf8", "fp8_fnuz", "bf8_fnuz", "fp4", "int32", "int8", "int4",
-    "complex64", "complex128",
+    "complex64", "complex128", "uint4",
 ]  # fmt: skip
 
 

@@ -64,6 +64,7 @@ class Quantisation:
     # The dtype of a tensor with a zero point for each scale, or one zero point for all, as 8 for symmetric uint4.
     zero_point: str | int = 0
     packing: Packing | None = None
+    scales_transposed: bool = False  # the scales and zero points of a matrix have its two axes the other way round
 
     def __post_init__(self) -> None:
         if self.group is None and isinstance(self.zero_point, str):

@@ -86,6 +86,8 @@ class Tensor:
         if quantisation.group is None:
             return [values]
         group = quantisation.group_shape(len(self.shape))
+        if quantisation.scales_transposed:
+            order = (*range(len(group) - 2), len(group) - 1, len(group) - 2)
         axes = [axis for axis in order or range(len(group)) if group[axis] != WHOLE]
         shape = tuple(-(-self.shape[axis] // group[axis]) for axis in axes) or (1,)
         role: Role = self.role if self.written and not static else "scale"

@@ -30,6 +30,7 @@ def format_source(name: str, quantisation: Quantisation, values: str, scale: str
         "scaled": quantisation.group is not None,
         "has_zeros": zero_dtype is not None,
         "packed": packing is not None,
+        "scales_transposed": quantisation.scales_transposed,
         "zero_point": 0 if zero_dtype else zero_point,
         "group_batches": batches,
         "group_rows": rows,

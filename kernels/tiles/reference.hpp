@@ -85,8 +85,12 @@ template <class Format> struct QuantisedMatrices {
     if constexpr (Format::scaled) {
       i64 at = 0;
       if constexpr (Format::group_batches) at = batch / Format::group_batches;
-      if constexpr (Format::group_rows) at = at * ceil_div<i64>(rows, Format::group_rows) + row / Format::group_rows;
-      if constexpr (Format::group_depth) at = at * ceil_div<i64>(depth, Format::group_depth) + k / Format::group_depth;
+      auto within = [&](i64 group, i64 size, i64 index) {
+        if (group) at = at * ceil_div(size, group) + index / group;
+      };
+      if constexpr (!Format::scales_transposed) within(Format::group_rows, rows, row);
+      within(Format::group_depth, depth, k);
+      if constexpr (Format::scales_transposed) within(Format::group_rows, rows, row);
       if constexpr (Format::has_zeros) value -= element_at<typename Format::Zero>(zeros, at);
       value *= element_at<typename Format::Scale>(scales, at);
     }

@@ -105,7 +105,7 @@ def _many_rounds() -> Iterator[Row]:
 
 
 def _for_joined() -> Iterator[Row]:
-    """Each weight starts a tile of its own, so a width of 192 wastes more. These have the same area, and half the width."""
+    """Each weight starts a tile of its own, which makes 192 a wasteful width. These have its area."""
     for cluster_n in (1, 2):
         yield from _rows(256, (96,), 128, scheduler="persistent", cluster_n=cluster_n)
     yield from _rows(256, (48, 96), 128)

@@ -1,7 +1,6 @@
 """GEMM: C[M,N] = epilogue(A[M,K] B[K,N]), with C row-major."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field
@@ -11,30 +10,15 @@ from ...dtypes import DTYPES, DtypeName
 from ...epilogue import Epilogue, parse_epilogue
 from ...errors import FieldError
 from ...problem import MAX_SIZE, Extents, Size, Stride, check_bytes
-from ...quantisation import WHOLE, Quantisation
+from ...quantisation import Quantisation
+from ...scalings import GROUPS, SCALE_BLOCK, Scaling, WeightFormat, check_weights, quantisation
 from ...tensor import Tensor
 from ..built_in import BuiltIn
 
-# row: one scale a row of A, or a column of B. block128: 1x128 blocks of A, 128x128 of B. block32: MX formats.
-Scaling = Literal["none", "tensor", "row", "block128", "block32"]
-SCALE_BLOCK = 128
 SUFFIXES = ("", "2", "3")  # of the tensors of a joined GEMM's weights
 
 _PLAIN = frozenset({"m", "n", "k", "dtype", "layout"})
 _NEVER_TOO_LARGE = 1 << 18  # its square in the widest dtype is MAX_TENSOR_BYTES
-
-
-@cache
-def quantisation(dtype: str, scaling: Scaling, block_rows: int) -> Quantisation:
-    """The format of matrices [batch, rows, K] under a scaling. `block_rows` share a scale of `block128`."""
-    groups = {
-        "none": None,
-        "tensor": (WHOLE, WHOLE, WHOLE),
-        "row": (1, WHOLE),
-        "block128": (block_rows, SCALE_BLOCK),
-        "block32": (1, 32),
-    }
-    return Quantisation(dtype, groups[scaling], "e8m0" if scaling == "block32" else "fp32")
 
 
 class Matrix(NamedTuple):
@@ -50,7 +34,7 @@ class Matrix(NamedTuple):
 class Gemm(BuiltIn):
     op: ClassVar[str] = "gemm"
     compiled: ClassVar[tuple[str, ...]] = (
-        "dtype", "layout", "b_dtype", "out_dtype", "scale_a", "scale_b", "epilogue", "b_format", "joined",
+        "dtype", "layout", "b_dtype", "out_dtype", "scale_a", "scale_b", "epilogue", "b_format", "joined", "zero_b",
     )  # fmt: skip
 
     m: Size
@@ -66,7 +50,7 @@ class Gemm(BuiltIn):
     scale_a: Scaling = "none"
     scale_b: Scaling = "none"
     epilogue: Annotated[str, Field(max_length=200, description="Stages such as bias+gelu+residual")] = ""
-    b_format: Literal["plain", "preshuffled"] = "plain"
+    b_format: WeightFormat = "plain"
     lda: Annotated[Size | None, Field(description="Leading dimensions, in elements; default packed")] = None
     ldb: Size | None = None
     ldc: Size | None = None
@@ -77,6 +61,9 @@ class Gemm(BuiltIn):
     joined: Annotated[int, Field(ge=1, le=3, description="Weights that share A, each with its own B, bias and C")] = 1
     n2: Annotated[int, Field(ge=0, le=MAX_SIZE, description="The second weight's share of n")] = 0
     n3: Annotated[int, Field(ge=0, le=MAX_SIZE, description="The third's; the first has the rest")] = 0
+    zero_b: Annotated[
+        bool, Field(description="uint4 weights have a zero point beside each scale; otherwise it is 8")
+    ] = False
 
     def canonical(self) -> dict[str, Any]:
         short: dict[str, Any] = {}
@@ -89,6 +76,11 @@ class Gemm(BuiltIn):
                 raise FieldError("n", "must be even under a gated epilogue")
         if self.joined > 1 or self.n2 or self.n3:
             short |= self._check_joined()
+        check_weights(*self.dtypes[:2], self.scale_b, self.zero_b, self.b_format, self.n, self.k)
+        if self.scale_a in GROUPS or self.dtype == "uint4":
+            raise FieldError("scale_a", "only weights can be uint4, or scaled by group")
+        if self.b_format == "fragments" and (self.layout[1] != "c" or self.ldb not in (None, self.k) or self.batch > 1):
+            raise FieldError("b_format", "fragments is for one dense weight [N, K]")
         if self.b_dtype == self.dtype:
             short["b_dtype"] = None
         if self.out_dtype == self._default_out:
@@ -150,7 +142,9 @@ class Gemm(BuiltIn):
     def quantisations(self) -> tuple[Quantisation, Quantisation]:
         """Of A as [batch, M, K], and of B as [batch, N, K]."""
         a, b, _ = self.dtypes
-        return quantisation(a, self.scale_a, 1), quantisation(b, self.scale_b, SCALE_BLOCK)
+        return quantisation(a, self.scale_a, 1), quantisation(
+            b, self.scale_b, SCALE_BLOCK, a, self.zero_b, self.b_format
+        )
 
     @property
     def columns(self) -> int:
@@ -267,6 +261,9 @@ class Gemm(BuiltIn):
         ragged_k = 1088 + 128 // min(DTYPES[dtype].bits for dtype in self.dtypes[:2])
         # Odd everything; the raggedest K that 16-byte loads allow, in padded lines; K in cache lines; the smallest.
         shapes = [(2, 67, 131, 203), (2, 144, 272, ragged_k), (2, 80, 176, 1152), (1, 1, 1, 1)]
+        if self.b_format == "fragments":
+            sizes = ((67, 144, 192), (144, 272, 1088), (5, 176, 1152), (1, 16, 64))
+            return [type(self)(m=m, n=n * width, k=k, **compiled) for m, n, k in sizes]
         if self.joined > 1:
             return [self._joined_probe(m, n, k) for _, m, n, k in shapes]
         probes = [type(self)(batch=batch, m=m, n=n * width, k=k, **compiled) for batch, m, n, k in shapes]

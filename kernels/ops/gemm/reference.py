@@ -14,7 +14,7 @@ from .problem import SUFFIXES, Gemm
 from .tile import size_arguments
 
 _FLOATS = {"fp32", "fp16", "bf16", "fp8", "fp8_fnuz", "fp4"}
-_INTEGERS = {"int8", "int4"}
+_INTEGERS = {"int8", "int4", "uint4"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +54,6 @@ def reference(spec: Gemm, target: Target) -> Kernel:
     raw_sums = c == "int32" and {a, b} <= _INTEGERS and spec.scale_a == spec.scale_b == "none" and not spec.epilogue
     known_types = {a, b} <= _FLOATS | _INTEGERS and (raw_sums or c in ("fp32", "fp16", "bf16"))
     # Each library that preshuffles has an order of its own, which the key does not name.
-    if not (known_types and spec.b_format == "plain" and spec.fused.compilable):
+    if not (known_types and spec.b_format != "preshuffled" and spec.fused.compilable):
         raise NotImplementedError
     return GemmReference(target=target, spec=spec)

@@ -14,7 +14,12 @@ def space(spec: Gemm, target: Target) -> Iterable[Kernel]:
     a, b, c = spec.dtypes
     scalings = {spec.scale_a, spec.scale_b}
     raw_sums = (a, c) == ("int8", "int32") and scalings == {"none"} and not spec.epilogue
-    plain = a == b and spec.b_format == "plain" and "block32" not in scalings and spec.fused.compilable
+    plain = (
+        a == b
+        and spec.b_format == "plain"
+        and scalings <= {"none", "tensor", "row", "block128"}
+        and spec.fused.compilable
+    )
     if plain and (raw_sums or c in ("fp16", "bf16", "fp32")):
         yield from hopper_space(spec, target)
         yield from skinny_space(spec, target)

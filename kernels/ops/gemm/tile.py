@@ -8,7 +8,8 @@ from ...dtypes import DTYPES
 from ...families.tiled import Contraction
 from ...instance import Trait
 from ...launch import Argument, Pointer, ceil_div
-from .problem import SUFFIXES, Gemm, Scaling
+from ...scalings import Scaling
+from .problem import SUFFIXES, Gemm
 
 
 def layout_members(spec: Gemm) -> dict[str, Trait]:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ...families.tiled import Tiled
-from .problem import SCALE_BLOCK, Gemm
+from ...scalings import SCALE_BLOCK
+from .problem import Gemm
 from .tile import GemmContraction
 
 

@@ -12,9 +12,9 @@ from ...epilogue import Epilogue, parse_epilogue
 from ...errors import FieldError
 from ...launch import ceil_div
 from ...problem import Extents, Size, check_bytes
+from ...scalings import Scaling
 from ...tensor import Tensor
 from ..built_in import BuiltIn
-from ..gemm.problem import Scaling
 
 MAX_GROUPS = 4096
 MAX_ROWS = (1 << 31) - 1  # the offsets are int32, as PyTorch's are

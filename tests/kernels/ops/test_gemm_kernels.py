@@ -12,6 +12,7 @@ from rigs.references import reference_and_operands
 from tilepick.kernels import epilogue
 from tilepick.kernels.epilogue import Fusion
 from tilepick.kernels.ops.gemm import Gemm
+from tilepick.kernels.scalings import FRAGMENTS
 
 SMALL = {"batch": 2, "m": 5, "n": 262, "k": 133}
 
@@ -89,6 +90,15 @@ def test_any_size_stride_and_alignment(device, layout, shape, pads, unit, shared
 @pytest.mark.parametrize("shape", [(1300, 2576, 1152), (7, 20008, 704), (2100, 4104, 72)], ids=str)
 def test_more_tiles_than_compute_units(shape):
     assert_right(Gemm(**dict(zip("mnk", shape, strict=True)), dtype="bf16"), on=runtime("gpu"))
+
+
+def test_fragments_are_those_of_mma_sync():
+    """Lane 4g + t has rows g and g + 8, at 2t, 2t + 1, 2t + 8 and 2t + 9 of each 16 along K."""
+    shape, order = FRAGMENTS.rearrangement(32, 128)
+    packed = np.arange(32 * 128).reshape(shape).transpose(order).reshape(2, 2, 8, 4, 4, 2, 4)
+    for strip, tile, g, t, word, half, register in np.ndindex(packed.shape):
+        row, k = 16 * strip + g + register % 2 * 8, 64 * tile + 16 * word + 2 * t + register // 2 * 8 + half
+        assert packed[strip, tile, g, t, word, half, register] == row * 128 + k
 
 
 JOINED = [
