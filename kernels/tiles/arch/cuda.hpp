@@ -85,6 +85,15 @@ template <int Bytes> TP_DEVICE void store_words_if(void* to, const unsigned* w, 
 }
 #undef TP_STORE_IF
 
+#if __CUDA_ARCH__ >= 890
+#define TP_CUDA_FP8 1
+TP_DEVICE unsigned short round_pair_to_fp8(float low, float high) {
+  unsigned short pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+#endif
+
 #if __CUDA_ARCH__ >= 800
 #define TP_CUDA_PAIRS 1
 template <bool Bfloat> TP_DEVICE unsigned round_pair(float low, float high) {
