@@ -5,6 +5,7 @@ import random
 import shutil
 import struct
 import subprocess
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from tilepick.dispatcher.results import Results
 from tilepick.dispatcher.snapshot import Snapshot
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.device import parse_device
+from tilepick.kernels.errors import TilepickError
 from tilepick.kernels.instance import foreign_instance
 from tilepick.kernels.launch import Pointer, TensorMap
 from tilepick.kernels.measurement import Measurement
@@ -264,3 +266,17 @@ def test_a_plan_says_where_the_vendors_library_is_faster(tmp_path, monkeypatch):
     generated = Generated(tmp_path, device, [problem], results)
     monkeypatch.setenv("GAIN", "1")
     assert [generated.select(problem), generated.select(problem.replace(m=2))] == [0.5, 0]
+
+
+@pytest.mark.parametrize("same", [True, False])
+def test_only_the_code_that_was_checked_is_written_out(tmp_path, same):
+    device, cache = parse_device("cpu"), CodeCache()
+    problem = parse_key("gemm:m=8,n=64,k=64,dtype=bf16")
+    kernel = next(kernel for kernel in problem.kernels(device.target) if kernel.supports(problem))
+    build = {"code_hash": cache.get(kernel.program).key if same else "other", "source_hash": kernel.source_hash}
+    build["toolchain"] = cache.toolchain(device.target)
+    result = Measurement(device.name, problem, kernel.instance, "ok", "final", "made-up", 1.0, **build)
+    tables = Chooser(Snapshot().with_results(Results.of([(1, result)])), device, cache).tables()
+    with nullcontext() if same else pytest.raises(TilepickError, match="verified as the code object other"):
+        write_folder(tables, device, cache, tmp_path, "tilepick")
+    assert (tmp_path / "tilepick.hpp").exists() == same
