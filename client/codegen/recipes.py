@@ -11,13 +11,12 @@ from ...kernels.device import Device
 from ...kernels.kernel import Kernel
 from ...kernels.launch import Pointer, Step, TensorMap
 from ...kernels.problem import Problem
-from .tracing import Trace, branchless, cpp
+from .tracing import Trace, cpp
 
 T = TypeVar("T")
 
 Statements = tuple[str, ...]
 
-_KERNELS = Problem.__module__.rpartition(".")[0]
 _serial_numbers = count()
 
 
@@ -60,7 +59,6 @@ def trace_defaults(problem: Problem) -> Iterator[Statements]:
         yield f"if (p.{name} == unset) {{", *(f"  {line}" for line in trace.body([f"p.{name} = {cpp(value)};"])), "}"
 
 
-@branchless(_KERNELS)
 def trace_checks(problem: Problem) -> Statements:
     """What holds of the problems that are valid, and spelled canonically, for the same reasons as this one."""
     trace = Trace()
@@ -71,7 +69,6 @@ def trace_checks(problem: Problem) -> Statements:
     return tuple(trace.body([]))
 
 
-@branchless(_KERNELS)
 def trace_launch(kernel: Kernel, problem: Problem, device: Device) -> Statements:
     """What fills in `plan`, for the problems that the instance runs in the same way as this one."""
     trace = Trace()

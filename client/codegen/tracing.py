@@ -6,12 +6,11 @@ same branches; each branch becomes a condition that the C++ checks first.
 
 import operator
 import re
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import lru_cache, reduce
-from math import gcd
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
+
+from ...kernels.arithmetic import Symbolic
 
 _LIMIT = 1 << 63
 _NEUTRAL = {operator.add: 0, operator.sub: 0, operator.mul: 1, operator.floordiv: 1}
@@ -87,7 +86,7 @@ def _comparison(function: Callable[[Any, Any], bool], holds: str, fails: str) ->
     return compare
 
 
-class Traced:
+class Traced(Symbolic):
     """No subclass of int, so that any use which C++ cannot follow has to ask for the value, and thereby pins it."""
 
     def __init__(self, trace: Trace, name: str, value: int) -> None:
@@ -112,6 +111,17 @@ class Traced:
     def bit_length(self) -> "Traced":
         return self.trace.define(f"math.bit_length({self.name})", self.value.bit_length())
 
+    def fold(self, function: Callable[..., int], sizes: Sequence[Any]) -> Any:
+        """`min`, `max` or `gcd`, which C++ has under the same name."""
+
+        def pair(left: Any, right: Any) -> Any:
+            if not (Traced in (type(left), type(right)) and _fits(left) and _fits(right)):
+                return function(left, right)
+            value = function(_concrete(left), _concrete(right))
+            return self.trace.define(f"std::{function.__name__}<i64>({cpp(left)}, {cpp(right)})", value)
+
+        return reduce(pair, sizes)
+
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
 
@@ -132,46 +142,3 @@ class Traced:
     __le__ = _comparison(operator.le, "<=", ">")
     __gt__ = _comparison(operator.gt, ">", "<=")
     __ge__ = _comparison(operator.ge, ">=", "<")
-
-
-def _folding(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`min`, `max` or `gcd`, which C++ has under the same name."""
-
-    def pair(left: Any, right: Any) -> Any:
-        traced = [value for value in (left, right) if isinstance(value, Traced)]
-        if not (traced and _fits(left) and _fits(right)):
-            return function(left, right)
-        value = function(_concrete(left), _concrete(right))
-        return traced[0].trace.define(f"std::{function.__name__}<i64>({cpp(left)}, {cpp(right)})", value)
-
-    def fold(*values: Any, **options: Any) -> Any:
-        return function(*values, **options) if options else reduce(pair, values[0] if len(values) == 1 else values)
-
-    return fold
-
-
-_MIN, _MAX, _GCD = _folding(min), _folding(max), _folding(gcd)
-
-
-@lru_cache(maxsize=1)
-def _scopes(package: str, imported: int) -> list[dict[str, Any]]:
-    """The globals of the package's modules. Looking for them again is worth it only after another import."""
-    return [vars(module) for name, module in list(sys.modules.items()) if name.startswith(f"{package}.")]
-
-
-@contextmanager
-def branchless(package: str) -> Iterator[None]:
-    """Let a package's `min`, `max` and `gcd` pass Traced values through. As branches they would multiply the paths."""
-    scopes = _scopes(package, len(sys.modules))
-    importers = [scope for scope in scopes if scope.get("gcd") is gcd]
-    for scope in scopes:
-        scope.update(min=_MIN, max=_MAX)
-    for scope in importers:
-        scope["gcd"] = _GCD
-    try:
-        yield
-    finally:
-        for scope in scopes:
-            del scope["min"], scope["max"]
-        for scope in importers:
-            scope["gcd"] = gcd

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from math import gcd
 from typing import Any, ClassVar, Self
 
+from ..arithmetic import maximum, minimum
 from ..cost_hints import CostHints
 from ..device import Device
 from ..dtypes import DTYPES
@@ -289,7 +290,7 @@ class Hopper(Contraction):
 
     def limit(self, problem: Any) -> str | None:
         _, m, n, k = problem.extents
-        if max(m, n, k) >= (1 << 31) - 1024 or self.tiles(problem) * self.cluster >= 1 << 31:
+        if maximum(m, n, k) >= (1 << 31) - 1024 or self.tiles(problem) * self.cluster >= 1 << 31:
             return "TMA takes sizes under 2^31"
         if self.scheduler == "streamk" and MAX_UNITS * ceil_div(k, self.block_k) >= 1 << 32:
             return "stream-K counts its steps in 32 bits"
@@ -299,14 +300,14 @@ class Hopper(Contraction):
         """`tiles` counts groups of cluster_m x cluster_n tiles."""
         tiles = self.tiles(problem)
         room = max(1, min(device.units, MAX_UNITS) // self.cluster)
-        workers = tiles if self.scheduler == "single" else room if self.scheduler == "streamk" else min(room, tiles)
+        workers = tiles if self.scheduler == "single" else room if self.scheduler == "streamk" else minimum(room, tiles)
         arguments: dict[str, Argument] = {**self.arguments(problem), **self.epilogue_arguments(), "workers": workers}
         if self.scheduler == "streamk":
             arguments["workspace"] = Pointer(WORKSPACE)
         grid = (workers * self.cluster, 1, 1)
         steps = [Step(self.entry, grid, self.threads, arguments, self.shared_bytes, self.cluster, self.overlap)]
         if self.scheduler == "streamk":
-            grid = (max(1, tiles % workers) * self.cluster, self.block_m // self.reduce_rows(128), 1)
+            grid = (maximum(1, tiles % workers) * self.cluster, self.block_m // self.reduce_rows(128), 1)
             steps.append(Step(f"{self.entry}_reduce", grid, 128, arguments, overlap=True))
         return steps
 
@@ -317,5 +318,5 @@ def matrix_map(
     """Batches of lines, in boxes laid out as a SharedTile's panel."""
     size = DTYPES[dtype].bytes
     # The stride of an axis with one entry is never used, but must be a multiple of 16 all the same.
-    strides = (round_up(ld * size, 16), round_up(max(stride, 1) * size, 16))
+    strides = (round_up(ld * size, 16), round_up(maximum(stride, 1) * size, 16))
     return TensorMap(pointer, size, shape, strides, (*box, 1), box[0] * size)

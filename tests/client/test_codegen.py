@@ -19,9 +19,11 @@ from tilepick.client.codegen.choices import Chooser
 from tilepick.client.codegen.header import write_folder
 from tilepick.client.codegen.recipes import Variant, sizes_of
 from tilepick.client.codegen.structs import struct_names
+from tilepick.client.codegen.tracing import Trace
 from tilepick.dispatcher.records import Filters
 from tilepick.dispatcher.results import Results
 from tilepick.dispatcher.snapshot import Snapshot
+from tilepick.kernels.arithmetic import gcd, maximum, minimum
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.device import parse_device
 from tilepick.kernels.errors import TilepickError
@@ -280,3 +282,12 @@ def test_only_the_code_that_was_checked_is_written_out(tmp_path, same):
     with nullcontext() if same else pytest.raises(TilepickError, match="verified as the code object other"):
         write_folder(tables, device, cache, tmp_path, "tilepick")
     assert (tmp_path / "tilepick.hpp").exists() == same
+
+
+@pytest.mark.parametrize(("helper", "name", "value"), [(minimum, "min", 8), (maximum, "max", 20), (gcd, "gcd", 4)])
+def test_the_helpers_for_sizes_are_traced_without_a_branch(helper, name, value):
+    trace = Trace()
+    result = helper(8, trace.define("p.m", 12), 20)
+    assert result.value == helper(8, 12, 20) == value
+    body = " ".join(trace.body([result.name]))
+    assert f"std::{name}<i64>" in body and "if" not in body

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from math import gcd
 from typing import Any, ClassVar
 
+from ...arithmetic import gcd, minimum
 from ...device import Device
 from ...families.wgmma import wgmma_source
 from ...instance import Trait
@@ -110,7 +110,7 @@ class HopperAttention(AttentionKernel):
 
     def main_step(self, problem: Attention, device: Device) -> Step:
         tiles, pack, box_keys = self.tiles(problem), self.pack(problem), self.box_keys(problem)
-        workers = min(tiles, device.units * self.resident) if self.persistent else tiles
+        workers = minimum(tiles, device.units * self.resident) if self.persistent else tiles
         key_box = {"token": box_keys, "head": 1, "batch": 1}
         arguments: dict[str, Argument] = {
             **self.arguments(problem, ()),

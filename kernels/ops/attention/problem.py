@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field
 
+from ...arithmetic import maximum
 from ...dtypes import DTYPES, DtypeName
 from ...errors import FieldError
 from ...launch import ceil_div
@@ -110,12 +111,12 @@ class Attention(BuiltIn):
             short["scale"] = None
         if self.seq_q == 1:
             short["causal"] = False
-        if self.window is not None and self.window >= max(self.seq_kv, 1 if self.causal else self.seq_q):
+        if self.window is not None and self.window >= maximum(self.seq_kv, 1 if self.causal else self.seq_q):
             short["window"] = None
         operands = {name: (self.sizes(name), self.strides(name)) for name in ("q", "k", "v", "out")}
         for name, (sizes, strides) in operands.items():
             reach = sum((size - 1) * step for size, step in zip(sizes, strides, strict=True))
-            elements = max(reach + self.width(name), prod(sizes) * self.width(name))
+            elements = maximum(reach + self.width(name), prod(sizes) * self.width(name))
             check_bytes(self, elements, self.dtype)
         return short | self._shortest_strides(operands)
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from ...arithmetic import maximum, minimum
 from ...device import Device
 from ...dtypes import DTYPES
 from ...families.order import fast_grouped_order
@@ -87,7 +88,7 @@ class AttentionKernel(Kernel):
         """Query heads in a tile: the divisor of the group that takes the fewest tiles, and of those the largest."""
         if self.block_m % problem.group == 0:
             return problem.group
-        divisors = [d for d in range(min(problem.group, self.block_m), 0, -1) if problem.group % d == 0]
+        divisors = [d for d in range(minimum(problem.group, self.block_m), 0, -1) if problem.group % d == 0]
         return min(divisors, key=lambda d: ceil_div(problem.seq_q, self.block_m // d) * (problem.group // d))
 
     def tiles(self, problem: Attention) -> int:
@@ -106,7 +107,9 @@ class AttentionKernel(Kernel):
         packs, query_tiles = problem.heads // pack, ceil_div(problem.seq_q, self.block_m // pack)
         lines = problem.batch * packs * self.split_k // self.cluster_blocks
         key_bytes = problem.batch * problem.key_heads * problem.seq_kv * self.key_bytes
-        bands = min(ceil_div(self.cache_parts * key_bytes, self.target.cache_bytes), problem.batch * problem.key_heads)
+        bands = minimum(
+            ceil_div(self.cache_parts * key_bytes, self.target.cache_bytes), problem.batch * problem.key_heads
+        )
         return {
             **{name: Pointer(name) for name in names},
             **size_arguments(problem, [*operands, "out"]),
@@ -156,9 +159,9 @@ def _unreachable(problem: Attention) -> str | None:
     """What rules out every instance. A selection asks for each of them."""
     if any(stride % 8 for name in "qkv" for stride in problem.strides(name)):
         return "it needs the strides of Q, K and V to be multiples of 16 bytes"
-    if max(problem.strides("k").token, problem.strides("v").token) >= 1 << 31:
+    if maximum(problem.strides("k").token, problem.strides("v").token) >= 1 << 31:
         return "it needs fewer than 2^31 elements from one key to the next"
-    if max(*problem.sizes("q"), problem.sizes("k").token, problem.seq_q, problem.seq_kv) >= 1 << 28:
+    if maximum(*problem.sizes("q"), problem.sizes("k").token, problem.seq_q, problem.seq_kv) >= 1 << 28:
         return "it counts in 32 bits, and takes fewer than 2^28 tokens"
     return None
 

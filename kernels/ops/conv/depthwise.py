@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from ...arithmetic import maximum
 from ...device import Device
 from ...dtypes import DTYPES
 from ...instance import Trait
@@ -85,7 +86,7 @@ class Depthwise(Kernel):
         # Keeping the slow fallbacks out spares the tuner, and the choice that is made before any tuning.
         if not self.filter and ((compiled and problem.c % 2 == 0) or (self.vector == 1 and problem.c % CHUNK == 0)):
             return "another depthwise instance suits this filter and these channels better"
-        if max(self._blocks(problem) * self.threads, problem.taps * problem.c) > MAX_COUNT:
+        if maximum(self._blocks(problem) * self.threads, problem.taps * problem.c) > MAX_COUNT:
             return "the grid would be too large"
         return range_limit(problem)
 
@@ -100,7 +101,7 @@ class Depthwise(Kernel):
 
     def _part_strips(self, problem: Conv) -> int:
         """Of one block."""
-        parts = max(self.blocks // (ceil_div(problem.c, self.block_n) * self._bands(problem)), 1)
+        parts = maximum(self.blocks // (ceil_div(problem.c, self.block_n) * self._bands(problem)), 1)
         return round_up(ceil_div(self._strips(Geometry.of(problem))[1], parts), self._lanes)
 
     def _parts(self, problem: Conv) -> int:

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from math import gcd, prod
+from math import prod
 from typing import NamedTuple
 
+from ...arithmetic import gcd, maximum
 from ...launch import Argument, ceil_div, reciprocal, round_up
 from .problem import Axis, Conv
 
@@ -55,7 +56,7 @@ class Sweep(NamedTuple):
         return -pad, self.axis.reach - 1 - pad
 
     def arguments(self) -> dict[str, Argument]:
-        values = {**self.axis._asdict(), "out": self.out, "by_fewer_taps": reciprocal(max(self.taps - 1, 1))}
+        values = {**self.axis._asdict(), "out": self.out, "by_fewer_taps": reciprocal(maximum(self.taps - 1, 1))}
         values |= divisor("pixels", self.pixels) | divisor("taps", self.taps)
         return {f"{name}_{self.name}": value for name, value in values.items()}
 
@@ -121,7 +122,7 @@ def is_depthwise(problem: Conv) -> bool:
 
 @lru_cache(maxsize=64)
 def range_limit(problem: Conv) -> str | None:
-    if max(problem.in_pixels, problem.out_pixels, problem.c, problem.k, problem.taps) > MAX_COUNT:
+    if maximum(problem.in_pixels, problem.out_pixels, problem.c, problem.k, problem.taps) > MAX_COUNT:
         return "it counts pixels, taps and channels in 31 bits"
     if any(axis.size + 2 * axis.pad + axis.stride * axis.dilation > MAX_COORDINATE for axis in problem.axes):
         return "it takes padded sizes under 2^29"

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from math import gcd
 from operator import mul
 from typing import ClassVar
 
+from ...arithmetic import gcd, maximum, minimum
 from ...device import Device
 from ...families.hopper import MAX_UNITS, Hopper, matrix_map
 from ...instance import Trait
@@ -170,7 +170,7 @@ class HopperConv(ConvContraction, Hopper):
         if self.direction == "backward_weight":
             return steps
         (step,) = steps
-        kept_from = min(self._filter_laps(problem) * step.grid[0] // self.cluster, MAX_COUNT)
+        kept_from = minimum(self._filter_laps(problem) * step.grid[0] // self.cluster, MAX_COUNT)
         return [replace(step, arguments={**step.arguments, "filter_kept_from": kept_from})]
 
     def _filter_laps(self, problem: Conv) -> int:
@@ -182,7 +182,7 @@ class HopperConv(ConvContraction, Hopper):
 
     def _interleaved_steps(self, problem: Conv, device: Device) -> list[Step]:
         tiles, steps = self.tiles(problem), ceil_div(self.geometry(problem).pixels, self.block_k)
-        parts = max(min(min(device.units, MAX_UNITS) // tiles, steps), 1)
+        parts = maximum(minimum(min(device.units, MAX_UNITS) // tiles, steps), 1)
         arguments = {**self.arguments(problem), **self.epilogue_arguments(), "workspace": Pointer(WORKSPACE)}
         arguments |= {**divisor("tiles", tiles), **divisor("parts", parts), "workers": tiles * parts}
         grid = (tiles, self.block_m // self.reduce_rows(_REDUCE_THREADS), 1)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ...arithmetic import maximum
 from ...families.hopper import ASYNC, PINGPONG, Row
 from ...families.tiled import MAX_WORKSPACE_BYTES
 from ...kernel import Kernel, trait
@@ -82,7 +83,9 @@ class Lined(ConvPrepass):
             count, given, used = copies["w"]
             # Every launch has the same steps, so with nothing to copy one block leaves at once.
             unpacking = repack("w", count if given != used else 0, used, given)
-            steps.append(copy_step(kernel.target, "conv_unpack", max(repack_blocks(count, used, given), 1), unpacking))
+            steps.append(
+                copy_step(kernel.target, "conv_unpack", maximum(repack_blocks(count, used, given), 1), unpacking)
+            )
         return chained(kernel.target, *steps)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, ClassVar
 
+from ...arithmetic import maximum
 from ...families.hopper import PINGPONG, Row
 from ...kernel import Kernel, trait
 from ...launch import WORKSPACE, Pointer, Step, ceil_div, reciprocal
@@ -39,7 +40,7 @@ _HOPPER_ROWS: dict[str, list[Row]] = {
 @lru_cache(maxsize=256)
 def _count(problem: Conv, channels: int) -> int:
     """The most groups that divide them all and together have at most that many channels."""
-    most = channels * problem.groups // max(problem.c, problem.k)
+    most = channels * problem.groups // maximum(problem.c, problem.k)
     return next((count for count in range(most, 1, -1) if problem.groups % count == 0), 1)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from ...arithmetic import minimum
 from ...cost_hints import CostHints
 from ...device import Device
 from ...families.atoms import find_atoms
@@ -102,7 +103,7 @@ class Patch(Contraction):
 
     def steps(self, problem: Conv, device: Device) -> Sequence[Step]:
         across = ceil_div(problem.k, self.block_n)
-        workers = min(self.tiles(problem), ceil_div(device.units * self.blocks, across))
+        workers = minimum(self.tiles(problem), ceil_div(device.units * self.blocks, across))
         arguments = {**self.arguments(problem), **self.epilogue_arguments(), "workers": workers}
         # Left alone, NVIDIA's compiler spends registers on addresses, and too few blocks fit to hide the loads.
         resident = 3 if self.atom.startswith("wgmma") else 1

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field
 
+from ...arithmetic import maximum
 from ...dtypes import DtypeName
 from ...epilogue import Epilogue, parse_epilogue
 from ...errors import FieldError
@@ -46,7 +47,7 @@ class Axis(NamedTuple):
 
     @property
     def out(self) -> int:
-        return max(self.size + 2 * self.pad - self.reach, 0) // self.stride + 1
+        return maximum(self.size + 2 * self.pad - self.reach, 0) // self.stride + 1
 
 
 UNUSED_AXIS = Axis(1, 1, 1, 0, 1)
@@ -124,7 +125,7 @@ class Conv(BuiltIn):
             taps *= values[filter_]
             outputs *= slack // values[stride] + 1
         c, k = values["c"], values["k"]
-        check_bytes(self, max(self.n * inputs * c, k * taps * c // self.groups, self.n * outputs * k), self.dtype)
+        check_bytes(self, maximum(self.n * inputs * c, k * taps * c // self.groups, self.n * outputs * k), self.dtype)
         if self.epilogue:
             values["epilogue"] = self.fused.name
             if self.fused.gated:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ...arithmetic import maximum
 from ...families.tiled import MAX_WORKSPACE_BYTES
 from ...kernel import trait
 from ...launch import WORKSPACE, Argument, Pointer, Step, ceil_div, round_up
@@ -68,7 +69,7 @@ class Stem(ConvPrepass):
     def limit(self, kernel: Any, problem: Conv) -> str | None:
         if problem.c > STEM_CHANNELS or problem.groups > 1 or problem.dilation_w > 1:
             return f"it is for at most {STEM_CHANNELS} channels, one group and no dilation along the width"
-        if max(self.workspace(kernel, problem), 2 * problem.in_pixels * problem.c) > MAX_WORKSPACE_BYTES:
+        if maximum(self.workspace(kernel, problem), 2 * problem.in_pixels * problem.c) > MAX_WORKSPACE_BYTES:
             return "the padded copy of x would take over 1 GiB of workspace"
         return None
 

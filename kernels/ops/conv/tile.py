@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import get_args
 
+from ...arithmetic import maximum
 from ...device import Device
 from ...families.tiled import Contraction
 from ...instance import Trait
@@ -70,7 +71,7 @@ class ConvContraction(Contraction):
         if problem.groups > 1 and is_depthwise(problem):
             return "a depthwise layer would use one column of its tile"
         geometry = self.geometry(problem)
-        if max(geometry.taps * max(self._padded(geometry), geometry.c), self.tiles(problem)) > MAX_COUNT:
+        if maximum(geometry.taps * maximum(self._padded(geometry), geometry.c), self.tiles(problem)) > MAX_COUNT:
             return "it counts tiles and the elements of a filter in 31 bits"
         return range_limit(problem) or super().limit(problem)
 

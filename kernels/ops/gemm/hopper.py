@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from ...arithmetic import maximum
 from ...cached import cached
 from ...device import Device
 from ...dtypes import DTYPES
@@ -65,7 +66,7 @@ class HopperGemm(GemmContraction, Hopper):
             return "TMA needs the second half of B to start at a multiple of 16 bytes"
         if any(self._deep) and problem.k * self._element_bytes % 128:
             return "its deep steps need K to be a multiple of 128 bytes"
-        if self.scheduler == "single" and max(self._groups(problem)[1], problem.batch) > 65535:
+        if self.scheduler == "single" and maximum(self._groups(problem)[1], problem.batch) > 65535:
             return "the grid would be too large"
         if self.store == "async":
             c = problem.matrices[2]

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field
 
+from ...arithmetic import maximum, minimum
 from ...cached import cached
 from ...dtypes import DTYPES, DtypeName
 from ...epilogue import Epilogue, parse_epilogue
@@ -68,7 +69,7 @@ class Gemm(BuiltIn):
     def canonical(self) -> dict[str, Any]:
         short: dict[str, Any] = {}
         # The commonest call has nothing to check, and is on the in-process dispatcher's path.
-        if self.__pydantic_fields_set__ <= _PLAIN and max(self.m, self.n, self.k) <= _NEVER_TOO_LARGE:
+        if self.__pydantic_fields_set__ <= _PLAIN and maximum(self.m, self.n, self.k) <= _NEVER_TOO_LARGE:
             return short
         if self.epilogue:
             short["epilogue"] = self.fused.name
@@ -86,7 +87,7 @@ class Gemm(BuiltIn):
         if self.out_dtype == self._default_out:
             short["out_dtype"] = None
         if self.align != 16:
-            short["align"] = min(self.align & -self.align, 16)
+            short["align"] = minimum(self.align & -self.align, 16)
             # Scales are fp32, and have to be aligned as such whatever this says.
             widest = max(self.dtypes, key=lambda dtype: DTYPES[dtype].bytes)
             if short["align"] < DTYPES[widest].bytes:
@@ -118,7 +119,7 @@ class Gemm(BuiltIn):
             if self.joined != 2 or self.n2 not in (0, self.n // 2) or "bias" in self.epilogue.split("+")[1:]:
                 raise FieldError("joined", "under a gate takes two weights of one shape, and a bias only before it")
             return {"n2": 0}
-        if min(self.widths) < 1:
+        if minimum(*self.widths) < 1:
             raise FieldError("n2", "and n3 must leave each weight at least one column of n")
         return {}
 
@@ -287,5 +288,5 @@ def _matrix(name: str, shape: tuple[int, int], ld: int | None, stride: int | Non
 def _overlap(c: Matrix, batch: int) -> bool:
     """Batches of C may follow or interleave with each other, but two blocks must never write one element."""
     follows = (c.lines - 1) * c.ld + c.length <= c.stride
-    interleaves = c.length <= c.stride <= (c.ld - c.length) // max(batch - 1, 1)
+    interleaves = c.length <= c.stride <= (c.ld - c.length) // maximum(batch - 1, 1)
     return not (follows or interleaves)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
+from ...arithmetic import maximum
 from ...dtypes import DTYPES
 from ...families.tiled import MAX_WORKSPACE_BYTES
 from ...kernel import trait
@@ -71,5 +72,5 @@ class Realign(Prepass):
                 f"{matrix.name}_per_line": copy.ld * DTYPES[problem.dtype].bytes // 16,
                 f"{matrix.name}_chunks": copy.size_bytes // 16,
             }
-        grid = (max(1, ceil_div(self.workspace(kernel, problem) // 16, _THREADS)), 1, 1)
+        grid = (maximum(1, ceil_div(self.workspace(kernel, problem) // 16, _THREADS)), 1, 1)
         return [Step("gemm_realign", grid, _THREADS, arguments, overlap=kernel.overlap), replace(own[0], overlap=True)]

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
+from ...arithmetic import maximum, minimum
 from ...dtypes import DTYPES, DtypeName
 from ...epilogue import Epilogue, parse_epilogue
 from ...errors import FieldError
@@ -42,7 +43,7 @@ class GroupedGemm(BuiltIn):
     def canonical(self) -> dict[str, Any]:
         if self.epilogue and self.fused.gated and self.n % 2:
             raise FieldError("n", "must be even under a gated epilogue")
-        check_bytes(self, max(self.m * self.k, self.groups * self.n * self.k, self.m * self.columns), self.dtype)
+        check_bytes(self, maximum(self.m * self.k, self.groups * self.n * self.k, self.m * self.columns), self.dtype)
         return {
             "b_dtype": None if self.b_dtype == self.dtype else self.b_dtype,
             "out_dtype": None if self.out_dtype == self._default_out else self.out_dtype,
@@ -69,7 +70,7 @@ class GroupedGemm(BuiltIn):
 
     @property
     def extents(self) -> Extents:
-        busy = min(self.groups, self.m)
+        busy = minimum(self.groups, self.m)
         return Extents(busy, ceil_div(self.m, busy), self.n, self.k)
 
     @property

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from ...arithmetic import maximum
 from ...device import Device
 from ...families.rowwise import MAX_RUNS, Rowwise
 from ...launch import Argument, Pointer, Step, reciprocal
@@ -35,7 +36,7 @@ class Pairwise(Rowwise):
         half = problem.head_dim // 2
         if any(size % self.width for size in (half, *problem.tensors()[0].strides[:3])):
             return f"it needs half a head and the strides of x to be multiples of {self.width}"
-        if max(problem.rows * (half // self.width), half) > MAX_RUNS:
+        if maximum(problem.rows * (half // self.width), half) > MAX_RUNS:
             return "it counts its threads, and the places in half a head, in 31 bits"
         return None
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
+from ...arithmetic import maximum
 from ...errors import FieldError
 from ...problem import Size, Stride, check_bytes
 from ...tensor import Tensor
@@ -32,7 +33,7 @@ class Rotary(BuiltIn):
         if self.head_dim % 2:
             raise FieldError("head_dim", "must be even")
         x, *_, out = self.tensors()
-        check_bytes(self, max(x.span, out.elements), self.dtype)
+        check_bytes(self, maximum(x.span, out.elements), self.dtype)
         axes = zip(STRIDES, out.shape, x.strides, out.strides, strict=False)
         short: dict[str, Any] = {name: None for name, size, given, packed in axes if size == 1 or given == packed}
         short["own_tables"] = self.own_tables and self.batch > 1
