@@ -103,21 +103,28 @@ TP_DEVICE f32 to_float(e8m0 x) {
 // The largest finite value of an 8-bit type, onto which a quantised group's largest is scaled.
 template <class T> TP_DEVICE constexpr f32 largest_of() { return same<T, fp8> ? 448 : same<T, fp8_fnuz> ? 240 : 127; }
 
+template <class T> TP_DEVICE T saturate_to_byte(f32 x) {
+  if constexpr (same<T, i8>) {
+    // Adding 1.5 * 2^23 leaves the rounded integer in the low bits.
+    return i8(bit_cast<u32>(lesser(greater(x, -128.f), 127.f) + 0x1.8p23f));
+  } else {
+    static_assert(same<T, fp8> || same<T, fp8_fnuz>);
+    // Scaled so that the type's exponents are f32's lowest, its bits are the top ones, subnormals included.
+    u32 bits = bit_cast<u32>(clamped_size(x, largest_of<T>()) * (same<T, fp8> ? 0x1p-120f : 0x1p-119f));
+    u32 size = (bits + 0x7ffff + (bits >> 20 & 1)) >> 20, sign = bit_cast<u32>(x) >> 24 & 0x80;
+    if constexpr (same<T, fp8>) return {u8(x != x ? 0x7f : size | sign)};
+    else return {u8(x != x ? 0x80 : size ? size | sign : 0)};
+  }
+}
+
 // Rounds to the nearest, ties to even. The 8-bit types saturate.
 template <class T> TP_DEVICE T from_float(f32 x) {
   if constexpr (same<T, f16>) {
     return {float_to_half(x)};
   } else if constexpr (same<T, bf16>) {
     return {float_to_bfloat(x)};
-  } else if constexpr (same<T, i8>) {
-    // Adding 1.5 * 2^23 leaves the rounded integer in the low bits.
-    return i8(bit_cast<u32>(lesser(greater(x, -128.f), 127.f) + 0x1.8p23f));
-  } else if constexpr (same<T, fp8> || same<T, fp8_fnuz>) {
-    // Scaled so that the type's exponents are f32's lowest, its bits are the top ones, subnormals included.
-    u32 bits = bit_cast<u32>(clamped_size(x, largest_of<T>()) * (same<T, fp8> ? 0x1p-120f : 0x1p-119f));
-    u32 size = (bits + 0x7ffff + (bits >> 20 & 1)) >> 20, sign = bit_cast<u32>(x) >> 24 & 0x80;
-    if constexpr (same<T, fp8>) return {u8(x != x ? 0x7f : size | sign)};
-    else return {u8(x != x ? 0x80 : size ? size | sign : 0)};
+  } else if constexpr (sizeof(T) == 1) {
+    return saturate_to_byte<T>(x);
   } else {
     static_assert(same<T, f32>);
     return x;

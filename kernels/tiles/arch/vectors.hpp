@@ -21,11 +21,13 @@ template <class T, int N> TP_DEVICE void store_if(T* to, const Vector<T, N>& val
 // Rounds each element as `from_float` does.
 template <class T, int N> TP_DEVICE Vector<T, N> narrow(const Vector<f32, N>& x) {
 #ifdef TP_CUDA_FP8
-  if constexpr (same<T, fp8> && N % 2 == 0) {
-    Vector<u16, N / 2> pairs;
-    TP_UNROLL
-    for (int i = 0; i < N / 2; ++i) pairs[i] = round_pair_to_fp8(x[2 * i], x[2 * i + 1]);
-    return bit_cast<Vector<T, N>>(pairs);
+  if constexpr (sizeof(T) == 1 && N % 2 == 0) {
+    if constexpr (same<T, fp8>) {
+      Vector<u16, N / 2> pairs;
+      TP_UNROLL
+      for (int i = 0; i < N / 2; ++i) pairs[i] = round_pair_to_fp8(x[2 * i], x[2 * i + 1]);
+      return bit_cast<Vector<T, N>>(pairs);
+    }
   }
 #endif
 #ifdef TP_CUDA_PAIRS
