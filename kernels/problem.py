@@ -105,6 +105,9 @@ class Problem(BaseModel):
         """Optional sizes, given or not, with their values. Generated code lets its callers set these."""
         return {}
 
+    def check_implied(self) -> None:
+        """Refuse values of those sizes that do not fit the others. Generated code follows one path through this."""
+
     def kernels(self, target: Target) -> Sequence["Kernel"]:
         """Our instances for this specialisation. Each still has to `support` the sizes."""
         return _kernels(self.specialisation, target)

@@ -66,6 +66,7 @@ def trace_checks(problem: Problem) -> Statements:
     for name, value in traced.canonical().items():
         if name in sizes and name not in problem.implied and value is not getattr(traced, name):
             trace.require(f"{cpp(value)} == p.{name}")
+    _traced(problem, trace).check_implied()
     return tuple(trace.body([]))
 
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from hypothesis import example as also
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -196,6 +197,23 @@ def test_an_untuned_problem_gets_the_winner_of_its_neighbour(gemms):
 @pytest.mark.parametrize("changes", [{"m": 0}, {"k": -1}, {"lda": 0}, {"n": 1 << 62}, {"m": 1 << 36, "n": 1 << 36}])
 def test_bad_sizes_get_no_plan(gemms, changes):
     assert gemms.select(TUNED[0], **changes) is None
+
+
+STRIDES = st.sampled_from([-1, 0, 8, 64, 72, 256, 264, 768, 4096, 4224, 1 << 35])
+
+
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@given(st.sampled_from([1, 3]), st.dictionaries(st.sampled_from(list(TUNED[0].implied)), STRIDES, max_size=3))
+@also(1, {"ldc": 8})
+@also(3, {"stride_c": 256})
+@also(3, {"stride_c": 256, "ldc": 768})
+def test_strides_get_a_plan_exactly_where_python_takes_them(gemms, batch, strides):
+    packed = Gemm(m=16, n=256, k=64, dtype="bf16", batch=batch)
+    try:
+        problem = packed.replace(**{name: value for name, value in strides.items() if value != -1})
+    except ValueError:
+        problem = None
+    assert (gemms.select(packed, **strides) is None) == (problem is None)
 
 
 def test_an_odd_width_under_a_gate_gets_no_plan(gemms):

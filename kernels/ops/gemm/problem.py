@@ -19,6 +19,8 @@ from ..built_in import BuiltIn
 SUFFIXES = ("", "2", "3")  # of the tensors of a joined GEMM's weights
 
 _PLAIN = frozenset({"m", "n", "k", "dtype", "layout"})
+_ONE_WEIGHT = "fragments is for one dense weight [N, K]"
+_PLAIN_LAYERS = "takes unscaled linear layers, in one batch, with packed weights and outputs"
 _NEVER_TOO_LARGE = 1 << 18  # its square in the widest dtype is MAX_TENSOR_BYTES
 
 
@@ -80,8 +82,8 @@ class Gemm(BuiltIn):
         check_weights(*self.dtypes[:2], self.scale_b, self.zero_b, self.b_format, self.n, self.k)
         if self.scale_a in GROUPS or self.dtype == "uint4":
             raise FieldError("scale_a", "only weights can be uint4, or scaled by group")
-        if self.b_format == "fragments" and (self.layout[1] != "c" or self.ldb not in (None, self.k) or self.batch > 1):
-            raise FieldError("b_format", "fragments is for one dense weight [N, K]")
+        if self.b_format == "fragments" and (self.layout[1] != "c" or self.batch > 1):
+            raise FieldError("b_format", _ONE_WEIGHT)
         if self.b_dtype == self.dtype:
             short["b_dtype"] = None
         if self.out_dtype == self._default_out:
@@ -92,18 +94,32 @@ class Gemm(BuiltIn):
             widest = max(self.dtypes, key=lambda dtype: DTYPES[dtype].bytes)
             if short["align"] < DTYPES[widest].bytes:
                 raise FieldError("align", f"must be a multiple of the size of one {widest}")
-        for name, dtype, (lines, length) in zip("abc", self.dtypes, self._shapes, strict=True):
+        matrices = []
+        for name, (lines, length) in zip("abc", self._shapes, strict=True):
             ld, stride = self.__dict__["ld" + name], self.__dict__["stride_" + name]
-            if ld is not None and ld < length and lines > 1:
-                raise FieldError("ld" + name, f"must be at least {length}")
             if ld is None or ld == length or lines == 1:
                 short["ld" + name], ld = None, length
             if stride is None or stride == lines * ld or self.batch == 1:
                 short["stride_" + name], stride = None, lines * ld
-            check_bytes(self, (self.batch - 1) * stride + lines * ld, dtype)
-            if name == "c" and _overlap(Matrix(name, lines, length, ld, stride), self.batch):
-                raise FieldError("stride_c", "makes the batches of C overlap")
+            matrices.append(Matrix(name, lines, length, ld, stride))
+        self._check_matrices(matrices)
         return short
+
+    def check_implied(self) -> None:
+        self._check_matrices(self.matrices)
+
+    def _check_matrices(self, matrices: Sequence[Matrix]) -> None:
+        for (name, lines, length, ld, stride), dtype in zip(matrices, self.dtypes, strict=True):
+            if minimum(length - ld, lines - 1) > 0:
+                raise FieldError("ld" + name, f"must be at least {length}")
+            check_bytes(self, (self.batch - 1) * stride + lines * ld, dtype)
+        _, b, c = matrices
+        if _overlap(c, self.batch):
+            raise FieldError("stride_c", "makes the batches of C overlap")
+        if self.b_format == "fragments" and b.ld != b.length:
+            raise FieldError("b_format", _ONE_WEIGHT)
+        if self.joined > 1 and (b.ld != b.length or c.ld != c.length):
+            raise FieldError("joined", _PLAIN_LAYERS)
 
     def _check_joined(self) -> dict[str, Any]:
         if self.joined < 3 and self.n3:
@@ -111,8 +127,8 @@ class Gemm(BuiltIn):
         if self.joined == 1:
             raise FieldError("n2", "needs joined=2 or 3")
         plain = self.scale_a == self.scale_b == "none" and self.b_format == "plain" and self.layout == "rcr"
-        if not plain or self.batch > 1 or self.ldb not in (None, self.k) or self.ldc not in (None, self.columns):
-            raise FieldError("joined", "takes unscaled linear layers, in one batch, with packed weights and outputs")
+        if not plain or self.batch > 1:
+            raise FieldError("joined", _PLAIN_LAYERS)
         if set(self.fused.operands) - {"bias"}:
             raise FieldError("epilogue", "of a joined GEMM takes no operand but a bias")
         if self.fused.gated:
@@ -287,6 +303,7 @@ def _matrix(name: str, shape: tuple[int, int], ld: int | None, stride: int | Non
 
 def _overlap(c: Matrix, batch: int) -> bool:
     """Batches of C may follow or interleave with each other, but two blocks must never write one element."""
-    follows = (c.lines - 1) * c.ld + c.length <= c.stride
-    interleaves = c.length <= c.stride <= (c.ld - c.length) // maximum(batch - 1, 1)
-    return not (follows or interleaves)
+    # Each of these is by how much the batches fail to lie that way.
+    follow = (c.lines - 1) * c.ld + c.length - c.stride
+    interleave = maximum(c.length - c.stride, (batch - 1) * c.stride + c.length - c.ld)
+    return minimum(batch - 1, follow, interleave) > 0
