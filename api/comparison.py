@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable
 from math import exp, log
 from statistics import fmean
 
+from ..dispatcher.comparisons import Change, Comparison, Winner
 from ..dispatcher.ranking import rankings
-from ..dispatcher.records import Change, Comparison, Winner, read_key
+from ..dispatcher.records import read_key
 from ..dispatcher.refusals import NotFound
 from ..dispatcher.results import rounded
 from ..dispatcher.snapshot import Snapshot

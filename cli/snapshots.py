@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from ..client.backend import Backend
-from ..dispatcher.records import LIVE, Comparison, Winner
+from ..dispatcher.comparisons import Comparison, Winner
+from ..dispatcher.records import LIVE
 from ..kernels.files import write_whole
 from .connection import takes_service
 from .listing import print_values, show

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, Protocol
 
+from ..dispatcher.comparisons import Comparison
 from ..dispatcher.records import (
     Bar,
     BuildRecord,
-    Comparison,
     DeviceStatus,
     Ending,
     Filters,

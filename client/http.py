@@ -9,11 +9,11 @@ from typing import IO, Any, Self, TypeVar
 import httpx
 from pydantic import BaseModel, ValidationError
 
+from ..dispatcher.comparisons import Comparison
 from ..dispatcher.records import (
     MAX_BATCH,
     Bar,
     BuildRecord,
-    Comparison,
     Demand,
     DeviceStatus,
     Ending,

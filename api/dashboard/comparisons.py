@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from markupsafe import Markup
 
-from ...dispatcher.records import Comparison
+from ...dispatcher.comparisons import Comparison
 from ..comparison import NOISE
 from ..service import Service
 from . import charts

@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 from fastapi import Query
 
 from ...client import wire
+from ...dispatcher.comparisons import Comparison
 from ...dispatcher.records import (
     MAX_BATCH,
     Bar,
-    Comparison,
     DeviceName,
     Name,
     Promoted,

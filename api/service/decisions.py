@@ -2,7 +2,8 @@
 
 from ...client import wire
 from ...dispatcher.claims import claim_key, is_claim
-from ...dispatcher.records import Bar, Comparison, NewToken, Promoted, Revocation, Scope, SnapshotInfo, TokenInfo
+from ...dispatcher.comparisons import Comparison
+from ...dispatcher.records import Bar, NewToken, Promoted, Revocation, Scope, SnapshotInfo, TokenInfo
 from ...dispatcher.refusals import NotFound
 from ...kernels.device import parse_device
 from ...kernels.problem import operations
