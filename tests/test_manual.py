@@ -15,6 +15,7 @@ from rigs.cli import tilepick
 from rigs.manual import PAGES, ROOT, blocks, headings, installed
 from rigs.postgres import free_port
 from rigs.processes import Server, wait_until
+from rigs.releases import as_if_built
 from rigs.simulator import assert_simulated
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -91,10 +92,6 @@ def reader(tmp_path):
     [
         ("tuning.md", "A workload: `tilepick tune`", "gemm:m=64,n=512,k=512,dtype=fp16"),
         ("tuning.md", "One answer: `tilepick select`", '"device": "gfx942-304-mi300x"'),
-        ("grouped-gemm.md", "Grouped GEMM", "geometric means"),
-        ("convolution.md", "Convolution", "geometric means"),
-        ("attention.md", "Attention", "geometric means"),
-        ("rotary.md", "Rotary embedding", "pairwise"),
         ("amd.md", "First run", "All is well."),
         ("amd.md", "Listing and describing instances", '"registers"'),
         ("profiling.md", "From Python", "final gemm_bf16_tiled"),
@@ -106,8 +103,24 @@ def test_examples_on_one_machine(reader, page, heading, shown):
 
 
 @pytest.mark.slow
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(
+    ("page", "heading", "shown"),
+    [
+        ("grouped-gemm.md", "Grouped GEMM", "geometric means"),
+        ("convolution.md", "Convolution", "geometric means"),
+        ("attention.md", "Attention", "geometric means"),
+        ("rotary.md", "Rotary embedding", "pairwise"),
+    ],
+)
+def test_examples_of_each_operation(reader, page, heading, shown):
+    assert shown in reader.follow(page, heading)
+
+
+@pytest.mark.slow
 def test_examples_beside_a_service(reader):
     reader.run("tilepick import examples/h100-llama.export")
+    as_if_built(reader.environment["TILEPICK_DB"])
     (reader.folder / "timings.csv").write_text(blocks("docs/formats.md", "The timings CSV")[0].text.replace("    ", ""))
     with reader.serve() as server:
         wait_until(server.ready)

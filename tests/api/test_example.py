@@ -12,10 +12,9 @@ import pytest
 
 from rigs.cli import tilepick
 from rigs.dashboard import Page
-from rigs.releases import same_code
+from rigs.releases import as_if_built
 from rigs.service import SETTINGS, serving
 from tilepick.api.service import Service
-from tilepick.dispatcher.records import MeasurementQuery
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.targets import find_target
 from tilepick.kernels.toolchain.compiler import find_compiler, has_compiler
@@ -24,12 +23,6 @@ from tilepick.profiler.carry_over import carry_over, unbuilt
 ROOT = Path(__file__).parents[2]
 H100 = "sm90-132-h100"
 OURS = 22  # of its 24 winners
-
-
-def as_if_built(db):
-    """What `tilepick build` finds if the kernels still compile to the code that was measured."""
-    with closing(Service.open(db, settings=SETTINGS)) as service:
-        service.add_builds(same_code(service.measurements(MeasurementQuery())))
 
 
 def test_the_manual_leads_to_real_answers(tmp_path, monkeypatch):

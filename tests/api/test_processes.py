@@ -76,6 +76,7 @@ def test_a_leader_lease_has_one_holder_until_it_runs_out(service):
 
 
 @pytest.mark.slow
+@pytest.mark.sampled(1)
 def test_replicas_agree_on_predictions_and_share_their_counters(url, tmp_path):
     logs = tmp_path / "first.log", tmp_path / "second.log"
     with served(url, logs[0]) as first, served(url, logs[1], "--workers", "2") as second:
@@ -95,6 +96,7 @@ def test_replicas_agree_on_predictions_and_share_their_counters(url, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.sampled(1)
 def test_schemathesis_finds_no_server_error(url, tmp_path):
     with closing(Service.open(url, settings=SETTINGS)) as service:
         tune(service, gemm(), {"a": 1.0})

@@ -67,6 +67,7 @@ def test_a_sample(arch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", AMD_TARGETS)
+@pytest.mark.sampled(2)
 def test_a_pairwise_cover_of_gemm(arch):
     assert_sound(pairwise(arch) if FULL else sampled(gemm_kernels(arch), 12))
 

@@ -1,12 +1,15 @@
 """Stand-ins for another release, and for the compiler that tells whether its code is the same."""
 
+from contextlib import closing
 from dataclasses import replace
 
 from rigs.selecting import DEVICE, gemm, result
+from rigs.service import SETTINGS
+from tilepick.api.service import Service
 from tilepick.dispatcher import standing
 from tilepick.dispatcher.builds import Build
 from tilepick.dispatcher.catalogue import catalogue
-from tilepick.dispatcher.records import BuildRecord
+from tilepick.dispatcher.records import BuildRecord, MeasurementQuery
 from tilepick.dispatcher.results import Results
 from tilepick.kernels import kernel, released
 from tilepick.kernels.device import parse_device
@@ -31,6 +34,12 @@ def same_code(results):
             made = {"toolchain": each.toolchain, "code_hash": each.code_hash, "node": "compiler"}
             builds[found.id] = BuildRecord(instance=found.id, source_hash=found.source_hash, **made)
     return list(builds.values())
+
+
+def as_if_built(db):
+    """What `tilepick build` finds if the kernels still compile to the code that was measured."""
+    with closing(Service.open(db, settings=SETTINGS)) as service:
+        service.add_builds(same_code(service.measurements(MeasurementQuery())))
 
 
 def edit_sources(monkeypatch):

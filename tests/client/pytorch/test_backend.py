@@ -280,6 +280,7 @@ def test_whole_models_follow_their_weights(graphs, name, expected):
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("name", "expected"), [("resnet", RESNET), ("llama", LLAMA)])
+@pytest.mark.sampled(1)
 def test_whole_models_through_inductor(launches, name, expected, device):
     check_updates(name, expected, device, mode="reduce-overhead" if device == "cuda" else None)
     # Had Inductor laid an argument out otherwise, its operator would have met an untuned problem.

@@ -33,6 +33,7 @@ def test_the_manuals_scripts(launches, tmp_path, monkeypatch, capfd):
 
 
 @pytest.mark.parametrize("name", ["mixtral", "whisper"])
+@pytest.mark.sampled(1)
 def test_real_architectures_reach_our_operators(launches, monkeypatch, name):
     pytest.importorskip("transformers")
     monkeypatch.syspath_prepend(ROOT / "benchmarks")

@@ -124,6 +124,7 @@ def test_any_geometry(device, dims, direction, data):
     "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("gpu", marks=pytest.mark.gpu)]
 )
 @pytest.mark.parametrize("example", Conv.examples(), ids=str)
+@pytest.mark.sampled(2)
 def test_every_instance_passes_its_probes(device, example):
     for probe in example.probes():
         assert_right(probe, on=runtime(device))

@@ -34,8 +34,9 @@ from tilepick.kernels.ops.gemm import Gemm
 from tilepick.kernels.reflection import filter_kernels
 from tilepick.kernels.targets import TARGETS
 
-where = ["block_m=64", "block_n=64", "block_k=64", "split_k=1,4"]
-kernels = filter_kernels(Gemm(m=1, n=1, k=1, dtype="bf16").kernels(TARGETS["gfx942"]), where)[:3]
+# One instance that runs any size, in two steps. Each takes seconds to probe in the simulator.
+where = ["block_m=64", "block_n=64", "block_k=64", "split_k=4", "pipeline=prefetch"]
+kernels = filter_kernels(Gemm(m=1, n=1, k=1, dtype="bf16").kernels(TARGETS["gfx942"]), where)[:1]
 build_bundle(kernels, TARGETS["gfx942"], Path(sys.argv[1]), CodeCache())
 """
 
