@@ -12,8 +12,8 @@ from .tensor import Tensor
 
 MAX_STAGES = 6
 
-# scalar: one fp32 on the device. column: one value an output column. matrix: laid out as the output.
-Operand = Literal["none", "scalar", "column", "matrix"]
+# scalar: one fp32 on the device. column: one value an output column, of its dtype. matrix: laid out as the output.
+Operand = Literal["none", "scalar", "column", "fp32_column", "matrix"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,12 +28,18 @@ class Fusion:
     # The left half of the columns is x and the right half y, so the output is half as wide.
     gated: bool = False
 
+    @property
+    def by_column(self) -> bool:
+        return self.operand in ("column", "fp32_column")
+
 
 _BUILT_IN = (
     Fusion("scale", "x * y", lambda t, x, y: x * y.to(x.dtype), "scalar"),
-    Fusion("column_scale", "x * y", lambda t, x, y: x * y, "column"),
     Fusion("bias", "x + y", lambda t, x, y: x + y, "column"),
     Fusion("residual", "x + y", lambda t, x, y: x + y, "matrix"),
+    # A batch norm's. Rounding them would put the same error into every pixel of a channel, so that pooling kept it.
+    Fusion("column_scale", "x * y", lambda t, x, y: (x * y).to(x.dtype), "fp32_column"),
+    Fusion("column_shift", "x + y", lambda t, x, y: (x + y).to(x.dtype), "fp32_column"),
     Fusion("relu", "x < 0 ? 0 : x", lambda t, x, y: t.relu(x)),
     Fusion("gelu", "gelu(x)", lambda t, x, y: t.nn.functional.gelu(x), reference="exact::gelu(x)"),
     Fusion(
@@ -94,8 +100,9 @@ class Epilogue:
                 columns = output.shape[-1]
             elif stage.operand == "scalar":
                 tensors.append(Tensor.packed(stage.name, "fp32", (1,), "scale"))
-            elif stage.operand == "column":
-                tensors.append(Tensor.packed(stage.name, output.dtype, (columns,)))
+            elif stage.by_column:
+                dtype = output.dtype if stage.operand == "column" else "fp32"
+                tensors.append(Tensor.packed(stage.name, dtype, (columns,)))
             elif stage.operand == "matrix":
                 tensors.append(Tensor(stage.name, output.dtype, output.shape, output.strides))
         return tensors

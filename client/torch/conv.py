@@ -108,11 +108,11 @@ class Conv(Operator):
 
 
 class ScaledConv(Conv):
-    """With a factor for each channel among its stages, which is how a batch norm needs no folded copy of the weight."""
+    """With an fp32 scale and shift for each channel, so that a batch norm needs no folded copy of the weight."""
 
     name = "scaled_conv"
-    schema = Conv.schema.replace("residual,", "residual, Tensor column_scale,")
-    operands = (*Conv.operands, "column_scale")
+    schema = Conv.schema.replace("residual,", "residual, Tensor? column_scale, Tensor? column_shift,")
+    operands = (*Conv.operands, "column_scale", "column_shift")
 
 
 class ConvGradient(Operator):

@@ -41,7 +41,8 @@ def _match(node: Node) -> Iterator[Match]:
     for tail in tails(node, bias, channel_axis=1):
         if tail.stages and (costs_a_kernel(tail.end) or _is_shortcut(tail)):
             tensors = [x, weight, packed(tail.bias), _image(tail.residual)]
-            operator, scales = (SCALED_CONV, [tail.column_scale]) if tail.column_scale else (CONV, [])
+            affine = [tail.column_scale, tail.column_shift]
+            operator, scales = (SCALED_CONV, map(packed, affine)) if any(affine) else (CONV, [])
             call = Apply(operator.opaque, *tensors, *scales, *geometry, tail.text)
             yield Match(call, [tail.end], tail.nodes, finish=partial(_add_bias, node, None))
 

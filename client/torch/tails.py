@@ -45,6 +45,7 @@ class Tail:
     stages: tuple[str, ...] = ()
     bias: Value = None
     column_scale: Value = None
+    column_shift: Value = None
     residual: Value = None
 
     @property
@@ -70,7 +71,7 @@ class Tail:
 def tails(product: Node, bias: Value = None, *, channel_axis: int = -1, takes_bias: bool = True) -> list[Tail]:
     """Every epilogue that could follow the product, shortest first. Each ends in the product's dtype.
 
-    With the channels on an inner axis, as in a convolution, a batch norm becomes `column_scale+bias`.
+    With the channels on an inner axis, as in a convolution, a batch norm becomes `column_scale+column_shift`.
     """
     tail: Tail | None = Tail((product,), () if bias is None else ("bias",), bias)
     dtype, found = val(product).dtype, {}
@@ -137,10 +138,10 @@ def _affine(tail: Tail, dtype: torch.dtype, channel_axis: int) -> Tail | None:
         found = None if tail.stages else _by_channel(tail.end, channel_axis, _ADD)
         return tail.then(found[:1], "bias", bias=found[1]) if found and val(found[1]).dtype == dtype else None
     nodes: list[Node] = []
-    scale, shift = None, tail.bias and Apply(CAST, tail.bias, torch.float32)
+    scale, shift = None, tail.bias and _in_fp32(tail.bias)
     while found := _by_channel(nodes[-1] if nodes else tail.end, channel_axis, _ADD, _SUB, _MUL, _DIV):
         nodes.append(found[0])
-        target, operand = found[0].target, Apply(CAST, found[1], torch.float32)
+        target, operand = found[0].target, _in_fp32(found[1])
         if target in (_SUB, _DIV):
             operand = Apply(aten.neg.default if target == _SUB else aten.reciprocal.default, operand)
         if target in (_ADD, _SUB):
@@ -149,9 +150,13 @@ def _affine(tail: Tail, dtype: torch.dtype, channel_axis: int) -> Tail | None:
             scale, shift = Apply(_MUL, scale, operand) if scale else operand, shift and Apply(_MUL, shift, operand)
     if not nodes:
         return None
-    operands = {"column_scale": scale, "bias": shift}
-    rounded = {name: value and Preparation(CAST, value, dtype) for name, value in operands.items()}
-    return Tail((*tail.nodes, *nodes), tuple(name for name, value in operands.items() if value), **rounded)
+    operands = {"column_scale": scale, "column_shift": shift}
+    prepared = {name: Preparation(_MUL, value, 1) for name, value in operands.items() if value}
+    return Tail((*tail.nodes, *nodes), tuple(prepared), **prepared)
+
+
+def _in_fp32(vector: Value) -> Value:
+    return vector if val(vector).dtype == torch.float32 else Apply(CAST, vector, torch.float32)
 
 
 def _residual(tail: Tail, dtype: torch.dtype) -> Tail | None:

@@ -67,7 +67,9 @@ def test_inductor_competes_where_it_would_fuse():
 
 @pytest.mark.slow
 def test_inductors_kernel_is_verified_and_timed():
-    problem = parse_key("conv:n=2,c=8,h=5,w=7,k=16,filter=3,dtype=bf16,epilogue=column_scale+bias+residual+relu")
+    problem = parse_key(
+        "conv:n=2,c=8,h=5,w=7,k=16,filter=3,dtype=bf16,epilogue=column_scale+column_shift+residual+relu"
+    )
     *_, inductor = VendorProvider().candidates(problem, Site(local_devices("cpu")[0], CodeCache()))
     with Tuner(local_devices("cpu")[0], CodeCache(), [VendorProvider()]) as tuner:
         results = [result for group in tuner.tune(problem) for result in group]

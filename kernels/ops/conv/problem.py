@@ -235,7 +235,7 @@ class Conv(BuiltIn):
         """Whether we have kernels and a reference for it."""
         channels_last = self.layouts == ("nhwc",) * 3
         # MIOpen's bias flag on a weight gradient means a second output, which we do not compute.
-        biased_weights = self.direction == "backward_weight" and any(s.operand == "column" for s in self.fused.stages)
+        biased_weights = self.direction == "backward_weight" and any(s.by_column for s in self.fused.stages)
         known = self.dtype in ("fp16", "bf16") and self.fused.compilable
         return self.plain and channels_last and known and not biased_weights
 

@@ -12,7 +12,7 @@ def default(problem: GroupedGemm, torch: Any, tensors: Mapping[str, Any]) -> Cal
     known = problem.plain and problem.dtype in ("fp16", "bf16", "fp32") and problem.k % 8 == problem.n % 8 == 0
     if not known or any(stage.torch is None for stage in fused.stages) or not hasattr(torch, "_grouped_mm"):
         return None
-    by_group = [stage.name for stage in fused.stages if stage.operand == "column"]
+    by_group = [stage.name for stage in fused.stages if stage.by_column]
     rows = torch.arange(problem.m, dtype=offsets.dtype, device=offsets.device)
 
     def call() -> Any:

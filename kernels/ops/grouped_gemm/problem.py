@@ -93,7 +93,7 @@ class GroupedGemm(BuiltIn):
     def tensors(self) -> Sequence[Tensor]:
         groups, m, n, k = self.groups, self.m, self.n, self.k
         c = Tensor.packed("c", self.out_dtype or self._default_out, (m, self.columns), "output")
-        by_group = {stage.name for stage in self.fused.stages if stage.operand == "column"}
+        by_group = {stage.name for stage in self.fused.stages if stage.by_column}
         return [
             Tensor.packed("a", self.dtype, (m, k)),
             Tensor(

@@ -4,7 +4,7 @@
 
 namespace tile {
 
-enum class Operand { none, scalar, column, matrix, gate };
+enum class Operand { none, scalar, column, matrix, gate, fp32_column };
 
 constexpr f32 LOG2_E = 1.44269504f;
 
@@ -56,9 +56,10 @@ template <class First, class... Rest> struct Stages<First, Rest...> {
     Stages<Rest...>::template apply<C>(arguments, at, x, partner);
   }
 
-  // visit(kind, address) for each operand in memory.
+  // visit(kind, address) for each operand of the output's type, and each scalar.
   static TP_DEVICE void operands(const auto& arguments, auto visit) {
-    if constexpr (First::operand != Operand::none && First::operand != Operand::gate)
+    if constexpr (First::operand != Operand::none && First::operand != Operand::gate &&
+                  First::operand != Operand::fp32_column)
       visit(First::operand, First::address(arguments));
     Stages<Rest...>::operands(arguments, visit);
   }
@@ -74,6 +75,10 @@ template <class First, class... Rest> struct Stages<First, Rest...> {
       auto y = *reinterpret_cast<const Vector<C, W>*>(operand);
       TP_UNROLL
       for (int i = 0; i < W; ++i) x[i] = First::apply(x[i], T(to_float(y[i])));
+    } else if constexpr (First::operand == Operand::fp32_column) {
+      auto y = *reinterpret_cast<const Vector<f32, W>*>(static_cast<const f32*>(First::address(arguments)) + column);
+      TP_UNROLL
+      for (int i = 0; i < W; ++i) x[i] = First::apply(x[i], T(y[i]));
     } else {
       T y = 0;
       if constexpr (First::operand == Operand::scalar) y = *static_cast<const f32*>(First::address(arguments));

@@ -256,7 +256,18 @@ def test_a_reader_of_strides_finds_them_unchanged(graphs, reader):
     check(lambda x, weight: reader(F.conv2d(x, weight)), (draw(2, 8, 6, 5), draw(8, 8, 3, 3)), ["conv"])
 
 
-RESNET = ["conv column_scale+bias+relu", "conv column_scale+bias+residual+relu", "conv bias"]
+def test_a_batch_norm_far_from_zero_keeps_its_precision(graphs):
+    model, x = nn.Sequential(nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8)).bfloat16().eval(), 40 + draw(2, 8, 5, 5)
+    wide = copy.deepcopy(model).float()
+    for each in (model, wide):
+        each[1].running_mean.copy_(wide[0](x.float()).mean((0, 2, 3)).bfloat16())
+        each[1].running_var.fill_(0.375)
+    compiled = torch.compile(model, backend=tp.backend)
+    tuned(lambda: compiled(x))
+    assert_close(compiled(x), wide(x.float()))
+
+
+RESNET = ["conv column_scale+column_shift+relu", "conv column_scale+column_shift+residual+relu", "conv bias"]
 LLAMA = ["gemm joined3", "rotary", "rotary", "attention", "gemm", "gemm joined2 swiglu", "gemm residual"]
 
 
