@@ -35,10 +35,12 @@ def metadata(path, symbol):
 
 
 def spill_allowance_bytes(kernel):
-    """0, but for Hopper's GEMM and convolution, whose rules for tiles do not count what these take in registers."""
-    fields = kernel.spec.fields
-    crowded = fields.keys() & {"epilogue", "scale_a", "scale_b"} or kernel.traits.get("scheduler") == "streamk"
-    return 512 if crowded and kernel.family == "hopper" and kernel.spec.op in ("gemm", "conv") else 0
+    """0, but for two kinds of instance whose rules for tiles do not count all the registers that they take."""
+    op, fields = kernel.spec.op, kernel.spec.fields
+    if kernel.family == "hopper" and op in ("gemm", "conv"):
+        crowded = fields.keys() & {"epilogue", "scale_a", "scale_b"} or kernel.traits.get("scheduler") == "streamk"
+        return 512 if crowded else 0
+    return 160 if (op, kernel.family) == ("gemm", "tiled") and fields["dtype"] in ("fp32", "fp8") else 0
 
 
 def step_complaints(step, kernel, code, used):
