@@ -44,6 +44,8 @@ class Problem(BaseModel):
     op: ClassVar[str]
     # The fields that are compiled into a kernel. The others take their value from `examples()[0]` in a specialisation.
     compiled: ClassVar[tuple[str, ...]]
+    # The sizes that differ from one call of a layer to the next, which may be tuned as a range; see ranges.py.
+    ranging: ClassVar[tuple[str, ...]] = ()
 
     def model_post_init(self, context: Any, /) -> None:
         if changes := self.canonical():
@@ -227,9 +229,13 @@ def make_problem(op: object, fields: Mapping[str, Any]) -> Problem:
     return problem
 
 
-def parse_key(key: str) -> Problem:
+def split_key(key: str) -> tuple[str, dict[str, str]]:
     op, _, fields = key.partition(":")
-    return make_problem(op, dict(field.partition("=")[::2] for field in fields.split(",")))
+    return op, dict(field.partition("=")[::2] for field in fields.split(","))
+
+
+def parse_key(key: str) -> Problem:
+    return make_problem(*split_key(key))
 
 
 def check_bytes(problem: Problem, elements: int, dtype: str) -> None:

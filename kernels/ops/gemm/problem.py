@@ -36,6 +36,7 @@ class Matrix(NamedTuple):
 
 class Gemm(BuiltIn):
     op: ClassVar[str] = "gemm"
+    ranging: ClassVar[tuple[str, ...]] = ("m",)
     compiled: ClassVar[tuple[str, ...]] = (
         "dtype", "layout", "b_dtype", "out_dtype", "scale_a", "scale_b", "epilogue", "b_format", "joined", "zero_b",
     )  # fmt: skip

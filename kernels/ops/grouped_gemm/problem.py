@@ -23,6 +23,7 @@ MAX_ROWS = (1 << 31) - 1  # the offsets are int32, as PyTorch's are
 
 class GroupedGemm(BuiltIn):
     op: ClassVar[str] = "grouped_gemm"
+    ranging: ClassVar[tuple[str, ...]] = ("m",)
     compiled: ClassVar[tuple[str, ...]] = ("dtype", "layout", "b_dtype", "out_dtype", "scale_a", "scale_b", "epilogue")
 
     groups: Annotated[int, Field(ge=1, le=MAX_GROUPS)]

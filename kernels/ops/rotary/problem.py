@@ -16,6 +16,7 @@ STRIDES = ("x_batch_stride", "x_head_stride", "x_token_stride")
 
 class Rotary(BuiltIn):
     op: ClassVar[str] = "rotary"
+    ranging: ClassVar[tuple[str, ...]] = ("batch", "tokens")
     compiled: ClassVar[tuple[str, ...]] = ("dtype",)
 
     batch: Size = 1
