@@ -83,6 +83,32 @@ def test_mistakes_are_caught(mistake):
             run(kernel, which)
 
 
+# The first wave hands a word to the second.
+HANDOVERS = {
+    "no wait": ("if (t == 0) { *word = 7; ready.arrive(); } if (t == 32) *out = *word;", "race"),
+    "early arrival": (
+        "if (t == 0) { ready.arrive(); *word = 7; } if (t == 32) { ready.wait(0); *out = *word; }",
+        "race",
+    ),
+    "no arrival": ("if (t == 32) ready.wait(0);", "deadlock"),
+    "missing bytes": ("if (t == 0) ready.arrive_expecting(16); if (t == 32) ready.wait(0);", "deadlock"),
+    "none": ("if (t == 0) { *word = 7; ready.arrive(); } if (t == 32) { ready.wait(0); *out = *word; }", None),
+}
+
+
+@pytest.mark.parametrize("mistake", HANDOVERS)
+def test_mistakes_with_hoppers_barriers_are_caught(mistake):
+    cases = " ".join(f"if (g.which == {at}) {{ {code} }}" for at, (code, _) in enumerate(HANDOVERS.values()))
+    body = "int t = thread_id(); volatile int *word = (int*)shared, *out = (int*)g.data; Mbarrier ready{8};"
+    kernel = snippet("sm90", f"{body} if (t == 0) ready.init(1); barrier(); {cases}", waves=2, header="arch/tma.hpp")
+    which, complaint = list(HANDOVERS).index(mistake), HANDOVERS[mistake][1]
+    if complaint is None:
+        assert run(kernel, which)[0] == 7
+    else:
+        with pytest.raises(DeviceError, match=complaint):
+            run(kernel, which)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Mutant(TiledGemm):
     """A GEMM with one of the tile library's lines changed."""

@@ -132,7 +132,7 @@ def small(example):
     return example.replace(batch=2, seq_q=21, seq_kv=75, heads=3, kv_heads=1, causal=True, window=50)
 
 
-@pytest.mark.parametrize("arch", ["gfx942", "gfx1100"])
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1100", "sm90"])
 def test_in_the_simulator(arch):
     assert_simulated(arch, small(PACKED), PACKED.kernels(TARGETS[arch])[1:2])
 

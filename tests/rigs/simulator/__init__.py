@@ -1,10 +1,12 @@
 """A wave-level simulator: GPU kernels, compiled for the host from the same source, with one fiber a thread.
 
 It checks logic and lane layouts, races in shared memory and the bounds of every access, and counts bank conflicts.
-It says nothing about machine code or speed. It knows AMD's targets and NVIDIA's up to sm89.
+It says nothing about machine code or speed. It knows AMD's targets and NVIDIA's up to sm90,
+without clusters and TMA's stores.
 """
 
 import ctypes
+import struct
 from functools import cache
 
 import pytest
@@ -63,6 +65,15 @@ class Simulator(Runtime):
 
     def synchronize(self):
         pass
+
+    def encode_tensor_map(self, tensor_map, address):
+        """Refuses what the driver would."""
+        shape, box, size = tensor_map.shape, tensor_map.box, tensor_map.element_bytes
+        assert all(each % 16 == 0 for each in (address, box[0] * size, *tensor_map.strides_bytes)), tensor_map
+        assert max(box) <= 256 and min(*box, *shape) > 0 and max(tensor_map.strides_bytes) < 1 << 40, tensor_map
+        assert tensor_map.swizzle_bytes <= 16 or box[0] * size == tensor_map.swizzle_bytes, tensor_map
+        axes = [each for sizes in ((size, *tensor_map.strides_bytes), shape, box) for each in (*sizes, 0, 0, 0, 0)[:5]]
+        return struct.pack("6Q12I32x", address, *axes, len(shape), tensor_map.swizzle_bytes)
 
     def launcher(self, code, step, arguments):
         module = ctypes.CDLL(code.path)

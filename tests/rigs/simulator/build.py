@@ -4,7 +4,7 @@ import hashlib
 import re
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -27,6 +27,21 @@ _WATCHED = (
 )  # fmt: skip
 # References and the profiler's kernels only judge, so they run at full speed.
 _JUDGES = re.compile(r'#include "[\w/]*(reference|verify)\.hpp"')
+
+# Their inline PTX becomes calls of the simulator, so that all around it runs as it is.
+_HOPPER_HEADERS = ("arch/barriers.hpp", "arch/tma.hpp", "arch/atoms/wgmma.hpp")
+_STRING = r'"(?:[^"\\]|\\.)*"'
+_BRACKETED = r"\((?:[^()]|" * 6 + r"\([^()]*\)" + r")*\)" * 6
+_STATEMENT = re.compile(rf"\basm(?: volatile)?\(((?:{_STRING}|[\w\s\\])+)((?:{_STRING}|{_BRACKETED}|[:,\s\\])*)\)")
+
+
+def _without_assembly(text):
+    def call(statement):
+        operands = re.findall(rf'"([=+]?)\w"({_BRACKETED})', statement[2])
+        arguments = [statement[1], *(f"&{operand}" if written else operand for written, operand in operands)]
+        return "void()" if statement[1].strip() == '""' else f"sim::ptx({', '.join(arguments)})"
+
+    return _STATEMENT.sub(call, text)
 
 
 @cache
@@ -58,17 +73,23 @@ def library(name, sources, libraries=()):
 
 @cache
 def machine_library():
-    return library("libsimulator.so", ["waves.cpp", "memory.cpp", "matrix.cpp"])
+    return library("libsimulator.so", ["waves.cpp", "memory.cpp", "matrix.cpp", "hopper.cpp"])
 
 
 @dataclass(frozen=True)
 class SimulatorCompiler(Compiler):
+    def compile(self, program, scratch):
+        for name in _HOPPER_HEADERS:
+            (scratch / Path(name).name).write_text(_without_assembly((TILES / name).read_text()))
+        return super().compile(replace(program, source=_without_assembly(program.source)), scratch)
+
     def commands(self, program, source, output):
         target = program.target
         if target.platform == "cuda":
             options = ["-D__NVCC__"]
-            for header in (TILES / "arch/cuda.hpp", TILES / "arch/ptx.hpp"):
-                options += ["-Xclang", "-remap-file", "-Xclang", f"{header};{HERE / header.name}"]
+            stand_ins = {name: HERE / Path(name).name for name in ("arch/cuda.hpp", "arch/ptx.hpp")}
+            for name, stand_in in (stand_ins | {name: Path(name).name for name in _HOPPER_HEADERS}).items():
+                options += ["-Xclang", "-remap-file", "-Xclang", f"{TILES / name};{stand_in}"]
         else:
             macros = ["__HIP__", f"__{target.arch}__", f"__{target.arch[:-2].upper()}__"]
             options = [*(f"-D{macro}" for macro in macros), f"-DSIM_WAVE_SIZE={target.wave_size}"]

@@ -9,8 +9,16 @@
 #include "arch/clang.hpp"
 
 #define __byte_perm(low, high, selector) sim::pick_bytes(low, high, selector, 4)
+#define __syncwarp() sim::wave_barrier()
+#define __shfl_sync(lanes, x, lane) sim::read_lane(lane, x)
+#define __any_sync(lanes, x) sim::any_lane(x)
+#define __stwb(to, x) (*(to) = (x))
 #define atomicAdd(at, x) __atomic_fetch_add(at, x, __ATOMIC_RELAXED)
 #define atomicMax(at, x) __atomic_fetch_max(at, x, __ATOMIC_RELAXED)
+
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
 
 namespace tile {
 

@@ -9,6 +9,7 @@ void* calloc(sim::size, sim::size);
 void* realloc(void*, sim::size);
 void free(void*);
 char* getenv(const char*);
+int atoi(const char*);
 int snprintf(char*, sim::size, const char*, ...);
 int dprintf(int, const char*, ...);
 int vsnprintf(char*, sim::size, const char*, __builtin_va_list);
@@ -64,11 +65,28 @@ inline int current_thread;
 // Advances at each barrier and collective, so that accesses can be ordered against those.
 inline u64 clock = 1, barrier_clock, wave_clock[max_threads / 32];
 
+// The clock up to which each wave's accesses are known to be over, through barriers among some of the waves.
+struct Seen {
+  u64 clocks[max_threads / 32];
+};
+void publish(Seen& to);
+void observe(const Seen& published);
+// When each thread last made its writes visible to TMA and wgmma.
+inline u64 proxy_clock[max_threads];
+
+// Lets the other waves run. If none of them gets anywhere, that is a deadlock.
+void block_until_later();
+
+float element(const void* registers, int index, Format format);
+
+void start_hopper_block();
+void end_hopper_block();
 void start_block();
 void start_lane();
 void end_lane();
 void count_conflicts();
 void access(const void* address, size bytes, bool write, const void* site);
+void access_asynchronously(int chunk_offset, bool write);
 void access_rows(const char* const* rows, int count);
 
 }  // namespace sim

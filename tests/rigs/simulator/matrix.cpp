@@ -22,18 +22,6 @@ float e4m3(unsigned char bits, bool fnuz) {
   return bits & 0x80 ? -magnitude : magnitude;
 }
 
-float element(const void* registers, int index, Format format) {
-  auto bytes = static_cast<const unsigned char*>(registers);
-  switch (format) {
-    case Format::f32: return static_cast<const float*>(registers)[index];
-    case Format::tf32: return __builtin_bit_cast(float, static_cast<const unsigned*>(registers)[index] & 0xffffe000);
-    case Format::f16: return static_cast<const _Float16*>(registers)[index];
-    case Format::bf16: return __builtin_bit_cast(float, unsigned(bytes[2 * index] | bytes[2 * index + 1] << 8) << 16);
-    case Format::i8: return static_cast<signed char>(bytes[index]);
-    default: return e4m3(bytes[index], format == Format::e4m3_fnuz);
-  }
-}
-
 int operand_elements(const Instruction& op, int lines) {
   return op.lanes == Lanes::wmma_rdna3 ? op.k : lines * op.k / shape.wave_size;
 }
@@ -134,6 +122,18 @@ void run_load(void** requests) {
 }
 
 }  // namespace
+
+float element(const void* registers, int index, Format format) {
+  auto bytes = static_cast<const unsigned char*>(registers);
+  switch (format) {
+    case Format::f32: return static_cast<const float*>(registers)[index];
+    case Format::tf32: return __builtin_bit_cast(float, static_cast<const unsigned*>(registers)[index] & 0xffffe000);
+    case Format::f16: return static_cast<const _Float16*>(registers)[index];
+    case Format::bf16: return __builtin_bit_cast(float, unsigned(bytes[2 * index] | bytes[2 * index + 1] << 8) << 16);
+    case Format::i8: return static_cast<signed char>(bytes[index]);
+    default: return e4m3(bytes[index], format == Format::e4m3_fnuz);
+  }
+}
 
 void multiply(const Instruction& instruction, const void* a, const void* b, void* d) {
   Operands operands{&instruction, a, b, d};

@@ -12,8 +12,11 @@ alignas(1024) char shared[max_shared_bytes];
 struct Touch {
   u64 clock;
   int thread;
+  bool asynchronous;
 };
 Touch writes[max_shared_bytes], reads[max_shared_bytes];
+Seen known[max_threads / 32];
+u64 block_clock;
 
 // One shared-memory instruction of the running wave: the nth time that each lane passed one place in the code.
 struct Transfer {
@@ -48,7 +51,8 @@ int wave_of(int thread) { return thread / shape.wave_size; }
 bool unordered(Touch earlier) {
   if (earlier.clock < barrier_clock || earlier.thread == current_thread) return false;
   int wave = wave_of(current_thread);
-  return wave_of(earlier.thread) != wave || earlier.clock >= wave_clock[wave];
+  int other = wave_of(earlier.thread);
+  return earlier.clock >= (other == wave ? wave_clock[wave] : known[wave].clocks[other]);
 }
 
 void check_races(int offset, int bytes, bool write) {
@@ -154,6 +158,7 @@ char* shared_base() { return shared; }
 void start_block() {
   // All ones is not a number in any float type but FNUZ, where it is the most negative one.
   __builtin_memset(shared, 0xff, shape.shared_bytes);
+  block_clock = ++clock;
   transfers.count = pending.bytes = 0;
   for (int thread = 0; thread < shape.threads; thread++) queues[thread].copies.count = 0;
 }
@@ -172,6 +177,29 @@ void access(const void* address, size bytes, bool write, const void* site) {
   int offset = shared_offset(address, bytes);
   check_races(offset, bytes, write);
   record(offset, bytes, write, site);
+}
+
+void publish(Seen& to) {
+  Seen& own = known[wave_of(current_thread)];
+  own.clocks[wave_of(current_thread)] = ++clock;
+  for (int wave = 0; wave < max_threads / 32; wave++)
+    if (own.clocks[wave] > to.clocks[wave]) to.clocks[wave] = own.clocks[wave];
+}
+
+void observe(const Seen& published) {
+  Seen& own = known[wave_of(current_thread)];
+  for (int wave = 0; wave < max_threads / 32; wave++)
+    if (published.clocks[wave] > own.clocks[wave]) own.clocks[wave] = published.clocks[wave];
+}
+
+// By TMA or wgmma, of 16 bytes.
+void access_asynchronously(int offset, bool write) {
+  shared_offset(shared + offset, 16);
+  check_races(offset, write ? 16 : 1, write);
+  Touch& last = writes[offset];
+  if (write) last.asynchronous = true;
+  else if (!last.asynchronous && last.clock >= block_clock && last.clock >= proxy_clock[last.thread])
+    fault("race: wgmma reads shared byte %d with no proxy fence since thread %d wrote it", offset, last.thread);
 }
 
 void access_rows(const char* const* rows, int count) {

@@ -4,6 +4,8 @@
 
 namespace tile {
 
+TP_DEVICE u32 shared_address(const void* address) { return static_cast<const char*>(address) - sim::shared_base(); }
+
 template <bool Transpose> TP_DEVICE Vector<u32, 4> load_matrices(const void* row) {
   Vector<u32, 4> registers;
   sim::load_matrices(4, Transpose, row, registers.at);

@@ -45,6 +45,7 @@ SIM_WAVE void barrier();
 SIM_WAVE void wave_barrier();
 SIM_WAVE int read_lane(int lane, int value);
 SIM_WAVE int first_lane(int value);
+SIM_WAVE bool any_lane(bool value);
 SIM_WAVE void multiply(const Instruction& instruction, const void* a, const void* b, void* d);
 SIM_WAVE void load_matrices(int count, bool transposed, const void* row, unsigned* registers);
 
@@ -54,6 +55,13 @@ void commit_copies();
 void await_copies(int groups_left);
 
 char* shared_base();
+
+// A statement of inline PTX for Hopper. Its outputs come as their addresses.
+SIM_WAVE void execute(const char* text, const unsigned long long* operands, int count);
+template <class... Operands> __attribute__((always_inline)) inline void ptx(const char* text, Operands... operands) {
+  const unsigned long long words[] = {(unsigned long long)operands..., 0};
+  execute(text, words, sizeof...(operands));
+}
 
 }  // namespace sim
 

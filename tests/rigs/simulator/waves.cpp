@@ -18,7 +18,7 @@ sim_switch:
 namespace sim {
 namespace {
 
-enum class State { ready, in_collective, at_barrier, finished };
+enum class State { ready, in_collective, at_barrier, blocked, finished };
 
 struct Fiber {
   void* stack;
@@ -57,6 +57,8 @@ void run_thread() {
 bool run_collective(int wave) {
   Fiber *lanes = fibers + wave * shape.wave_size, *chosen = nullptr;
   for (int lane = 0; lane < shape.wave_size; lane++)
+    if (lanes[lane].state == State::blocked) return false;
+  for (int lane = 0; lane < shape.wave_size; lane++)
     if (lanes[lane].state == State::in_collective && (!chosen || chosen->whole_wave > lanes[lane].whole_wave))
       chosen = lanes + lane;
   if (!chosen) return false;
@@ -86,18 +88,32 @@ void run_wave(int wave) {
   } while (run_collective(wave));
 }
 
+// Until every thread is at the block's barrier, or has finished.
+void run_waves(int waves) {
+  for (int stuck = 0; stuck >= 0;) {
+    u64 before = clock;
+    for (int wave = 0; wave < waves; wave++) run_wave(wave);
+    stuck = -1;
+    for (int thread = shape.threads - 1; thread >= 0; thread--)
+      if (fibers[thread].state == State::blocked) fibers[thread].state = State::ready, stuck = current_thread = thread;
+    if (stuck >= 0 && clock == before) fault("deadlock: no wave can go on");
+  }
+}
+
 void run_block() {
   int waves = (shape.threads + shape.wave_size - 1) / shape.wave_size;
   for (int thread = 0; thread < waves * shape.wave_size; thread++)
     fibers[thread] = {fresh_stack(thread, run_thread), thread < shape.threads ? State::ready : State::finished};
   start_block();
+  start_hopper_block();
   for (bool waiting = true; waiting;) {
     barrier_clock = ++clock;
-    for (int wave = 0; wave < waves; wave++) run_wave(wave);
+    run_waves(waves);
     waiting = false;
     for (int thread = 0; thread < shape.threads; thread++)
       if (fibers[thread].state == State::at_barrier) fibers[thread].state = State::ready, waiting = true;
   }
+  end_hopper_block();
 }
 
 void run_grid() {
@@ -155,12 +171,23 @@ void meet(Collective collective, void* request, bool whole_wave) {
 }
 
 void barrier() { yield(State::at_barrier); }
+void block_until_later() { yield(State::blocked); }
 void wave_barrier() { meet([](void**) {}, fibers, false); }
 
 int read_lane(int lane, int value) {
   Exchange exchange{lane, value};
   meet(permute, &exchange, false);
   return exchange.result;
+}
+
+bool any_lane(bool value) {
+  auto vote = [](void** requests) {
+    bool any = false;
+    for (int lane = 0; lane < shape.wave_size; lane++) any |= *static_cast<bool*>(requests[lane]);
+    for (int lane = 0; lane < shape.wave_size; lane++) *static_cast<bool*>(requests[lane]) = any;
+  };
+  meet(vote, &value, true);
+  return value;
 }
 
 int first_lane(int value) {
