@@ -39,7 +39,7 @@ class Decode(nn.Module):
 
     def __init__(self, model, batch, context):
         super().__init__()
-        self.model, self.context = model, context
+        self.model = model
         config, like = model.config, next(model.parameters())
         self.cache = transformers.StaticCache(config, context)
         for at in range(config.num_hidden_layers):
@@ -47,9 +47,10 @@ class Decode(nn.Module):
             self.cache.update(*history, at)
 
     def forward(self, ids):
-        for layer in self.cache.layers:
-            layer.cumulative_length.fill_(self.context - 1)
-        return self.model(ids, past_key_values=self.cache, use_cache=True)[0]
+        output = self.model(ids, past_key_values=self.cache, use_cache=True)[0]
+        for layer in self.cache.layers:  # not by setting it, which would make the mask a constant
+            layer.cumulative_length.sub_(1)
+        return output
 
     def float(self):
         for layer in self.cache.layers:
