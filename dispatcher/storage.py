@@ -7,6 +7,7 @@ The results that it measured are listed under the ids that it knows, which are t
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -21,9 +22,9 @@ from .predictor.model import Model
 from .results import RECORD, Origin, Records, Run
 from .snapshot import Policy, Snapshot, Table, far_reaching
 
-_TAGS_BYTES = 8  # `code` and `launch`, with which a RECORD ends
-_HEAD_BYTES = RECORD.itemsize - _TAGS_BYTES
-_PARTS = np.dtype([("head", f"V{_HEAD_BYTES}"), ("tags", f"V{_TAGS_BYTES}")])
+_HEAD = np.dtype(RECORD.descr[:-2])  # a RECORD without `code` and `launch`, which are stored apart
+_HEAD_BYTES = _HEAD.itemsize
+_KEYS_AT_ONCE = 2000  # whose records are put together, so that loading holds no third copy of them all
 
 Integers = NDArray[np.int64]
 
@@ -49,8 +50,8 @@ def dump_snapshot(snapshot: Snapshot) -> bytes:
         rows["instance"], rows["origin"] = new_instance[rows["instance"]], new_origin[rows["origin"]]
         pairs[:, 0], pairs[:, 1] = new_instance[pairs[:, 0]], new_origin[pairs[:, 1]]
         sizes = np.array([len(table.records[key]) for key in keys[device]], "<i8") // RECORD.itemsize * _HEAD_BYTES
-        blocks += [sizes.tobytes(), rows.view(_PARTS)["head"].tobytes(), pairs[np.lexsort(pairs.T)].tobytes()]
-        tags.append(rows.view(_PARTS)["tags"].tobytes())
+        blocks += [sizes.tobytes(), _words(rows)[:, :-2].tobytes(), pairs[np.lexsort(pairs.T)].tobytes()]
+        tags.append(_words(rows)[:, -2:].tobytes())
     scopes, policy = sorted(snapshot.models), snapshot.policy
     header = {
         "instances": [instance_to_plain(instances[index]) for index in listed],
@@ -75,6 +76,11 @@ def dump_snapshot(snapshot: Snapshot) -> bytes:
     return pack("snapshot", header, [*blocks, *(snapshot.models[scope].to_bytes() for scope in scopes), *tags])
 
 
+def _words(rows: Records) -> NDArray[np.uint32]:
+    """A view that NumPy copies many times faster than it does named fields."""
+    return rows.view("<u4").reshape(-1, rows.itemsize // 4)
+
+
 def _places(order: Sequence[int], count: int) -> Integers:
     places = np.zeros(count, np.int64)
     places[order] = range(len(order))
@@ -86,25 +92,26 @@ def _under_released_ids(
 ) -> Iterator[tuple[int, int, int]]:
     """Point the rows that 0.1.0 measured at further entries of `instances`, and yield those entries' firsts."""
     released = np.flatnonzero((rows["launch"] == 0) & (rows["code"] != 0))
-    if not len(released):
+    sources = {
+        index << 32 | tag(build.source_hash): build.source_hash
+        for index, name in enumerate(ids if len(released) else ())
+        for build in builds.get(name, ())
+    }
+    if not sources:
         return
-    pairs, where = np.unique(
-        rows["instance"][released].astype("<i8") << 32 | rows["code"][released], return_inverse=True
-    )
-    indices = []
-    for pair in pairs.tolist():
-        index, code = divmod(pair, 1 << 32)
-        sources = [build.source_hash for build in builds.get(ids[index], ()) if tag(build.source_hash) == code]
-        indices.append(len(instances) if sources else index)
-        if sources:
-            instances.append(replace(instances[index], id=sources[0]))
-            ids.append(ids[index])
-    before = rows["instance"][released]
-    rows["instance"][released] = np.array(indices)[where]
-    moved = rows[released[rows["instance"][released] != before]]
-    moved = moved[np.argsort(moved["sequence"])]
-    _, earliest = np.unique(moved["instance"].astype("<i8") << 32 | moved["origin"], return_index=True)
-    yield from moved[earliest][["instance", "origin", "sequence"]].tolist()
+    known = np.array(sorted(sources))
+    pairs = rows["instance"][released].astype("<i8") << 32 | rows["code"][released]
+    places = np.searchsorted(known, pairs) % len(known)
+    found = known[places] == pairs
+    released, places = released[found], places[found]
+    used = np.flatnonzero(np.bincount(places))
+    listed = rows["instance"][released] = _places(used.tolist(), len(known))[places] + len(instances)
+    for pair in known[used].tolist():
+        instances.append(replace(instances[pair >> 32], id=sources[pair]))
+        ids.append(ids[pair >> 32])
+    order = np.argsort(rows["sequence"][released], kind="stable")
+    _, earliest = np.unique((listed << 32 | rows["origin"][released])[order], return_index=True)
+    yield from rows[released[order[earliest]]][["instance", "origin", "sequence"]].tolist()
 
 
 def _released_bars(snapshot: Snapshot) -> set[str]:
@@ -126,20 +133,20 @@ def load_snapshot(data: bytes) -> Snapshot:
         stored, origins = header["tables"], tuple(Origin(*plain) for plain in header["origins"])
         tables_end = 3 * len(stored)
         models_end = tables_end + len(header["models"])
-        counts = [np.frombuffer(sizes, "<i8") // _HEAD_BYTES for sizes in blocks[0:tables_end:3]]
-        rows = [_widened(heads, blocks[models_end:], place) for place, heads in enumerate(blocks[1:tables_end:3])]
+        ends = [np.cumsum(np.frombuffer(sizes, "<i8") // _HEAD_BYTES) for sizes in blocks[0:tables_end:3]]
+        heads = [np.frombuffer(block, _HEAD) for block in blocks[1:tables_end:3]]
+        tags = [np.frombuffer(block, "<u4").reshape(-1, 2) for block in blocks[models_end:]]
         listed = [Instance(*plain) for plain in header["instances"]]
-        evidence = header.get("evidence") or _evidence_of_release(header, listed, rows, counts)
+        if (evidence := header.get("evidence")) is None:
+            evidence, tags = _evidence_of_release(header, listed, heads, ends)
         places: dict[str, int] = {}
-        new_instance = np.array([places.setdefault(name, len(places)) for name in evidence["ids"]], np.int64)
+        new_instance = np.array([places.setdefault(name, len(places)) for name in evidence["ids"]], "<u4")
         named = zip(evidence["ids"], listed, strict=True)
         instances = tuple({name: each if each.id == name else replace(each, id=name) for name, each in named}.values())
-        tables = {}
-        for table, sizes, records, triples in zip(stored, counts, rows, blocks[2:tables_end:3], strict=True):
-            records["instance"] = new_instance[records["instance"]]
-            firsts = np.frombuffer(triples, "<i8").reshape(-1, 3).copy()
-            firsts[:, 0] = new_instance[firsts[:, 0]]
-            tables[table["device"]] = _table(table, sizes, records, firsts, far_reaching(records, origins))
+        tables = {
+            table["device"]: _table(table, ends[at], heads[at], tags[at], blocks[3 * at + 2], new_instance, origins)
+            for at, table in enumerate(stored)
+        }
         scopes = map(tuple, header["models"])
         models = dict(
             zip(scopes, (Model.from_bytes(bytes(each)) for each in blocks[tables_end:models_end]), strict=True)
@@ -157,46 +164,46 @@ def load_snapshot(data: bytes) -> Snapshot:
         return Snapshot(instances, origins, tables, models, policy, builds)
 
 
-def _widened(heads: memoryview, tags: Sequence[memoryview], place: int) -> Records:
-    rows = np.zeros(len(heads) // _HEAD_BYTES, _PARTS)
-    rows["head"] = np.frombuffer(heads, _PARTS["head"])
-    if tags:
-        rows["tags"] = np.frombuffer(tags[place], _PARTS["tags"])
-    return rows.view(RECORD)
-
-
 def _table(
-    stored: Mapping[str, Any], counts: Integers, rows: Records, firsts: Integers, marked: Sequence[NDArray[np.bool_]]
+    stored: Mapping[str, Any],
+    ends: Integers,
+    heads: Records,
+    tags: NDArray[np.uint32],
+    triples: memoryview,
+    new_instance: NDArray[np.uint32],
+    origins: Sequence[Origin],
 ) -> Table:
-    keys, ends, packed = stored["keys"], np.cumsum(counts), rows.tobytes()
-    spans = zip(keys, (ends * RECORD.itemsize).tolist(), (counts * RECORD.itemsize).tolist(), strict=True)
+    keys, bounds = stored["keys"], np.concatenate(([0], ends))
+    records: dict[str, bytes] = {}
+    for at in range(0, len(keys), _KEYS_AT_ONCE):
+        part = bounds[at : at + _KEYS_AT_ONCE + 1]
+        words = np.hstack((_words(heads[part[0] : part[-1]]), tags[part[0] : part[-1]]))
+        rows = words.reshape(-1).view(RECORD)
+        rows["instance"] = new_instance[rows["instance"]]
+        packed, offsets = words.tobytes(), ((part - part[0]) * RECORD.itemsize).tolist()
+        records.update(zip(keys[at : at + _KEYS_AT_ONCE], (packed[a:b] for a, b in pairwise(offsets)), strict=True))
     probed, disputed = (
         frozenset(keys[at] for at in np.unique(np.searchsorted(ends, np.flatnonzero(chosen), "right")).tolist())
-        for chosen in marked
+        for chosen in far_reaching(heads, origins)
     )
+    firsts = np.frombuffer(triples, "<i8").reshape(-1, 3).copy()
+    firsts[:, 0] = new_instance[firsts[:, 0]]
     latest_first = firsts[np.argsort(-firsts[:, 2])].tolist()  # so that the earliest of a pair's sequences remains
-    return Table(
-        {key: packed[end - size : end] for key, end, size in spans},
-        {(instance, origin): sequence for instance, origin, sequence in latest_first},
-        dict(stored["counts"]),
-        stored["digest"],
-        probed,
-        disputed,
-    )
+    earliest = {(instance, origin): sequence for instance, origin, sequence in latest_first}
+    return Table(records, earliest, dict(stored["counts"]), stored["digest"], probed, disputed)
 
 
 def _evidence_of_release(
-    header: Mapping[str, Any], listed: Sequence[Instance], rows: Sequence[Records], counts: Sequence[Integers]
-) -> dict[str, Any]:
-    """Fill in what a file of 0.1.0 lacks. It says which source each of our results was of, though not which code."""
+    header: Mapping[str, Any], listed: Sequence[Instance], heads: Sequence[Records], ends: Sequence[Integers]
+) -> tuple[dict[str, Any], list[NDArray[np.uint32]]]:
+    """What a file of 0.1.0 lacks, and its tags. It says which source each of our results was of, but not which code."""
     ids = {instance.id: instance.id for instance in listed}
-    tags = np.array([tag(each.id) if each.library == OWN_LIBRARY else 0 for each in listed], "<u4")
-    for table, records, sizes in zip(header["tables"], rows, counts, strict=True):
-        records["code"] = tags[records["instance"]]
-        used, where = np.unique(records["instance"], return_index=True)
-        for index, at in zip(used.tolist(), np.searchsorted(np.cumsum(sizes), where, "right").tolist(), strict=True):
+    for table, rows, table_ends in zip(header["tables"], heads, ends, strict=True):
+        used, where = np.unique(rows["instance"], return_index=True)
+        for index, at in zip(used.tolist(), np.searchsorted(table_ends, where, "right").tolist(), strict=True):
             ids[listed[index].id] = current_id(listed[index], table["device"], table["keys"][at])
-    return {
+    tags = np.array([(tag(each.id) if each.library == OWN_LIBRARY else 0, 0) for each in listed], "<u4").reshape(-1, 2)
+    evidence = {
         "ids": list(ids.values()),
         "builds": [Build(name, source_hash, "", "") for source_hash, name in ids.items() if name != source_hash],
         "revoked_instances": [ids.get(name, name) for name in header["revoked_instances"]],
@@ -204,3 +211,4 @@ def _evidence_of_release(
         "lifted": [],
         "claims": None,
     }
+    return evidence, [tags[rows["instance"]] for rows in heads]

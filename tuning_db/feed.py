@@ -45,6 +45,8 @@ _ROWS = select(
     measurements.c.launch_hash,
     measurements.c.source_hash,
 ).where(measurements.c.batch_id.in_(bindparam("batches")))
+_PLAIN, _HASHES = [name for name, *_ in ROW.descr[:-2]], ("code_hash", "launch_hash", "source_hash")
+_STORED = np.dtype([*ROW.descr[:-2], *((name, object) for name in _HASHES)])
 _BUILDS = select(*[builds.c[name] for name in BUILD_COLUMNS]).where(builds.c.batch_id.in_(bindparam("batches")))
 _PROBLEMS = select(problems).where(problems.c.id.in_(bindparam("ids")))
 _MODELS = select(models.c.device, models.c.op, models.c.digest)
@@ -121,8 +123,9 @@ class Follower:
 
     def _read(self, connection: Connection, part: Sequence[Row[Any]]) -> Results:
         wanted = {"batches": [batch.id for batch in part]}
-        found = plain_rows(connection, _ROWS, wanted)
-        rows = np.array([(*row[:-3], code_tag(*row[-3:]), launch_tag(row[-2])) for row in found], ROW)
+        found = np.array(plain_rows(connection, _ROWS, wanted), _STORED)
+        rows = np.zeros(len(found), ROW)
+        rows[_PLAIN] = found[_PLAIN]
         unknown = set(rows["instance"].tolist()) - self._instances.keys()
         self._instances |= {row.id: read_instance(row) for row in by_id(connection, instances, unknown)}
         unknown = set(rows["origin"].tolist()) - self._origins.keys()
@@ -133,8 +136,13 @@ class Follower:
             for row_id, device, key in plain_rows(connection, _PROBLEMS, {"ids": ids})
         }
         built = {Build(*row) for row in plain_rows(connection, _BUILDS, wanted)}
-        measured = {(row[2], row[3], row[-1], row[-3], row[-2].partition(":")[2]) for row in found if row[-1]}
-        for instance, index, source_hash, code_hash, release in measured:
+        hashed = np.flatnonzero((found["code_hash"] != "") | (found["source_hash"] != ""))  # imports are not
+        codes, launches, sources = (found[name][hashed].tolist() for name in _HASHES)
+        rows["code"][hashed] = list(map(code_tag, codes, launches, sources))
+        rows["launch"][hashed] = list(map(launch_tag, launches))
+        who = (rows[name][hashed].tolist() for name in ("instance", "origin"))
+        measured = set(zip(*who, sources, codes, (each.partition(":")[2] for each in launches), strict=True))
+        for instance, index, source_hash, code_hash, release in (each for each in measured if each[2]):
             name, origin = self._instances[instance].id, self._origins[index]
             built.add(Build(name, source_hash, origin.node_toolchain, code_hash, origin.node, release))
         return Results(rows, named, self._instances, self._origins, built)

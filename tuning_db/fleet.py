@@ -204,10 +204,12 @@ def listing(connection: Connection, *conditions: Any) -> list[WorkerStatus]:
     ]
 
 
+_OFFERING = select(workers.c.name).where(workers.c.libraries.contains(bindparam("named"))).limit(1)
+
+
 def has_library(connection: Connection, library: str) -> bool:
     """Whether any worker has announced it."""
-    offering = workers.c.libraries.contains(json.dumps(library) + ":", autoescape=True)
-    return connection.scalar(select(workers.c.name).where(offering).limit(1)) is not None
+    return connection.scalar(_OFFERING, {"named": json.dumps(library) + ":"}) is not None
 
 
 class Roster:

@@ -213,19 +213,36 @@ def lost(job: int) -> LeaseLost:
     return LeaseLost(f"this worker does not hold job {job}")
 
 
+_WHY = bindparam("why", type_=Text)
+_END = update(jobs).where(_HELD).values(expires_at=None, unconfirmed=0, reason=_WHY).returning(jobs)
+_RELEASE = _END.values(state="queued", attempts=_ATTEMPTS - 1)
+_FOLLOWUP = case((jobs.c.rerun, ""), (jobs.c.doubted, "recheck"), (~jobs.c.compared, "baseline"), else_="")
+_ENDINGS: dict[Ending, Update] = {
+    "done": _END.values(
+        state=case((jobs.c.rerun, "queued"), else_="done"),
+        attempts=0,
+        followup=_FOLLOWUP,
+        reason=case(FOLLOWUPS, value=_FOLLOWUP, else_=_WHY),
+        failed_by="",
+        # A node does not check its own word.
+        declined_by=case((_FOLLOWUP == "recheck", _with_holder(jobs.c.declined_by)), else_=""),
+    ),
+    "failed": _END.values(
+        state=case((bindparam("max_attempts") <= _ATTEMPTS, _GIVEN_UP), else_="queued"),
+        attempts=_ATTEMPTS,
+        failed_by=_with_holder(jobs.c.failed_by),
+    ),
+    "released": _RELEASE,
+    "declined": _RELEASE.values(
+        declined_by=_with_holder(jobs.c.declined_by), reason=_WHY + " [declined by " + jobs.c.node + "]"
+    ),
+}
+
+
 def finish(connection: Connection, job: int, fence: str, ending: Ending, reason: str, max_attempts: int) -> None:
-    values: dict[str, Any] = {"state": "queued", "attempts": _ATTEMPTS - 1, "reason": reason}
-    if ending == "done":
-        values = _done(reason)
-    elif ending == "failed":
-        values["state"] = case((max_attempts <= _ATTEMPTS, _GIVEN_UP), else_="queued")
-        values |= {"attempts": _ATTEMPTS, "failed_by": _with_holder(jobs.c.failed_by)}
-    elif ending == "declined":
-        values["declined_by"] = _with_holder(jobs.c.declined_by)
-        values["reason"] = f"{reason} [declined by " + jobs.c.node + "]"
     proof = {"job": job, "proof": fence}
-    values |= {"expires_at": None, "unconfirmed": 0}
-    ended = connection.execute(update(jobs).where(_HELD).values(values).returning(jobs), proof).first()
+    limit = {"max_attempts": max_attempts} if ending == "failed" else {}
+    ended = connection.execute(_ENDINGS[ending], {**proof, **limit, "why": reason}).first()
     if ended is None:
         # The fence outlives the lease, so that a repeat of this call succeeds.
         if connection.scalar(select(jobs.c.id).where(_FENCED), proof) is None:
@@ -241,16 +258,3 @@ def _has_taker(connection: Connection, job: Row[Any]) -> bool:
     if job.followup == "baseline" and not fleet.has_library(connection, VENDOR_LIBRARY):
         return False
     return any(_may_take(worker, job) for worker in fleet.Roster(connection).suited(job.device, job.toolchain))
-
-
-def _done(reason: str) -> dict[str, Any]:
-    followup = case((jobs.c.rerun, ""), (jobs.c.doubted, "recheck"), (~jobs.c.compared, "baseline"), else_="")
-    return {
-        "state": case((jobs.c.rerun, "queued"), else_="done"),
-        "attempts": 0,
-        "followup": followup,
-        "reason": case(FOLLOWUPS, value=followup, else_=reason),
-        "failed_by": "",
-        # A node does not check its own word.
-        "declined_by": case((followup == "recheck", _with_holder(jobs.c.declined_by)), else_=""),
-    }
