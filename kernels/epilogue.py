@@ -33,6 +33,12 @@ class Fusion:
         return self.operand in ("column", "fp32_column")
 
 
+def _swiglu_clamped(torch: Any, x: Any, y: Any) -> Any:
+    """gpt-oss's gate."""
+    x = x.clamp(max=7)
+    return x * torch.sigmoid(1.702 * x) * (y.clamp(-7, 7) + 1)
+
+
 _BUILT_IN = (
     Fusion("scale", "x * y", lambda t, x, y: x * y.to(x.dtype), "scalar"),
     Fusion("bias", "x + y", lambda t, x, y: x + y, "column"),
@@ -51,6 +57,19 @@ _BUILT_IN = (
     Fusion("silu", "silu(x)", lambda t, x, y: t.nn.functional.silu(x), reference="exact::silu(x)"),
     Fusion(
         "swiglu", "silu(x) * y", lambda t, x, y: t.nn.functional.silu(x) * y, reference="exact::silu(x) * y", gated=True
+    ),
+    Fusion(
+        "geglu", "gelu(x) * y", lambda t, x, y: t.nn.functional.gelu(x) * y, reference="exact::gelu(x) * y", gated=True
+    ),
+    Fusion(
+        "geglu_tanh",
+        "gelu_tanh(x) * y",
+        lambda t, x, y: t.nn.functional.gelu(x, approximate="tanh") * y,
+        reference="exact::gelu_tanh(x) * y",
+        gated=True,
+    ),
+    Fusion(
+        "swiglu_clamped", "swiglu_clamped(x, y)", _swiglu_clamped, reference="exact::swiglu_clamped(x, y)", gated=True
     ),
     # hipBLASLt's: two more activations, their backward pass, a second output, the output's maximum, and scales of
     # each column, of the residual and of the result.

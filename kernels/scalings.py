@@ -1,5 +1,6 @@
 """The names by which problems give the formats of matrices, and the `Quantisation` that each stands for."""
 
+from dataclasses import replace
 from functools import cache
 from typing import Literal
 
@@ -44,6 +45,15 @@ def quantisation(
     zero_point = "uint4" if zero_points else 8 if dtype == "uint4" else 0
     fragments = weight_format == "fragments"
     return Quantisation(dtype, groups[scaling], scale_dtype, zero_point, FRAGMENTS if fragments else None, fragments)
+
+
+@cache
+def batched_weights(
+    dtype: str, scaling: Scaling, activations: str, zero_points: bool = False, weight_format: WeightFormat = "plain"
+) -> Quantisation:
+    """The format of several experts' weights [experts, N, K], where `tensor` is a scale for each expert."""
+    found = quantisation(dtype, scaling, SCALE_BLOCK, activations, zero_points, weight_format)
+    return replace(found, group=(WHOLE, WHOLE)) if scaling == "tensor" else found
 
 
 def is_weight_only(activations: str, dtype: str, scaling: Scaling) -> bool:

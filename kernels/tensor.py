@@ -37,6 +37,8 @@ class Tensor:
     scales: Scales | None = None
     # Of a scale: it is also tried near 2 to the power of plus and minus this, as far as the problem's types allow.
     extreme_exponent: int = 30
+    # A power of two that multiplies random floats, where results would otherwise be far from a model's.
+    magnitude: float = 1.0
 
     @classmethod
     def packed(

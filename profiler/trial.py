@@ -145,10 +145,16 @@ class Trial:
         runtime = self._memory.runtime
         named = {f"{name}_expected": address for name, address in self._expected.items()}
         named["exact"] = self._report(self._slots)
-        if scratch_bytes := reference.workspace(self._problem):
-            named[WORKSPACE] = self._memory.allocate(scratch_bytes)
-        steps = reference.steps(self._problem, runtime.device)
-        return in_order(runtime.bind(runtime.cache.get(reference.program), steps, self.addresses | named))
+        code, steps = runtime.cache.get(reference.program), reference.steps(self._problem, runtime.device)
+
+        def run() -> None:
+            # Its workspace can be larger than the operands, so no trial keeps one.
+            with Memory(runtime) as scratch:
+                if scratch_bytes := reference.workspace(self._problem):
+                    named[WORKSPACE] = scratch.allocate(scratch_bytes)
+                in_order(runtime.bind(code, steps, self.addresses | named))()
+
+        return run
 
     def _bind_function(self, reference: FunctionReference) -> Work:
         runtime = self._memory.runtime
@@ -202,12 +208,12 @@ class Trial:
             memory.runtime.write(address, data)
         elif tensor.role == "scale":
             density = _NONZERO_SCALES if recipe.extreme < 0 and may_be_zero(self._tensors, tensor) else 1.0
-            factor = scale_factors(self._tensors, recipe.extreme)[tensor.name]
+            factor = scale_factors(self._tensors, recipe.extreme)[tensor.name] * tensor.magnitude
             draw = Draw.POWERS_OF_TWO if recipe.exact else Draw.NEAR_ONE
             memory.bind(memory.support.fill(tensor, draw, seed, density, factor), data=address)()
         else:
             draw = Draw.SIGNS if recipe.exact else Draw.UNIFORM
-            memory.bind(memory.support.fill(tensor, draw, seed, recipe.density), data=address)()
+            memory.bind(memory.support.fill(tensor, draw, seed, recipe.density, tensor.magnitude), data=address)()
         if tensor.name in recipe.infinite:
             infinity = to_bytes([inf], tensor.dtype)
             for offset in infinite_offsets(tensor):

@@ -141,7 +141,7 @@ class Verifier:
     def _build(self, wanted: Sequence[Recipe], finite: Trial | None = None) -> list[Trial]:
         new = [recipe for recipe in wanted if recipe not in self._trials]
         scratch_bytes = self._reference.workspace(self.problem) if isinstance(self._reference, Kernel) else 0
-        needed_bytes = len(new) * (trial_bytes(self.regions) + scratch_bytes)
+        needed_bytes = len(new) * trial_bytes(self.regions) + (scratch_bytes if new else 0)
         if needed_bytes > (free_bytes := self.runtime.free_bytes()):
             raise NotEnoughMemory(
                 f"verifying {self.problem} takes {needed_bytes / 2**30:.1f} GiB, "

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 from typing import Any, ClassVar, Self
 
@@ -14,9 +14,12 @@ from ..epilogue import Epilogue
 from ..instance import Trait
 from ..kernel import Kernel, trait
 from ..launch import WORKSPACE, Argument, Pointer, Step
+from ..quantisation import Quantisation
+from ..scalings import SCALE_BLOCK
 from ..targets import Target
 from .atoms import find_atoms
 from .tiling import Atom, Tiling
+from .weights import format_type
 
 PIPELINES = {
     "direct": ("pipelines/prefetch.hpp", "DirectPipeline"),
@@ -109,12 +112,16 @@ class Tiled(Contraction):
 
     @classmethod
     def space(cls, spec: Any, target: Target, **traits: Any) -> Iterator[Self]:
-        """Every tiling of every atom that the target has."""
-        size = DTYPES[spec.dtype].bytes
-        for atom in find_atoms(target, spec.dtype).values():
+        return cls.space_in(spec.dtype, spec, target, **traits)
+
+    @classmethod
+    def space_in(cls, dtype: str, spec: Any, target: Target, **traits: Any) -> Iterator[Self]:
+        """Every tiling of every atom that the target has for that dtype."""
+        size = DTYPES[dtype].bytes
+        for atom in find_atoms(target, dtype).values():
             for tiling in cls.tilings(atom):
                 for split_k, chiplets in _schedules(tiling, target):
-                    yield cls(
+                    kernel = cls(
                         target=target,
                         spec=spec,
                         block_m=tiling.block_m,
@@ -130,9 +137,27 @@ class Tiled(Contraction):
                         aligned=tiling.aligned,
                         **traits,
                     )
+                    # cp.async passes through no register, in which weights could be dequantised.
+                    bypasses = kernel.pipeline == "async" and kernel.dequantised is not None
+                    yield replace(kernel, pipeline="prefetch", stages=2) if bypasses else kernel
+
+    @property
+    def dequantised(self) -> Quantisation | None:
+        """B's format, if its loader widens it to A's type; see memory/dequantise.hpp."""
+        return None
 
     def rules(self) -> Mapping[str, bool]:
         return {"the stages fit in shared memory": self.shared_bytes <= self.target.shared_bytes}
+
+    def block_scale_rules(self) -> Mapping[str, bool]:
+        """For operands whose scales change along K."""
+        results = self.block_m * self.block_n // self.threads
+        # Under a gate each result has a scale of its own, which takes as many registers as transposing does.
+        most = (self.fused.gated and self.atom_type.transposed_results) or 64
+        return {
+            "a step lies inside one block of scales": SCALE_BLOCK % self.block_k == 0,
+            "registers are left for the scaled sums": self.threads == 1 or results <= most,
+        }
 
     @property
     def cost_hints(self) -> CostHints:
@@ -172,6 +197,7 @@ class Tiled(Contraction):
             "shared_bytes": self.shared_bytes,
             "split": self.split_k > 1,
             "reduce_rows": self.reduce_rows(self.threads),
+            **({"Weights": format_type(self.dequantised)} if self.dequantised else {}),
         }
 
     def workspace(self, problem: Any) -> int:

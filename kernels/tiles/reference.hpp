@@ -55,6 +55,9 @@ TP_DEVICE f64 phi(f64 x) {
 TP_DEVICE f64 silu(f64 x) { return x / (1 + exp(-x)); }
 TP_DEVICE f64 gelu(f64 x) { return x * phi(x); }
 TP_DEVICE f64 gelu_tanh(f64 x) { return x / (1 + exp(-2 * 0.7978845608028654 * (x + 0.044715 * x * x * x))); }
+TP_DEVICE f64 swiglu_clamped(f64 gate, f64 up) {
+  return silu(1.702 * lesser(7.0, gate)) / 1.702 * (greater(-7.0, lesser(7.0, up)) + 1);
+}
 
 }  // namespace exact
 

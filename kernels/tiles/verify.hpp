@@ -94,11 +94,11 @@ template <Element E> TP_DEVICE u64 draw_element(i64 draw, u64 key, i64 offset, f
   bool dropped = unit >= density && E != E8M0;
   if (E == BOOL) return bits & 1;
   if (draw == POWERS_OF_TWO || E == E8M0) return encode(E, dropped ? 0 : 0.5f * f32(1 << u32(bits) % 3) * factor);
-  if (draw == UNIFORM) return E < E8M0 ? encode(E, 2 * unit - 1) : i64(i8(bits));
+  if (draw == UNIFORM) return E < E8M0 ? encode(E, (2 * unit - 1) * factor) : i64(i8(bits));
   if (draw == NEAR_ONE) return encode(E, (0.5f + unit) * factor);
   // An unsigned type stands for zero by the middle of its range.
   int middle = E == U8 ? 128 : E == U4 ? 8 : 0;
-  return encode(E, f32(middle + (dropped ? 0 : 2 * int(bits & 1) - 1)));
+  return encode(E, f32(middle + (dropped ? 0 : 2 * int(bits & 1) - 1)) * factor);
 }
 
 // Goes through the types from E on. For a 4-bit one the offset counts bytes.

@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 
 from ...kernel import Kernel
+from ...scalings import is_weight_only
 from ...targets import Target
 from .hopper_space import hopper_space
 from .problem import Gemm
 from .skinny import skinny_space
 from .tiled import TiledGemm
+from .weight_only import WeightOnlyGemm
 
 
 def space(spec: Gemm, target: Target) -> Iterable[Kernel]:
@@ -24,3 +26,6 @@ def space(spec: Gemm, target: Target) -> Iterable[Kernel]:
         yield from hopper_space(spec, target)
         yield from skinny_space(spec, target)
         yield from TiledGemm.space(spec, target)
+    linear = (spec.layout, spec.scale_a, spec.b_format) == ("rcr", "none", "plain")
+    if linear and is_weight_only(a, b, spec.scale_b) and c in (a, "fp32") and spec.fused.compilable:
+        yield from WeightOnlyGemm.space(spec, target)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ...families.tiled import Tiled
-from ...scalings import SCALE_BLOCK
 from .problem import Gemm
 from .tile import GemmContraction
 
@@ -15,14 +14,10 @@ class TiledGemm(GemmContraction, Tiled):
     entry: ClassVar[str] = "gemm"
 
     def rules(self) -> Mapping[str, bool]:
-        results = self.block_m * self.block_n // self.threads
-        # Under a gate each result has a scale of its own, which takes as many registers as transposing does.
-        most = (self.fused.gated and self.atom_type.transposed_results) or 64
         return {
             "it can transpose an operand that does not run along K": self.spec.layout == "rcr"
             or self.transposes_operands,
-            "a step lies inside one block of scales": not self.by_block or SCALE_BLOCK % self.block_k == 0,
-            "registers are left for the scaled sums": not self.by_block or self.threads == 1 or results <= most,
+            **(self.block_scale_rules() if self.by_block else {}),
             **super().rules(),
         }
 

@@ -12,6 +12,12 @@ TP_DEVICE f32 sigmoid(f32 x) { return fast_reciprocal(1 + fast_exp2(-LOG2_E * x)
 TP_DEVICE f32 silu(f32 x) { return x * sigmoid(x); }
 TP_DEVICE f32 gelu_tanh(f32 x) { return x * sigmoid(x * (1.59576912f + 0.0713548163f * x * x)); }
 
+// gpt-oss's gate. A NaN stays one.
+TP_DEVICE f32 swiglu_clamped(f32 gate, f32 up) {
+  gate = lesser(7.f, gate);
+  return gate * sigmoid(1.702f * gate) * (greater(-7.f, lesser(7.f, up)) + 1);
+}
+
 // x times the normal distribution function. The polynomial is a minimax fit to the logarithm of that function's tail,
 // and the result is within 1e-7.
 TP_DEVICE f32 gelu(f32 x) {

@@ -1,0 +1,24 @@
+"""Weights that kernels read through memory/weights.hpp."""
+
+from ..dtypes import DTYPES
+from ..quantisation import Quantisation
+
+_MOST_ELEMENTS = 1 << 36  # so that a matrix's scales can be counted in 32 bits
+
+
+def format_type(quantisation: Quantisation) -> str:
+    """Its WeightFormat."""
+    scale = "void" if quantisation.group is None else DTYPES[quantisation.scale_dtype].cpp
+    rows, depth = quantisation.group_shape(3)[1:]
+    flags = (isinstance(quantisation.zero_point, str), quantisation.packing is not None)
+    parameters = (DTYPES[quantisation.dtype].cpp, scale, rows, depth, *(str(flag).lower() for flag in flags))
+    return f"WeightFormat<{', '.join(map(str, parameters))}>"
+
+
+def weights_limit(quantisation: Quantisation, n: int, k: int, strides: int = 0) -> str | None:
+    """Why weights [n, k] cannot be dequantised as they are loaded, if so. `strides` is theirs, or-ed together."""
+    if (k | strides) * DTYPES[quantisation.dtype].bits % 128:
+        return "it needs the rows and strides of the weights to be multiples of 16 bytes"
+    if n | k >= 1 << 30 or n * k >= _MOST_ELEMENTS:
+        return "it counts the weights' rows, depth and scales in 32 bits"
+    return None

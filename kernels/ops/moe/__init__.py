@@ -1,0 +1,5 @@
+"""A mixture-of-experts layer."""
+
+from .problem import Moe
+
+__all__ = ["Moe"]
