@@ -34,6 +34,7 @@ _FLOAT_SPREAD = sqrt(1 / 3)
 
 class Moe(BuiltIn):
     op: ClassVar[str] = "moe"
+    ranging: ClassVar[tuple[str, ...]] = ("tokens",)
     compiled: ClassVar[tuple[str, ...]] = (
         "dtype", "w_dtype", "scale_w", "zero_w", "w_format", "activation", "bias",
         "routing", "routing_bias", "logits_dtype", "expert_map",
