@@ -54,7 +54,7 @@ class LimitedProtocol(HttpToolsProtocol):
 
     _head_bytes = 0  # since the last part of a request that was passed on
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._head_bytes += len(data)
         super().data_received(data)
         if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
