@@ -111,6 +111,7 @@ def test_examples_on_one_machine(reader, page, heading, shown):
         ("convolution.md", "Convolution", "geometric means"),
         ("attention.md", "Attention", "geometric means"),
         ("rotary.md", "Rotary embedding", "pairwise"),
+        ("norm.md", "Norms", "rowwise"),
     ],
 )
 def test_examples_of_each_operation(reader, page, heading, shown):

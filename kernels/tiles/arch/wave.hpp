@@ -9,7 +9,12 @@ TP_DEVICE u32 shuffle_word_xor(u32 x, int mask) { return bit_cast<u32>(shuffle_x
 // Over each aligned group of Lanes lanes, in a fixed order.
 template <int Lanes, class T> TP_DEVICE T wave_reduce(T x, auto combine) {
   TP_UNROLL
-  for (int mask = 1; mask < Lanes; mask *= 2) x = combine(x, bit_cast<T>(shuffle_xor(bit_cast<f32>(x), mask)));
+  for (int mask = 1; mask < Lanes; mask *= 2) {
+    auto words = bit_cast<Vector<f32, sizeof(T) / 4>>(x);
+    TP_UNROLL
+    for (int i = 0; i < sizeof(T) / 4; ++i) words[i] = shuffle_xor(words[i], mask);
+    x = combine(x, bit_cast<T>(words));
+  }
   return x;
 }
 

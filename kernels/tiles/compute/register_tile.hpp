@@ -6,12 +6,12 @@
 namespace tile {
 
 // Which elements of a row a thread takes: Runs runs of Width adjacent ones, `step` apart from `first` on. The runs that
-// start at `end` or later do not exist. A share of one run always does.
+// start at `end` or later do not exist.
 template <int Width, int Runs = 1> struct Share {
-  i64 first, step, end;
+  i64 first, step = 0, end = first + 1;
 
   TP_DEVICE i64 column(int run) const { return first + run * step; }
-  TP_DEVICE bool has(int run) const { return run == 0 && Runs == 1 || column(run) < end; }
+  TP_DEVICE bool has(int run) const { return column(run) < end; }
 };
 
 template <class T, int Width, int Runs = 1> struct RegisterTile {
@@ -52,6 +52,14 @@ TP_DEVICE RegisterTile<f32, Width, Runs> map(auto change, const RegisterTile<T, 
       changed.runs[run][i] = change(to_float(tile.runs[run][i]), to_float(others.runs[run][i])...);
   }
   return changed;
+}
+
+// With zeros again in the runs that do not exist.
+template <int Width, int Runs>
+TP_DEVICE RegisterTile<f32, Width, Runs> masked(const Share<Width, Runs>& share, RegisterTile<f32, Width, Runs> tile) {
+  TP_UNROLL
+  for (int run = 0; run < Runs; ++run) tile.runs[run] = share.has(run) ? tile.runs[run] : Vector<f32, Width>{};
+  return tile;
 }
 
 // Rounds to the nearest T.

@@ -1,0 +1,5 @@
+"""RMS norm, layer norm and the quantising of activations."""
+
+from .problem import Norm
+
+__all__ = ["Norm"]
