@@ -126,15 +126,17 @@ class Kernel(ABC):
         """A step for each kernel of the program, of which only what does not depend on the sizes is meant."""
         return {step.entry: step for step in self.steps(self.spec, Device(self.target.arch, 1))}
 
-    @cached
-    def program(self) -> Program:
+    def traits_source(self) -> str:
+        """The C++ struct `Traits`."""
         compiled = {f.name: value for f, value in self.declared_traits().values() if f.metadata["compiled"]}
         constants = {name: value for name, value in compiled.items() if not isinstance(value, str)}
-        members = {**constants, **self.members()}
+        members = (f"  {_member(name, value)};" for name, value in {**constants, **self.members()}.items())
+        return "\n".join(["struct Traits {", *members, "};"])
+
+    @cached
+    def program(self) -> Program:
         lines = [f'#include "{header}"' for header in self.headers()]
-        lines += ["namespace tile {", self.preamble(), "struct Traits {"]
-        lines += [f"  {_member(name, value)};" for name, value in members.items()]
-        lines.append("};")
+        lines += ["namespace tile {", self.preamble(), self.traits_source()]
         steps = self.entries
         for entry, step in steps.items():
             slots = " ".join(f"{slot.type} {slot.name};" for slot in step.slots())

@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from . import bmm, conv_patterns, quantised  # noqa: F401 (they register patterns)
+from . import bmm, conv_patterns  # noqa: F401 (they register patterns)
 from .attention import attention, scaled_dot_product_attention
 from .conv import conv
 from .grouped import grouped_mm
 from .joined import joined_linear, linears
 from .linear import linear
+from .norm import norm, quantised_norm
+from .quantised import scaled_mm
 from .recording import record
 from .reporting import report
 from .rotary import rotary
@@ -23,11 +25,14 @@ __all__ = [
     "joined_linear",
     "linear",
     "linears",
+    "norm",
+    "quantised_norm",
     "record",
     "report",
     "restore",
     "rotary",
     "scaled_dot_product_attention",
+    "scaled_mm",
     "switch",
     "tuning",
     "use",

@@ -7,6 +7,9 @@ import torch
 from torch.fx import Node
 
 from ...kernels.errors import FieldError
+from ...kernels.launch import ceil_div
+from ...kernels.ops.gemm.baselines import block_scaled_mm, int8_mm
+from ...kernels.scalings import SCALE_BLOCK
 from .graph import Apply, Match, aten, named_arguments, pattern, val
 from .launching import Call, dtype_name
 from .matrices import FLOAT_DTYPES, gemm_call
@@ -15,8 +18,28 @@ from .operators import Operator
 _FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 
 
+def scaled_mm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+) -> torch.Tensor:
+    """`torch._scaled_mm`. It also takes int8, and block scales for any sizes and on any device."""
+    result: torch.Tensor = SCALED_MM.call((a, b, scale_a, scale_b, bias), (dtype,))
+    return result
+
+
+def _by_block(a: torch.Tensor, b: torch.Tensor, scale_a: torch.Tensor, scale_b: torch.Tensor) -> bool:
+    if not a.dim() == b.dim() == 2 or scale_a.dtype != torch.float32:
+        return False
+    along, across = (ceil_div(size, SCALE_BLOCK) for size in b.shape)
+    return (scale_a.shape, scale_b.shape) == ((a.shape[0], along), (along, across))
+
+
 class ScaledMm(Operator):
-    """fp8 with a scale for each tensor, or for each row of a and column of b; or int8 into int32 with no scales."""
+    """8 bits with scales by tensor, by row of a and column of b, or by block; or int8 into int32 with no scales."""
 
     name = "scaled_mm"
     schema = "Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? bias, ScalarType dtype"
@@ -26,12 +49,19 @@ class ScaledMm(Operator):
         a, b, scale_a, scale_b, bias, dtype = arguments
         if scale_a is None:
             return torch._int_mm(a, b)
-        return torch._scaled_mm(a, b, scale_a, scale_b, bias, out_dtype=dtype)
+        if a.dtype == torch.int8:
+            product = (int8_mm(torch, a, b) * scale_a * scale_b).to(dtype)
+        elif _by_block(a, b, scale_a, scale_b):
+            product = block_scaled_mm(torch, a, b, scale_a, scale_b, dtype)
+        else:
+            return torch._scaled_mm(a, b, scale_a, scale_b, bias, out_dtype=dtype)
+        return product if bias is None else product + bias
 
     def limit(self, *arguments: Any) -> str | None:
         a, b, scale_a, scale_b, bias, dtype = arguments
         integers = (a.dtype, dtype) == (torch.int8, torch.int32) and scale_a is scale_b is bias is None
-        scaled = a.dtype in _FP8_DTYPES and dtype in FLOAT_DTYPES and scale_a is not None and scale_b is not None
+        has_scales = scale_a is not None and scale_b is not None
+        scaled = a.dtype in (*_FP8_DTYPES, torch.int8) and dtype in FLOAT_DTYPES and has_scales
         known = (integers or scaled) and b.dtype == a.dtype and a.dim() == b.dim() == 2
         return None if known else f"we have no kernel for {a.dtype} by {b.dtype} into {dtype}"
 
@@ -41,11 +71,15 @@ class ScaledMm(Operator):
 
     def describe(self, output: torch.Tensor, *arguments: Any) -> Call:
         a, b, scale_a, scale_b, bias, dtype = arguments
-        views, fields = {"a": a[None], "b": b[None], "c": output[None]}, {"out_dtype": dtype_name(dtype)}
-        if scale_a is not None:
+        views, fields = {"a": a[None], "b": b[None], "c": output[None]}, dict[str, Any](out_dtype=dtype_name(dtype))
+        if scale_a is not None and a.dtype != torch.int8 and _by_block(a, b, scale_a, scale_b):
+            transposed = not scale_a.is_contiguous()
+            fields |= {"scale_a": "block128", "scale_b": "block128", "scale_a_transposed": transposed}
+            views |= {"scale_a": (scale_a.t() if transposed else scale_a)[None], "scale_b": scale_b.t()[None]}
+        elif scale_a is not None:
             by_row = (scale_a.shape, scale_b.shape) == ((a.shape[0], 1), (1, b.shape[1]))
             if not (by_row or scale_a.numel() == scale_b.numel() == 1):
-                raise FieldError("scale_a", "only scales by tensor or by row are taken")
+                raise FieldError("scale_a", "only scales by tensor, row or block are taken")
             fields["scale_a"] = fields["scale_b"] = "row" if by_row else "tensor"
             views["scale_a"], views["scale_b"] = (
                 (scale_a.t(), scale_b) if by_row else (scale_a.view(1), scale_b.view(1))

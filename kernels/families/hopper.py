@@ -12,8 +12,10 @@ from ..dtypes import DTYPES
 from ..instance import Trait
 from ..kernel import trait
 from ..launch import WORKSPACE, Argument, Pointer, Step, TensorMap, ceil_div, round_up
+from ..scalings import SCALE_BLOCK
 from ..targets import KIB, Target
 from .order import fast_grouped_order
+from .packed_weights import PackedWeights
 from .tiled import Contraction
 from .wgmma import wgmma_source, wgmma_widths
 
@@ -38,7 +40,12 @@ class Hopper(Contraction):
         "pingpong": "Persistent",
         "streamk": "StreamK",
     }
-    stores: ClassVar[Mapping[str, str]] = {"block": "BlockStore", "warp": "WarpStore", "async": "AsyncStore"}
+    stores: ClassVar[Mapping[str, str]] = {
+        "block": "BlockStore",
+        "warp": "WarpStore",
+        "async": "AsyncStore",
+        "transposed": "TransposedStore",
+    }
 
     # Compiled in here, unlike in the tiled family: the exchange among the cluster's blocks is unrolled.
     split_k: int = trait("k{}", default=1)
@@ -61,11 +68,13 @@ class Hopper(Contraction):
             spec=spec,
             block_m=m,
             block_n=n,
-            block_k=depth // DTYPES[spec.dtype].bytes,
-            stages=min(kib * KIB // ((m + n) * depth), 24),
+            block_k=depth,
+            stages=1,
             warps=4 * groups,
             **{"scheduler": "single", "store": "block", **traits},
         )
+        kernel = replace(kernel, block_k=depth // DTYPES[kernel.dtype].bytes)
+        kernel = replace(kernel, stages=min(kib * KIB // kernel.stage_bytes, 24))
         while kernel.stages > 2 and kernel.shared_bytes > target.shared_bytes:
             kernel = replace(kernel, stages=kernel.stages - 1)
         return kernel
@@ -78,6 +87,18 @@ class Hopper(Contraction):
     @property
     def by_block(self) -> bool:
         return False
+
+    @property
+    def packed(self) -> PackedWeights | None:
+        """B, if it is 4-bit weights."""
+        return None
+
+    @property
+    def stage_bytes(self) -> int:
+        if self.packed is None:
+            return super().stage_bytes
+        halves, a_bytes = self.block_n // self.columns, self.block_m * self.block_k * DTYPES[self.dtype].bytes
+        return round_up(a_bytes + halves * self.packed.step_bytes, KIB)
 
     @property
     def consumers(self) -> int:
@@ -108,30 +129,40 @@ class Hopper(Contraction):
     @property
     def atom_n(self) -> int:
         right = self._sides[1]
-        if self.by_block and not self.swap:
-            return gcd(right, 128)
         # A promoted run needs registers of its own.
         return right // 2 if self.promote and right > 192 else right
 
     @property
-    def _sum_registers(self) -> int:
+    def sum_registers(self) -> int:
         return self._left_rows * self._sides[1] // (128 * self._team) + (self.atom_n // 2 if self.promote else 0)
 
     @property
     def registers(self) -> int:
         """What consumers raise their registers to, taking the producer's; 0 where they have enough as launched."""
-        if self.consumers == 1 or self._sum_registers <= (112 if self.consumers == 2 else 64):
+        if self.consumers == 1 or self.sum_registers <= (112 if self.consumers == 2 else 64):
             return 0
         return 232 if self.consumers == 2 else 160
 
     @property
     def threads(self) -> int:
         # Only a whole warpgroup can give up its registers.
-        return 128 * self.consumers + (128 if self.registers else 32)
+        return 128 * self.consumers + (128 if self.registers else max(self.copiers, 32))
+
+    @property
+    def copiers(self) -> int:
+        """Producer threads that copy what TMA cannot."""
+        return 32 if self.by_block else 0
+
+    @property
+    def _span(self) -> int:
+        """Columns that are sure to share a block's scale."""
+        return gcd(self.columns, SCALE_BLOCK)
 
     @property
     def strip(self) -> int:
-        """Output columns that a warp stores at a time."""
+        """Output columns that a warp stores at a time, or for the transposed store the rows that a team does."""
+        if self.store == "transposed":
+            return gcd(self.block_m, 32 if self.block_n <= 128 else 16)
         if self.store == "async":
             return gcd(self.columns, 128 // DTYPES[self.out_dtype].bytes)
         return gcd(self.columns, 32 if self.fused.gated else 64)
@@ -147,6 +178,8 @@ class Hopper(Contraction):
             halves = 2 if self.fused.gated else 1
             pieces = self._left_rows // (64 * self._team) * self._sides[1] // 8 // halves
             return max(ceil_div(pieces, self.split_k) * halves * (self.split_k - 1), 1) * 512
+        if self.store == "transposed":
+            return round_up(ceil_div(self.strip * (self.block_n + 4) * 4, 4 * self._team), 16)
         if self.store == "warp":
             return 16 * self.strip * (8 if self.fused.gated else 4)
         strip_bytes = 16 * self.strip * DTYPES[self.out_dtype].bytes
@@ -177,7 +210,9 @@ class Hopper(Contraction):
 
     @property
     def _barrier_bytes(self) -> int:
-        return 8 * (2 * self.stages + self.warps)
+        """With the block scales, which follow them."""
+        run_bytes = 4 * (self.block_m + round_up(self.block_n // self._span, 4)) if self.by_block else 0
+        return 8 * (2 * self.stages + self.warps) + self.stages * (self.block_k // SCALE_BLOCK) * run_bytes
 
     def order(self, groups_m: int, groups_n: int) -> dict[str, Argument]:
         """The arguments of `fast_grouped_order`, for a grid of tiles or of their groups."""
@@ -198,7 +233,7 @@ class Hopper(Contraction):
     def rules(self) -> Mapping[str, bool]:
         size, gated, stream_k = DTYPES[self.dtype].bytes, self.fused.gated, self.scheduler == "streamk"
         left, right = self._sides
-        whole_left, sums = left == self._left_rows, self._sum_registers
+        whole_left, sums = left == self._left_rows, self.sum_registers
         gate_box = self.box_lines(1) if self.k_major[1] else self.panel(1)
         return {
             "wgmma has an instruction of this width": self.atom_n in wgmma_widths(self.dtype)
@@ -216,24 +251,41 @@ class Hopper(Contraction):
             "each half of a gated tile is whole TMA boxes": not gated or self.columns % gate_box == 0,
             "only a block with one tile splits K": self.split_k == 1 or self.scheduler == "single",
             "stream-K takes whole tiles that are not swapped": not stream_k or (whole_left and not self.swap),
-            "a thread holds both operands of a gate": not (self.swap and gated) or left % (128 * self._team) == 0,
-            "only the block store transposes or sums parts": self.store == "block"
-            or (not self.swap and self.split_k == 1),
+            "a thread holds both operands of a gate": not (self.swap and gated and self.store == "block")
+            or left % (128 * self._team) == 0,
+            "only the block store sums parts": self.store == "block" or self.split_k == 1,
+            "the store suits the side that A is on": self.store == "block" or self.swap == (self.store == "transposed"),
             "the store's strips are wide enough": self.store == "block"
             or self.strip >= (16 if self.store == "async" else 8),
             "a cluster has at most 8 blocks, along one side": self.cluster <= 8
             and 1 in (self.cluster_m, self.cluster_n),
             "ping-pong has two consumers": self.scheduler != "pingpong" or self.consumers == 2,
             "fp8 sums move to fp32 in runs of 128": not self.promote or self.block_k % 128 == 0,
-            "block scales need fp8, steps of 128 and no gate": not self.by_block
-            or (self.promote and self.block_k == 128 and not gated),
-            "a swapped atom lies in one block of scales": not (self.by_block and self.swap)
-            or self.block_n % 64 == 0
-            or 64 % self.block_n == 0,
+            **self._block_scale_rules(),
+            **self._packed_rules(),
             "the accumulators fit in the registers": sums <= 200
             and (self.consumers < 3 or (sums <= 128 and self.atom_n <= 192)),
             "registers are left for the epilogue's operands": sums <= 160 or self.promote or not self.fused.operands,
             "two stages fit in shared memory": self.stages >= 2 and self.shared_bytes <= self.target.shared_bytes,
+        }
+
+    def _block_scale_rules(self) -> Mapping[str, bool]:
+        if not self.by_block:
+            return {}
+        return {
+            "block scales need fp8": self.promote,
+            "a lane copies the scale of each span of columns": self.block_n // self._span <= 32,
+            "a swapped warp's columns lie in one block of scales": not self.swap or self.columns % 16 == 0,
+        }
+
+    def _packed_rules(self) -> Mapping[str, bool]:
+        if self.packed is None:
+            return {}
+        return {
+            "packed weights are wgmma's left operand, and are not multicast": self.swap
+            and self.cluster == self.split_k,
+            "a step is whole tiles of packed weights": self.block_k % 64 == 0
+            and self.columns % self.packed.granule == 0,
         }
 
     @property
@@ -248,7 +300,12 @@ class Hopper(Contraction):
         )
 
     def headers(self) -> Sequence[str]:
-        return [f"ops/{self.spec.op}/{self.family}.hpp"]
+        extras = {
+            "pipelines/packed_weights.hpp": self.packed is not None,
+            "pipelines/block_scaled.hpp": self.by_block,
+            "epilogues/transposed_store.hpp": self.store == "transposed",
+        }
+        return [f"ops/{self.spec.op}/{self.family}.hpp", *(header for header, wanted in extras.items() if wanted)]
 
     def preamble(self) -> str:
         return f"{wgmma_source(self.dtype, self.atom_n)}\n{self.fused.source()}"
@@ -272,7 +329,14 @@ class Hopper(Contraction):
             "buffers_offset": self._pipeline_bytes,
             "barriers_offset": self._barriers_offset,
             "reduce_rows": self.reduce_rows(128),
+            **({"copiers": self.copiers} if self.copiers else {}),
+            **(self._block_scale_members() if self.by_block else {}),
+            **({**self.packed.members(), "stage_bytes": self.stage_bytes} if self.packed else {}),
         }
+
+    def _block_scale_members(self) -> dict[str, Trait]:
+        offset = self._barriers_offset + 8 * (2 * self.stages + self.warps)
+        return {"Pipeline": "BlockScaledPipeline<Traits>", "span": self._span, "scales_offset": offset}
 
     def operand_map(
         self, operand: int, pointer: Pointer, shape: tuple[int, int, int], ld: int, stride: int

@@ -32,7 +32,7 @@ def test_every_trait_and_argument_is_declared(op):
         operands = getattr(getattr(example, "fused", None), "operands", ())
         for kernel in (*example.kernels(TARGETS["sm90"]), *example.kernels(TARGETS["gfx942"])):
             declared = frozenset(operands).union(*map(declared_in, kernel.headers()))
-            traits = kernel.program.source.split("struct Traits {")[1].split("};")[0]
+            traits = kernel.traits_source()
             names = re.findall(r"(\w+) =", traits)
             names += [name for step in kernel.entries.values() for name in step.arguments]
             missing |= {(kernel.family, name) for name in names if not as_declared(name) & declared}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ...scalings import SCALE_BLOCK
 from .problem import SUFFIXES, Gemm
 
 
@@ -24,15 +25,45 @@ def default(problem: Gemm, torch: Any, tensors: Mapping[str, Any]) -> Callable[[
         return None
     if unscaled and problem.dtypes == ("int8", "int8", "int32"):
         return lambda: fused.on_torch(torch, torch._int_mm(a, b), tensors)
-    if problem.dtype.startswith("fp8") and problem.scale_a == problem.scale_b in ("tensor", "row"):
+    eight_bits = problem.b_dtype is None and problem.dtype.startswith(("fp8", "int8"))
+    if eight_bits and problem.scale_a == problem.scale_b in ("tensor", "row"):
         by_row = problem.scale_a == "row"
         scale_a = tensors["scale_a"].view((-1, 1) if by_row else ())
         scale_b = tensors["scale_b"].view((1, -1) if by_row else ())
         out = tensors["c"].dtype
+        if problem.dtype == "int8":
+            return lambda: fused.on_torch(torch, (int8_mm(torch, a, b) * scale_a * scale_b).to(out), tensors)
         biased = problem.epilogue.startswith("bias") and out != torch.float32
         operands = (a, b, scale_a, scale_b, tensors["bias"] if biased else None)
         return lambda: fused.on_torch(torch, torch._scaled_mm(*operands, out_dtype=out), tensors, skip=biased)
+    if problem.dtype.startswith("fp8") and problem.scale_a == problem.scale_b == "block128":
+        scale_a = tensors["scale_a"][0].t() if problem.scale_a_transposed else tensors["scale_a"][0]
+        by_block = (a, b, scale_a, tensors["scale_b"][0].t(), tensors["c"].dtype)
+        return lambda: fused.on_torch(torch, block_scaled_mm(torch, *by_block), tensors)
     return None
+
+
+def int8_mm(torch: Any, a: Any, b: Any) -> Any:
+    """On a GPU `_int_mm` takes only more than 16 rows."""
+    m = a.shape[0]
+    return torch._int_mm(torch.nn.functional.pad(a, (0, 0, 0, 32 - m)) if a.is_cuda and m <= 16 else a, b)[:m]
+
+
+def block_scaled_mm(torch: Any, a: Any, b: Any, scale_a: Any, scale_b: Any, dtype: Any) -> Any:
+    """With scales of [M, K / 128] and [K / 128, N / 128].
+
+    `_scaled_mm` has these only on Hopper, for some sizes and for rows in fours. Elsewhere PyTorch has to dequantise.
+    """
+    (m, k), n, pad = a.shape, b.shape[1], torch.nn.functional.pad
+    on_hopper = a.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(a.device)[0] == 9
+    if on_hopper and k % (4 * SCALE_BLOCK) == 0 and n % SCALE_BLOCK == 0 and a.stride(1) == b.stride(0) == 1:
+        if m % 4:
+            a, scale_a = pad(a.view(torch.uint8), (0, 0, 0, -m % 4)).view(a.dtype), pad(scale_a, (0, 0, 0, -m % 4))
+        by_columns = (scales.t().contiguous().t() for scales in (scale_a, scale_b))
+        return torch._scaled_mm(a, b, *by_columns, out_dtype=dtype)[:m]
+    of_a = scale_a.repeat_interleave(SCALE_BLOCK, 1)[:, :k]
+    of_b = scale_b.repeat_interleave(SCALE_BLOCK, 0).repeat_interleave(SCALE_BLOCK, 1)[:k, :n]
+    return ((a.float() * of_a) @ (b.float() * of_b)).to(dtype)
 
 
 def _separately(problem: Gemm, torch: Any, tensors: Mapping[str, Any]) -> Callable[[], Any] | None:

@@ -11,6 +11,7 @@ concept HopperGemmInputs = OrderArguments<Arguments> && requires(Arguments g) {
   Traits::realign;                               // the maps may show copies that realign.hpp has made
   g.tiles;                                       // or groups of them, under multicast
   g.a_map, g.b_map;  // and c_map for the asynchronous store. A joined GEMM also has b2_map, b3_map, c2_map, c3_map
+  // Packed weights also have scale_map and zero_map, over scale_b and zero_b.
   g.a_batched, g.b_batched;  // 0 where the batches share one matrix
   g.stream;                  // B is read once, so L2 drops it first
   g.a_skipped_bytes;         // by the shorter box of the last tile down M
@@ -64,7 +65,9 @@ template <class Traits, class Arguments> struct TmaGemmTile : GemmTile<Traits, A
                                                                      int(this->columns()), policy};
   }
   TP_DEVICE void load(const auto& tile_a, const auto& tile_b, int k, Mbarrier full) const {
-    b().load(tile_b, k, full);
+    if constexpr (requires { tile_b.words(0, 0, 0); })
+      tile_b.load(g, 0, 0, column, this->columns(), k, full, b().policy);
+    else b().load(tile_b, k, full);
     a().load(tile_a, k, full);
   }
   TP_DEVICE void store_box(const void* strip, int down, int across) const {
@@ -92,6 +95,8 @@ template <class Traits, class Arguments> struct GemmPlan {
     auto first = work(worker_id<Traits>());
     prefetch_map(first.b_map());
     if constexpr (Traits::Fused::GATED && Joined<Arguments>) prefetch_map(g.b2_map);
+    if constexpr (requires { g.scale_map; }) prefetch_map(g.scale_map);
+    if constexpr (requires { g.zero_map; }) prefetch_map(g.zero_map);
     prefetch_map(first.a().map);
     if constexpr (requires { g.c_map; }) prefetch_map(first.c_map());
   }

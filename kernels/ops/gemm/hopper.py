@@ -9,9 +9,11 @@ from ...cached import cached
 from ...device import Device
 from ...dtypes import DTYPES
 from ...families.hopper import Hopper, matrix_map
+from ...families.packed_weights import PackedWeights
 from ...instance import Trait
 from ...kernel import trait
 from ...launch import Argument, Pointer, Step, TensorMap, ceil_div
+from ...scalings import SCALE_BLOCK
 from .problem import Gemm
 from .realign import Realign
 from .tile import GemmContraction
@@ -33,6 +35,11 @@ class HopperGemm(GemmContraction, Hopper):
         return spec.k_major
 
     @cached
+    def packed(self) -> PackedWeights | None:
+        packed = self.spec.b_format == "fragments"
+        return PackedWeights(self.spec.quantisations[1], self.columns, self.block_k) if packed else None
+
+    @cached
     def _element_bytes(self) -> int:
         return DTYPES[self.dtype].bytes
 
@@ -49,7 +56,9 @@ class HopperGemm(GemmContraction, Hopper):
         return self.k_major[0] and self.cluster_n == 1 and not self._deep[0]
 
     def members(self) -> Mapping[str, Trait]:
-        return {**super().members(), "a_deep": self._deep[0], "b_deep": self._deep[1], "a_trims": self._trims}
+        members = {**super().members(), "a_deep": self._deep[0], "b_deep": self._deep[1], "a_trims": self._trims}
+        # The pipeline applies the scales of packed weights, and leaves none for the sums.
+        return members | {"scale_b": 0} if self.packed else members
 
     def _groups(self, problem: Gemm) -> tuple[int, int]:
         down = ceil_div(problem.m, self.block_m * self.cluster_m)
@@ -64,6 +73,10 @@ class HopperGemm(GemmContraction, Hopper):
             return "TMA needs the pointers and strides of A and B to be multiples of 16 bytes"
         if self.fused.gated and not self.k_major[1] and problem.columns * self._element_bytes % 16:
             return "TMA needs the second half of B to start at a multiple of 16 bytes"
+        if self.packed and problem.columns % self.packed.granule:
+            return f"TMA needs the columns to be a multiple of {self.packed.granule}"
+        if self.by_block and self.fused.gated and problem.columns % SCALE_BLOCK:
+            return "it needs the second half of B to start a block of scales"
         if any(self._deep) and problem.k * self._element_bytes % 128:
             return "its deep steps need K to be a multiple of 128 bytes"
         if self.scheduler == "single" and maximum(self._groups(problem)[1], problem.batch) > 65535:
@@ -95,7 +108,10 @@ class HopperGemm(GemmContraction, Hopper):
         arguments["a_map"] = a_map = self._map(problem, 0)
         if self._trims:
             arguments["a_last_map"] = replace(a_map, box=(a_map.box[0], self.block_m - skipped, 1))
-        arguments["b_map"] = self._map(problem, 1)
+        if self.packed:
+            arguments |= self.packed.maps("b", "scale_b", "zero_b", problem.n, problem.k)
+        else:
+            arguments["b_map"] = self._map(problem, 1)
         if self.store == "async":
             shape = (c.length, c.lines, problem.batch)
             arguments["c_map"] = matrix_map(Pointer("c"), self.out_dtype, shape, c.ld, c.stride, (self.strip, 16))

@@ -124,6 +124,41 @@ def _unaligned() -> Iterator[Row]:
     yield from _rows(128, (128,), 128, scheduler="pingpong", store="warp")
 
 
+def _block_scaled() -> Iterator[Row]:
+    """Sums are scaled between multiplies, so both warpgroups must be in the main loop to keep the tensor cores busy."""
+    sharings: list[Row] = [{}, {"cluster_m": 2}, {"cluster_n": 2}]
+    for shared in sharings:
+        yield from _rows(128, (96, 112, 128, 144, 160, 192), 128, scheduler="persistent", **shared)
+        yield from _rows(256, (96, 112, 128), 128, scheduler="persistent", **shared)
+        yield from _rows(192, (96, 128), 128, scheduler="persistent", groups=3, **shared)
+    yield from _rows(128, (128,), 256, scheduler="persistent", cluster_m=2)
+
+
+def _packed() -> Iterator[Row]:
+    """For 4-bit weights. Widening them takes several warpgroups a multiprocessor, hence the small tiles."""
+    once: Row = {"swap": True, "stream": True, "deep": True}
+    for m in (8, 16, 32):
+        yield from _rows(m, (64,), 512, (1, 2, 3, 4, 6, 8), kib=52, **once)
+        yield from _rows(m, (48, 64), 512, (2, 4), kib=_HALF, **once)
+        yield from _rows(m, (112, 128), 512, (1, 2, 4, 8), kib=_HALF, **once)
+        yield from _rows(m, (128,), 256, (1, 2, 4), kib=52, groups=1, **once)
+    for m in (48, 64):
+        yield from _rows(m, (64,), 256, (1, 2, 4), kib=_HALF, **once)
+        yield from _rows(m, (112, 128), 256, (1, 2, 4, 6), kib=_HALF, **once)
+        yield from _rows(m, (96, 128, 192, 224, 256), 256, (1, 2, 4), **once)
+    whole: Row = {"swap": True, "deep": True, "store": "transposed"}
+    for m in (64, 96, 128):
+        yield from _rows(m, (128,), 256, (2, 3, 4), swap=True, deep=True)
+        yield from _rows(m, (64, 128), 256, **whole)
+    yield from _rows(128, (96,), 256, swap=True, deep=True)
+    for m, n in ((128, 256), (160, 256), (192, 128), (256, 128)):
+        for depth in (128, 256):
+            yield from _rows(m, (n,), depth, scheduler="persistent", **whole)
+    yield from _rows(128, (128,), 128, scheduler="pingpong", **whole)
+    yield from _rows(256, (64,), 128, scheduler="pingpong", **whole)
+    yield from _rows(192, (192,), 128, scheduler="persistent", groups=3, **whole)
+
+
 def _configure(spec: Gemm, target: Target, realign: bool = False, **row: Any) -> Kernel:
     kernel = HopperGemm.configure(spec, target, **row)
     return Realign().wrap(kernel) if realign else kernel
@@ -132,8 +167,16 @@ def _configure(spec: Gemm, target: Target, realign: bool = False, **row: Any) ->
 def hopper_space(spec: Gemm, target: Target) -> Iterator[Kernel]:
     if "wgmma" not in target.features or spec.dtype not in WGMMA_DTYPES:
         return
-    rows = [*_few_rows(), *_one_round(), *_many_rounds(), *_unaligned(), *(_for_joined() if spec.joined > 1 else ())]
+    if spec.b_format == "fragments":
+        rows = list(_packed())
+    else:
+        rows = [
+            *_few_rows(),
+            *_one_round(),
+            *_many_rounds(),
+            *_unaligned(),
+            *(_for_joined() if spec.joined > 1 else ()),
+        ]
     if "block128" in (spec.scale_a, spec.scale_b):
-        # A step is one block of scales.
-        rows = [row | {"depth": 128, "deep": False} for row in rows]
+        rows += _block_scaled()
     yield from {kernel.configuration: kernel for kernel in (_configure(spec, target, **row) for row in rows)}.values()

@@ -1,6 +1,7 @@
 """GEMM: C[M,N] = epilogue(A[M,K] B[K,N]), with C row-major."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field
@@ -39,6 +40,7 @@ class Gemm(BuiltIn):
     ranging: ClassVar[tuple[str, ...]] = ("m",)
     compiled: ClassVar[tuple[str, ...]] = (
         "dtype", "layout", "b_dtype", "out_dtype", "scale_a", "scale_b", "epilogue", "b_format", "joined", "zero_b",
+        "scale_a_transposed",
     )  # fmt: skip
 
     m: Size
@@ -68,6 +70,7 @@ class Gemm(BuiltIn):
     zero_b: Annotated[
         bool, Field(description="uint4 weights have a zero point beside each scale; otherwise it is 8")
     ] = False
+    scale_a_transposed: Annotated[bool, Field(description="A's block128 scales are [K / 128, M]")] = False
 
     def canonical(self) -> dict[str, Any]:
         short: dict[str, Any] = {}
@@ -83,6 +86,8 @@ class Gemm(BuiltIn):
         check_weights(*self.dtypes[:2], self.scale_b, self.zero_b, self.b_format, self.n, self.k)
         if self.scale_a in GROUPS or self.dtype == "uint4":
             raise FieldError("scale_a", "only weights can be uint4, or scaled by group")
+        if self.scale_a_transposed and self.scale_a != "block128":
+            raise FieldError("scale_a_transposed", "needs scale_a=block128")
         if self.b_format == "fragments" and (self.layout[1] != "c" or self.batch > 1):
             raise FieldError("b_format", _ONE_WEIGHT)
         if self.b_dtype == self.dtype:
@@ -160,9 +165,9 @@ class Gemm(BuiltIn):
     def quantisations(self) -> tuple[Quantisation, Quantisation]:
         """Of A as [batch, M, K], and of B as [batch, N, K]."""
         a, b, _ = self.dtypes
-        return quantisation(a, self.scale_a, 1), quantisation(
-            b, self.scale_b, SCALE_BLOCK, a, self.zero_b, self.b_format
-        )
+        of_a = quantisation(a, self.scale_a, 1)
+        of_b = quantisation(b, self.scale_b, SCALE_BLOCK, a, self.zero_b, self.b_format)
+        return replace(of_a, scales_transposed=True) if self.scale_a_transposed else of_a, of_b
 
     @property
     def columns(self) -> int:
@@ -271,6 +276,7 @@ class Gemm(BuiltIn):
             cls(**shape, dtype="fp8", scale_a="block128", scale_b="block128"),
             cls(**shape, dtype="fp8_fnuz", scale_a="tensor", scale_b="tensor", epilogue="swiglu"),
             cls(**shape, dtype="bf16", epilogue="bias", joined=3, n2=64, n3=64),
+            cls(**shape, dtype="fp16", b_dtype="uint4", scale_b="group128", zero_b=True),
         ]
 
     def probes(self) -> Sequence[Self]:
@@ -279,8 +285,10 @@ class Gemm(BuiltIn):
         ragged_k = 1088 + 128 // min(DTYPES[dtype].bits for dtype in self.dtypes[:2])
         # Odd everything; the raggedest K that 16-byte loads allow, in padded lines; K in cache lines; the smallest.
         shapes = [(2, 67, 131, 203), (2, 144, 272, ragged_k), (2, 80, 176, 1152), (1, 1, 1, 1)]
+        if self.fused.gated and self.scale_b == "block128":
+            shapes += [(2, 83, 3 * SCALE_BLOCK, 1152), (2, 67, SCALE_BLOCK, 203)]
         if self.b_format == "fragments":
-            sizes = ((67, 144, 192), (144, 272, 1088), (5, 176, 1152), (1, 16, 64))
+            sizes = ((67, 144, 192), (144, 288, 1088), (5, 160, 1152), (1, 32, 64))
             return [type(self)(m=m, n=n * width, k=k, **compiled) for m, n, k in sizes]
         if self.joined > 1:
             return [self._joined_probe(m, n, k) for _, m, n, k in shapes]

@@ -22,6 +22,8 @@ def space(spec: Gemm, target: Target) -> Iterable[Kernel]:
         and scalings <= {"none", "tensor", "row", "block128"}
         and spec.fused.compilable
     )
+    if spec.b_format == "fragments" and spec.scale_a == "none" and c == a and spec.fused.compilable:
+        yield from hopper_space(spec, target)
     if plain and (raw_sums or c in ("fp16", "bf16", "fp32")):
         yield from hopper_space(spec, target)
         yield from skinny_space(spec, target)

@@ -9,7 +9,7 @@ namespace tile {
 template <class Traits, class Arguments>
 concept GemmInputs = requires(Arguments g) {
   Traits::a_k_major, Traits::b_k_major;  // whether the operands' lines run along K
-  Traits::scale_a, Traits::scale_b;      // values of Scaling
+  Traits::scale_a, Traits::scale_b;      // values of Scaling. `scale_a_transposed` is there only if set
   g.a, g.b, g.c, g.m, g.n, g.k;
   g.lda, g.ldb, g.ldc, g.stride_a, g.stride_b, g.stride_c;  // between lines and between batches, in elements
   g.tiles_m, g.tiles_n;
@@ -19,7 +19,8 @@ concept GemmInputs = requires(Arguments g) {
 };
 
 template <class Traits> struct GemmFactors {
-  using OfA = Scales<Scaling(Traits::scale_a), 1>;
+  using OfA = choose<requires { Traits::scale_a_transposed; }, TransposedScales<Scaling(Traits::scale_a)>,
+                     Scales<Scaling(Traits::scale_a), 1>>;
   using OfB = Scales<Scaling(Traits::scale_b), 128>;
   static constexpr bool BY_BLOCK = OfA::BY_BLOCK || OfB::BY_BLOCK;
   OfA a;

@@ -18,6 +18,7 @@ def layout_members(spec: Gemm) -> dict[str, Trait]:
         "b_k_major": spec.k_major[1],
         "scale_a": get_args(Scaling).index(spec.scale_a),
         "scale_b": get_args(Scaling).index(spec.scale_b),
+        **({"scale_a_transposed": True} if spec.scale_a_transposed else {}),
     }
 
 

@@ -11,14 +11,21 @@ concept HopperGroupedArguments = requires(Arguments g) {
   g.band;            // rows of a group's tiles that are walked together
 };
 
-template <class Traits, class Arguments> struct TmaGroupedTile : GroupedTile<Traits, Arguments> {
-  using Base = GroupedTile<Traits, Arguments>;
+template <class Traits, class Arguments, class Base = GroupedTile<Traits, Arguments>> struct TmaGroupedTile : Base {
   using Base::g, Base::group, Base::row, Base::column;
+
+  TP_DEVICE void load_b(const auto& b, int k, Mbarrier full) const {
+    u64 policy = EVICT_NORMAL;
+    if constexpr (requires { g.stream; }) policy = g.stream ? EVICT_FIRST : policy;
+    int columns = this->columns();
+    if constexpr (requires { b.words(0, 0, 0); }) b.load(g, group.index, g.n, column, columns, k, full, policy);
+    else
+      TmaView<Traits::cluster_m, Base::GATED>{g.b_map, int(group.index), int(column), columns, policy}.load(b, k, full);
+  }
 
   // Rows past the group's end are the next group's. Their results are never stored.
   TP_DEVICE void load(const auto& a, const auto& b, int k, Mbarrier full) const {
-    TmaView<Traits::cluster_m, Base::GATED>{g.b_map, int(group.index), int(column), int(this->columns())}.load(b, k,
-                                                                                                               full);
+    load_b(b, k, full);
     TmaView<Traits::cluster_n>{g.a_map, 0, int(row)}.load(a, k, full);
   }
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 from ...dtypes import DTYPES
 from ...families.hopper import Hopper, matrix_map
 from ...kernel import trait
-from ...launch import Argument, Pointer
+from ...launch import Argument, Pointer, TensorMap
 from .problem import GroupedGemm
 from .tile import GroupedContraction
 
@@ -41,7 +41,11 @@ class HopperGrouped(GroupedContraction, Hopper):
             "b_map": self.operand_map(1, Pointer("b"), (length, lines, groups), length, n * k),
         }
         if self.store == "async":
-            before = Pointer("c", -_STRIP_ROWS * columns * DTYPES[self.dtype].bytes)
-            shape, box = (columns, _STRIP_ROWS, m + 1), (self.strip, _STRIP_ROWS)
-            arguments["c_map"] = matrix_map(before, self.dtype, shape, columns, columns, box)
+            arguments["c_map"] = ragged_store_map(Pointer("c"), self.dtype, m, columns, self.strip)
         return arguments
+
+
+def ragged_store_map(c: Pointer, dtype: str, rows: int, columns: int, strip: int) -> TensorMap:
+    """What `store_box` in hopper.hpp expects."""
+    before = Pointer(c.tensor, c.offset_bytes - _STRIP_ROWS * columns * DTYPES[dtype].bytes)
+    return matrix_map(before, dtype, (columns, _STRIP_ROWS, rows + 1), columns, columns, (strip, _STRIP_ROWS))

@@ -23,6 +23,10 @@ struct Mbarrier {
   TP_DEVICE void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
+  // This thread arrives once all that it has asked of `copy_async` is there.
+  TP_DEVICE void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
   // Writes 16 bytes to the twin of `to` in block `rank`, and counts them at this barrier's twin there.
   TP_DEVICE void send(u32 rank, void* to, const Vector<u32, 4>& words) const {
     asm volatile(

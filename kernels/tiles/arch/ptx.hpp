@@ -57,9 +57,29 @@ TP_DEVICE void copy_async(void* to, const void* from, bool wanted) {
                "r"(wanted ? 16 : 0)
                : "memory");
 }
+TP_DEVICE void copy_word_async(void* to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
 TP_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int Pending> TP_DEVICE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+template <class T> TP_DEVICE u32 subtract_pairs(u32 a, u32 b) {
+  if constexpr (same<T, bf16>) asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+template <class T> TP_DEVICE u32 multiply_pairs(u32 a, u32 b) {
+  if constexpr (same<T, bf16>) asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// (a & mask) | b. With two constants the compiler would spend two instructions.
+TP_DEVICE u32 mask_and_merge(u32 a, u32 mask, u32 b) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(mask), "r"(b));
+  return a;
 }
 
 }  // namespace tile

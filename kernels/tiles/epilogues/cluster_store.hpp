@@ -15,7 +15,7 @@ template <class Traits> struct BlockStore {
   char* shared;
   TP_DEVICE explicit BlockStore(char* shared) : warp(uniform(thread_id() / 32)), shared(shared) {}
 
-  // Each warp's inbox_barrier barrier follows the ring's.
+  // Each warp's inbox has a barrier, which follows the ring's.
   static TP_DEVICE Mbarrier inbox_barrier(char* shared, u32 warp) {
     return {shared_address(shared) + Traits::barriers_offset + Ring<Traits::stages>::BYTES + 8 * warp};
   }

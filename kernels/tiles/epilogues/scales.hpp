@@ -18,10 +18,18 @@ template <Scaling Mode, int BlockRows> struct Scales {
   }
   TP_DEVICE const f32* address(i64 row) const { return values + (Mode == Scaling::row ? row : 0); }
   TP_DEVICE f32 whole(i64 row) const { return WHOLE ? *address(row) : 1; }
+  TP_DEVICE const f32* block_address(u64 row, u64 block) const { return values + (row / BlockRows * blocks + block); }
   // Rows past the end belong to no result, so any factor will do.
   TP_DEVICE f32 block(i64 row, i64 k) const {
-    return BY_BLOCK ? values[u64(lesser(row, rows - 1)) / BlockRows * blocks + u64(k) / 128] : 1;
+    return BY_BLOCK ? *block_address(lesser(row, rows - 1), u64(k) / 128) : 1;
   }
+};
+
+// The factors of A's blocks as [blocks, rows], so that those of one step along K are adjacent.
+template <Scaling Mode> struct TransposedScales : Scales<Mode, 1> {
+  using Scales<Mode, 1>::Scales;
+  TP_DEVICE const f32* block_address(u64 row, u64 block) const { return this->values + (block * this->rows + row); }
+  TP_DEVICE f32 block(i64 row, i64 k) const { return *block_address(lesser(row, this->rows - 1), u64(k) / 128); }
 };
 
 struct Unscaled {

@@ -3,6 +3,7 @@
 //   tiles()       how many tiles there are; under multicast, how many groups of them, one a cluster
 //   work(tile)    this block's Work: depth() and output() as in the tiled contraction, and
 //                 load(tile_a, tile_b, k, barrier), which starts the copies of one stage, less any skipped_bytes()
+//                 With copiers it may have gatherer(thread), whose copy(tile_a, k) copies that thread's share of A
 //   prefetch_maps()     prefetches of tensor maps, which run before the previous kernel is known to have ended
 #pragma once
 #include "schedulers/jobs.hpp"
@@ -18,8 +19,9 @@ namespace tile {
 
 template <class Traits, class Arguments>
 concept HopperInputs = ContractionTraits<Traits> && requires(Arguments g) {
-  typename Traits::Scheduler;            // see schedulers/jobs.hpp
-  typename Traits::Store;                // see epilogues/warp_store.hpp
+  typename Traits::Scheduler;  // see schedulers/jobs.hpp
+  typename Traits::Store;      // see epilogues/warp_store.hpp
+  // Quantised operands also name a Pipeline. `copiers` are producer threads that copy what TMA cannot.
   Traits::a_k_major, Traits::b_k_major;  // whether the operands' lines run along K
   Traits::swap;                          // B is wgmma's left operand, so that block_m may be any multiple of 8
   Traits::consumers, Traits::registers;  // warpgroups that multiply, and what they raise their registers to, or 0
@@ -35,6 +37,11 @@ concept HopperInputs = ContractionTraits<Traits> && requires(Arguments g) {
   g.workers;                                                              // clusters in the grid
   requires !Traits::Scheduler::PARTIAL || requires { g.workspace; };
 };
+
+template <class Traits> TP_DEVICE constexpr u32 copiers_of() {
+  if constexpr (requires { Traits::copiers; }) return Traits::copiers;
+  else return 0;
+}
 
 template <class Traits> struct TmaStage {
   using A = SharedTile<typename Traits::T, Traits::block_m, Traits::block_k, Traits::a_k_major>;
@@ -77,6 +84,32 @@ template <class Traits> struct TmaPipeline {
     }
   }
 
+  // In place of `produce`, by all the copiers. copy(step) starts this thread's further copies into the present stage.
+  TP_DEVICE void produce_together(const auto& work, Slice slice, u32 thread, auto copy) {
+    u32 bytes = Stage::BYTES;
+    if constexpr (requires { work.skipped_bytes(); }) bytes -= work.skipped_bytes();
+    auto rows = [&] {
+      if constexpr (requires { work.gatherer(thread); }) return work.gatherer(thread);
+      else return 0;
+    }();
+    TP_NO_UNROLL
+    for (u32 step = slice.first; step < slice.first + slice.count; ++step, ring.advance()) {
+      Stage stage(shared, ring.index);
+      Mbarrier full = ring.full(ring.index);
+      ring.await_empty();
+      if (uniform(thread / 32) == 0 && elect_one()) {
+        full.arrive_expecting(bytes);
+        work.load(stage.a, stage.b, step * Traits::block_k, full);
+      }
+      if constexpr (requires { work.gatherer(thread); }) rows.copy(stage.a, step * Traits::block_k);
+      copy(step);
+      full.arrive_after_copies();
+    }
+  }
+  TP_DEVICE void produce_together(const auto& work, Slice slice, u32 thread) {
+    produce_together(work, slice, thread, [](u32) {});
+  }
+
   // One step's multiplies stay in flight while the next are issued, unless `eager` frees their stage first.
   // `issued` is called once the last have been.
   template <class Product>
@@ -110,12 +143,11 @@ template <class Traits> struct TmaPipeline {
     product.fence_operands();
   }
 
-  // Tensor cores sum fp8 products in about 14 bits, so each run of 128 is moved to true fp32, times its block scale.
+  // Tensor cores sum fp8 products in about 14 bits, so each run of 128 is moved to true fp32.
   template <class Product>
-  TP_DEVICE void consume(Product& product, const auto& work, Slice slice, auto issued)
+  TP_DEVICE void consume(Product& product, const auto&, Slice slice, auto issued)
     requires(Traits::promote)
   {
-    auto output = work.output();
     typename Atom::Accumulator run;
     product.clear();
     for (u32 step = slice.first; step < slice.first + slice.count; ++step, ring.advance()) {
@@ -134,21 +166,11 @@ template <class Traits> struct TmaPipeline {
                          make_descriptor(stage.right(), column, first_k + k), k > 0);
         }
         Atom::commit();
-        f32 factors[Atom::VALUES];
-        TP_UNROLL
-        for (int i = 0; i < Atom::VALUES; ++i) {
-          factors[i] = 1;
-          // An atom's share of N lies inside one block of 128.
-          if constexpr (output.BY_BLOCK && Traits::swap)
-            factors[i] = output.template block_factor<Traits::block_n>(product.column(across, i), row, step * 128);
-          else if constexpr (output.BY_BLOCK)
-            factors[i] = output.template block_factor<Traits::block_n>(product.row(down, i), column, step * 128);
-        }
         Atom::template await<0>();
         Atom::fence_operands(run);
         if (index == RUNS - 1) ring.template release<SHARERS>(ring.index);
         TP_UNROLL
-        for (int i = 0; i < Atom::VALUES; ++i) product.acc[down][across][i] += run[i] * factors[i];
+        for (int i = 0; i < Atom::VALUES; ++i) product.acc[down][across][i] += run[i];
       }
     }
     issued();
@@ -163,8 +185,18 @@ TP_DEVICE auto stream_k_partials(const Output& output, const auto& arguments, u3
                                                                                           first + slot);
 }
 
+// Quantised operands have pipelines of their own, which extend that one.
+template <class Traits> struct PipelineOf {
+  using type = TmaPipeline<Traits>;
+};
+template <class Traits>
+  requires requires { typename Traits::Pipeline; }
+struct PipelineOf<Traits> {
+  using type = typename Traits::Pipeline;
+};
+
 template <class Traits, class Plan, class Arguments> struct HopperMainloop {
-  using Pipeline = TmaPipeline<Traits>;
+  using Pipeline = typename PipelineOf<Traits>::type;
 
   const Plan& plan;
   const Arguments& arguments;
@@ -181,7 +213,7 @@ template <class Traits, class Plan, class Arguments> struct HopperMainloop {
           for (int each = 0; each < CONSUMER_WARPS; ++each)
             BlockStore<Traits>::inbox_barrier(pipeline.shared, each).init(1);
         }
-        pipeline.ring.init((Traits::pingpong ? 4 : CONSUMER_WARPS) * Pipeline::SHARERS);
+        pipeline.ring.init((Traits::pingpong ? 4 : CONSUMER_WARPS) * Pipeline::SHARERS, copiers_of<Traits>());
       }
       __syncwarp();
     }
@@ -189,15 +221,23 @@ template <class Traits, class Plan, class Arguments> struct HopperMainloop {
     if constexpr (Pipeline::SHARERS > 1) {
       cluster_wait();
     } else {
-      if (warp == CONSUMER_WARPS) named_arrive(1, 32 * (CONSUMER_WARPS + 1));
-      else if (warp < CONSUMER_WARPS) named_barrier(1, 32 * (CONSUMER_WARPS + 1));
+      u32 threads = 32 * CONSUMER_WARPS + greater(copiers_of<Traits>(), 32u);
+      if (warp == CONSUMER_WARPS) named_arrive(1, threads);
+      else if (warp < (threads > 32 * (CONSUMER_WARPS + 1) ? threads / 32 : CONSUMER_WARPS)) named_barrier(1, threads);
     }
     grid_dependency_wait();
     launch_dependents();
   }
 
   TP_DEVICE void produce(int producer) {
-    if (producer == 0 && elect_one()) {
+    if constexpr (copiers_of<Traits>() > 0) {
+      if (32 * producer >= Traits::copiers) return;
+      Traits::Scheduler::template each<Traits>(plan, arguments, [&](const Job& job) {
+        pipeline.produce_together(plan.work(job.tile), job.slice, thread_id() % Traits::copiers);
+      });
+      commit_copies();
+      await_copies<0>();
+    } else if (producer == 0 && elect_one()) {
       Traits::Scheduler::template each<Traits>(
           plan, arguments, [&](const Job& job) { pipeline.produce(plan.work(job.tile), job.slice); });
     }
@@ -246,7 +286,7 @@ template <class Traits, class Plan, class Arguments> struct HopperMainloop {
 template <class Traits, class Plan, class Arguments>
 TP_DEVICE void hopper_mainloop(const Plan& plan, const Arguments& arguments, char* shared) {
   static_assert(HopperInputs<Traits, Arguments>);
-  HopperMainloop<Traits, Plan, Arguments> kernel{plan, arguments, TmaPipeline<Traits>(shared)};
+  HopperMainloop<Traits, Plan, Arguments> kernel{plan, arguments, typename PipelineOf<Traits>::type(shared)};
   run_warp_specialised<Traits::consumers * 4, Traits::registers>(kernel);
 }
 

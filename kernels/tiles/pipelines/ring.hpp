@@ -14,10 +14,11 @@ template <u32 Stages> struct Ring {
   TP_DEVICE Mbarrier empty(u32 stage) const { return {barriers + 16 * stage + 8}; }
 
   // By one elected thread: the instruction is scalar, so lanes would take turns. `releases` arrivals free a stage.
-  TP_DEVICE void init(u32 releases) const {
+  // `copiers` threads help to fill it, beside the one that acquires it.
+  TP_DEVICE void init(u32 releases, u32 copiers = 0) const {
     TP_UNROLL
     for (u32 stage = 0; stage < Stages; ++stage) {
-      full(stage).init(1);
+      full(stage).init(1 + copiers);
       empty(stage).init(releases);
     }
     publish_barriers();
@@ -25,10 +26,11 @@ template <u32 Stages> struct Ring {
 
   // The producer waits for the stage to be free, and gets the barrier that its copies report to.
   TP_DEVICE Mbarrier acquire(u32 bytes) const {
-    empty(index).wait(parity ^ 1);
+    await_empty();
     full(index).arrive_expecting(bytes);
     return full(index);
   }
+  TP_DEVICE void await_empty() const { empty(index).wait(parity ^ 1); }
   TP_DEVICE void await_full() const { full(index).wait(parity); }
 
   // Each consumer warp tells each of the Producers blocks that write into its stage.

@@ -96,9 +96,30 @@ void land_boxes(int barrier) {
   mbarrier(barrier).try_to_complete();
 }
 
+// A thread's arrival, which waits for its copies.
+struct LateArrival {
+  int barrier, thread, last_group;
+};
+List<LateArrival> late_arrivals;
+
+void land_all(int barrier) {
+  land_boxes(barrier);
+  int kept = 0;
+  for (LateArrival arrival : late_arrivals) {
+    if (arrival.barrier != barrier) {
+      late_arrivals.items[kept++] = arrival;
+      continue;
+    }
+    land_copies(arrival.thread, arrival.last_group);
+    mbarrier(barrier).pending--;
+    mbarrier(barrier).try_to_complete();
+  }
+  late_arrivals.count = kept;
+}
+
 void wait_for_mbarrier(int address, int parity) {
   Phases& barrier = mbarrier(address);
-  while (barrier.phase % 2 == parity && (land_boxes(address), barrier.phase % 2 == parity)) block_until_later();
+  while (barrier.phase % 2 == parity && (land_all(address), barrier.phase % 2 == parity)) block_until_later();
   observe(barrier.completed);
 }
 
@@ -205,9 +226,13 @@ void await_multiplies(void** requests) {
 
 void store_matrices(void** requests) {
   auto lanes = reinterpret_cast<Statement**>(requests);
+  bool transposed = has(lanes[0]->text, ".trans");
   for (int row = 0; row < 32; row++) {
-    unsigned words[4];
-    for (int i = 0; i < 4; i++) words[i] = lanes[row % 8 * 4 + i]->operands[1 + row / 8];
+    unsigned short words[8];
+    for (int column = 0; column < 8; column++) {
+      int down = transposed ? column : row % 8, across = transposed ? row % 8 : column;
+      words[column] = lanes[down * 4 + across / 2]->operands[1 + row / 8] >> across % 2 * 16;
+    }
     access(shared_base() + lanes[row]->operands[0], 16, true, nullptr);
     __builtin_memcpy(shared_base() + lanes[row]->operands[0], words, 16);
   }
@@ -216,7 +241,7 @@ void store_matrices(void** requests) {
 }  // namespace
 
 void start_hopper_block() {
-  mbarrier_count = boxes.count = 0;
+  mbarrier_count = boxes.count = late_arrivals.count = 0;
   for (Phases& barrier : named) barrier = {};
   for (auto& warp : multiplies) warp.pending.count = 0;
 }
@@ -227,7 +252,7 @@ void end_hopper_block() {
 
 void execute(const char* text, const u64* operands, int count) {
   Statement statement{text, operands, count};
-  if (has(text, "mapa") || has(text, "multicast") || has(text, "im2col") || has(text, ".trans")) {
+  if (has(text, "mapa") || has(text, "multicast") || has(text, "im2col")) {
     fault("the simulator lacks: %.80s", text);
   } else if (has(text, "wgmma.mma_async") && !has(text, "s8")) {
     meet(start_multiply, &statement, true);
@@ -237,6 +262,9 @@ void execute(const char* text, const u64* operands, int count) {
     meet(await_multiplies, &statement, true);
   } else if (has(text, "mbarrier.try_wait")) {
     wait_for_mbarrier(operands[0], operands[1]);
+  } else if (has(text, "cp.async.mbarrier.arrive")) {
+    late_arrivals.add() = {int(operands[0]), current_thread, hand_over_copies()};
+    publish(mbarrier(operands[0]).arriving);
   } else if (has(text, "mbarrier.arrive")) {
     if (count > 1) mbarrier(operands[0]).bytes += operands[1];
     mbarrier(operands[0]).arrive();

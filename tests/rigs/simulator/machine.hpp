@@ -87,6 +87,9 @@ void end_lane();
 void count_conflicts();
 void access(const void* address, size bytes, bool write, const void* site);
 void access_asynchronously(int chunk_offset, bool write);
+// Ends this thread's group of copies, and gives its number. `land_copies` finishes those up to it, as TMA would.
+int hand_over_copies();
+void land_copies(int thread, int last_group);
 void access_rows(const char* const* rows, int count);
 
 }  // namespace sim

@@ -45,6 +45,7 @@ struct {
   List<Copy> copies;
   int group;
 } queues[max_threads];
+int handed_over[max_threads];  // the last group that a barrier waits for
 
 int wave_of(int thread) { return thread / shape.wave_size; }
 
@@ -160,7 +161,7 @@ void start_block() {
   __builtin_memset(shared, 0xff, shape.shared_bytes);
   block_clock = ++clock;
   transfers.count = pending.bytes = 0;
-  for (int thread = 0; thread < shape.threads; thread++) queues[thread].copies.count = 0;
+  for (int thread = 0; thread < shape.threads; thread++) queues[thread].copies.count = 0, handed_over[thread] = -1;
 }
 
 void start_lane() { cursor = 0; }
@@ -224,7 +225,24 @@ void copy_async(void* to, const void* from, int bytes, int valid) {
 
 void commit_copies() { queues[current_thread].group++; }
 
+int hand_over_copies() { return handed_over[current_thread] = queues[current_thread].group++; }
+
+void land_copies(int thread, int last_group) {
+  auto& copies = queues[thread].copies;
+  int kept = 0;
+  for (Copy copy : copies) {
+    if (copy.group > last_group) {
+      copies.items[kept++] = copy;
+    } else {
+      __builtin_memcpy(copy.to, copy.data, copy.bytes);
+      writes[copy.to - shared].asynchronous = true;
+    }
+  }
+  copies.count = kept;
+}
+
 void await_copies(int groups_left) {
+  land_copies(current_thread, handed_over[current_thread]);
   auto& [copies, group] = queues[current_thread];
   int kept = 0;
   for (Copy copy : copies) {

@@ -27,7 +27,17 @@ TP_DEVICE Vector<u32, 4> load_once(const void* from, bool wanted) {
 }
 
 TP_DEVICE void copy_async(void* to, const void* from, bool wanted) { sim::copy_async(to, from, 16, wanted ? 16 : 0); }
+TP_DEVICE void copy_word_async(void* to, const void* from) { sim::copy_async(to, from, 4, 4); }
 TP_DEVICE void commit_copies() { sim::commit_copies(); }
 template <int Pending> TP_DEVICE void await_copies() { sim::await_copies(Pending); }
+
+template <class T> TP_DEVICE u32 on_pairs(u32 a, u32 b, auto operation) {
+  auto left = bit_cast<Vector<T, 2>>(a), right = bit_cast<Vector<T, 2>>(b);
+  for (int i = 0; i < 2; ++i) left[i] = from_float<T>(operation(to_float(left[i]), to_float(right[i])));
+  return bit_cast<u32>(left);
+}
+template <class T> TP_DEVICE u32 subtract_pairs(u32 a, u32 b) { return on_pairs<T>(a, b, [](f32 x, f32 y) { return x - y; }); }
+template <class T> TP_DEVICE u32 multiply_pairs(u32 a, u32 b) { return on_pairs<T>(a, b, [](f32 x, f32 y) { return x * y; }); }
+TP_DEVICE u32 mask_and_merge(u32 a, u32 mask, u32 b) { return (a & mask) | b; }
 
 }  // namespace tile
