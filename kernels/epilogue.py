@@ -86,6 +86,11 @@ def fusions() -> dict[str, Fusion]:
     return {fusion.name: fusion for fusion in (*_BUILT_IN, *added)}
 
 
+def has_added_stages() -> bool:
+    """Whether another package's C++ may be compiled into the built-in kernels."""
+    return tuple(fusions().values()) != _BUILT_IN
+
+
 @dataclass(frozen=True)
 class Epilogue:
     stages: tuple[Fusion, ...]

@@ -16,6 +16,7 @@ from ..kernels.cache import CodeCache
 from ..kernels.device import Device
 from ..kernels.errors import TilepickError
 from ..kernels.instance import Instance
+from ..kernels.epilogue import has_added_stages
 from ..kernels.kernel import Kernel
 from ..kernels.measurement import Measurement, Stage
 from ..kernels.problem import Problem
@@ -266,6 +267,7 @@ def _kernel(candidate: Candidate) -> Kernel | None:
 
 
 def _launch_hash(kernel: Kernel, problem: Problem, device: Device) -> str:
-    """With the release, which spares a reader on the same one working it out. A plug-in's launches are not in that."""
-    built_in = type(kernel).__module__.startswith("tilepick.kernels.")
-    return kernel.launch_hash(problem, device) + (f":{installed_release()}" if built_in else "")
+    """With the release, which spares a reader on the same one working it out. No plug-in's source is in that."""
+    built_in = all(type(each).__module__.startswith("tilepick.kernels.") for each in (kernel, problem))
+    release = f":{installed_release()}" if built_in and not has_added_stages() else ""
+    return kernel.launch_hash(problem, device) + release

@@ -140,10 +140,14 @@ def test_adding_an_epilogue(reader):
     (reader.folder / "my_package.py").write_text(module.text)
     reader.environment |= installed(reader.folder, pyproject.text, reader.folder)
     problem = "gemm:m=16,n=64,k=64,epilogue=bias+leaky"
-    answer = json.loads(reader.run(f"tilepick tune {problem} --device cpu --json"))
+    answer = json.loads(reader.run(f"tilepick tune {problem} --device cpu --library tilepick --json"))
     assert answer["source"] == "measured"
     assert "leaky" in [argument["name"] for argument in answer["launch"]["steps"][0]["arguments"]]
     assert "2 instances" in reader.run(f"tilepick build --target gfx942 {problem} --limit 2 --out bundle")
+
+    (reader.folder / "my_package.py").write_text(module.text.replace("x * y", "x * y * y"))
+    edited = json.loads(reader.run(f"tilepick select {problem} --device cpu --json"))
+    assert (edited["source"], edited["verified"]) == ("stale", False)
 
 
 RELEASED = ROOT / "tests/kernels/released"  # the example as 0.1.0 had it

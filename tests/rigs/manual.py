@@ -39,4 +39,4 @@ def installed(folder, pyproject, source):
     with (record / "entry_points.txt").open("w") as file:
         for group, points in tomllib.loads(pyproject)["project"]["entry-points"].items():
             print(f"[{group}]", *(f"{name} = {value}" for name, value in points.items()), sep="\n", file=file)
-    return {"PYTHONPATH": f"{folder}{os.pathsep}{source}"}
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), str(source), os.environ.get("PYTHONPATH")]))}
