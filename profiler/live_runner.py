@@ -14,9 +14,9 @@ from ..dispatcher.results import joint_toolchain
 from ..dispatcher.snapshot import Snapshot
 from ..kernels.cache import CodeCache
 from ..kernels.device import Device
+from ..kernels.epilogue import has_added_stages
 from ..kernels.errors import TilepickError
 from ..kernels.instance import Instance
-from ..kernels.epilogue import has_added_stages
 from ..kernels.kernel import Kernel
 from ..kernels.measurement import Measurement, Stage
 from ..kernels.problem import Problem

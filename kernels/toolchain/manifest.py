@@ -42,6 +42,10 @@ class Manifest(Versioned):
     programs: dict[str, BundledProgram]
 
 
+class DamagedBundle(TilepickError):
+    """A file of this machine's copy is missing or has changed. That is the machine's trouble, and no job's."""
+
+
 class Bundle:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
@@ -61,5 +65,5 @@ class Bundle:
         entry = self.manifest.programs[program_id]
         code = Code(self.folder / entry.file, self.manifest.toolchain)
         if not code.path.is_file() or code.hash != entry.hash:
-            raise TilepickError(f"{code.path} is missing or differs from its manifest: copy or build the bundle again")
+            raise DamagedBundle(f"{code.path} is missing or differs from its manifest: copy or build the bundle again")
         return code

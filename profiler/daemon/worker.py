@@ -20,6 +20,7 @@ from ...kernels.errors import TilepickError
 from ...kernels.measurement import Measurement
 from ...kernels.problem import Problem
 from ...kernels.toolchain.compiler import MissingCompiler
+from ...kernels.toolchain.manifest import DamagedBundle
 from ..errors import DeviceBusy, NodeFault, NotInstalled, Stopped
 from .reporter import REJECTIONS, Reporter
 from .spool import Spool
@@ -208,7 +209,7 @@ class DeviceWorker:
             return "released", "the daemon is stopping" if self._stopping.is_set() else "the service took it back"
         except Unavailable as error:
             return "released", str(error)
-        except (DeviceBusy, CacheUnusable, NodeFault) as trouble:
+        except (DeviceBusy, CacheUnusable, DamagedBundle, NodeFault) as trouble:
             self._set_aside(trouble)
             if not isinstance(trouble, NodeFault):
                 return "released", str(trouble)

@@ -22,6 +22,7 @@ from tilepick.kernels.device import parse_device
 from tilepick.kernels.errors import TilepickError
 from tilepick.kernels.runtimes import LocalDevice
 from tilepick.kernels.toolchain.compiler import MissingCompiler
+from tilepick.kernels.toolchain.manifest import DamagedBundle
 from tilepick.profiler.daemon.crew import Crew
 from tilepick.profiler.daemon.node import Node
 from tilepick.profiler.daemon.spool import HEADER, Spool, SpoolTaken
@@ -237,11 +238,12 @@ def test_a_device_in_trouble_is_reported_and_blames_nothing(service, hire, troub
         wait_until(lambda: job().state == "done")
 
 
-def test_a_cache_that_keeps_filling_up_never_costs_an_attempt(service, hire):
+@pytest.mark.parametrize("trouble", [CacheUnusable, DamagedBundle])
+def test_a_full_cache_or_a_damaged_bundle_never_costs_an_attempt(service, hire, trouble):
     def fill(stop):
         tries.append(1)
         if len(tries) < 8:
-            raise CacheUnusable("full")
+            raise trouble("again")
 
     job, tries = submit(service), []
     with Crew([hire(Scripted(fill))]):
