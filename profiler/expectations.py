@@ -162,10 +162,11 @@ def _with_rounding(tensor: Tensor, value: Floats, error: Floats | float) -> Floa
 
 
 def _pairs(tensor: Tensor, value: Floats, tolerance: Floats) -> bytes:
-    if tensor.quantisation is None and tensor.dtype == "fp16":
-        # Past fp16's range the result is infinite; at its edge either answer is right.
-        beyond = (abs(value) + tolerance > DTYPES["fp16"].largest) & (tolerance >= 0)
-        surely = beyond & np.isinf((abs(value) - tolerance).astype(np.float16))
+    dtype = DTYPES[tensor.dtype]
+    if tensor.quantisation is None and dtype.bits > 8 and dtype.largest < np.inf:
+        # Past the type's range the result is infinite; at its edge either answer is right. 8-bit types saturate.
+        beyond = (abs(value) + tolerance > dtype.largest) & (tolerance >= 0)
+        surely = beyond & np.isinf((abs(value) - tolerance).astype(dtype.numpy))
         value = np.where(surely, value * np.inf, value)
         tolerance = np.where(surely, 0, np.where(beyond, np.inf, tolerance))
     # The value itself is kept as an fp32.

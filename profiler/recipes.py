@@ -12,8 +12,6 @@ from ..kernels.tensor import Tensor
 _INDEX_SEEDS = 4
 # bf16 holds every integer up to 256, so sums of this spread mostly show an error of one.
 _VISIBLE_SPREAD = 128
-# How far a scale can go, as a power of two, and leave itself and what it multiplies inside these types.
-_NARROW_EXPONENTS = {"fp16": 10, "fp8": 5, "fp8_fnuz": 5}
 
 
 class Rigour(IntEnum):
@@ -71,10 +69,11 @@ def scale_factors(tensors: Sequence[Tensor], extreme: int) -> dict[str, float]:
     They alternate between huge and tiny, so that results stay in range and only a kernel's own steps can leave it.
     """
     # Weights may be dequantised to the activations' type.
-    halves = ["fp16"] if any(tensor.dtype == "fp16" and tensor.role != "output" for tensor in tensors) else []
+    read = [DTYPES[tensor.dtype] for tensor in tensors if tensor.role != "output"]
+    halves = [dtype for dtype in read if dtype.bits == 16]
     factors = {}
     for at, scale in enumerate(tensor for tensor in tensors if tensor.role == "scale"):
-        limits = [_NARROW_EXPONENTS[dtype] for dtype in (scale.dtype, *halves) if dtype in _NARROW_EXPONENTS]
+        limits = [dtype.scale_exponent for dtype in (DTYPES[scale.dtype], *halves) if dtype.scale_exponent]
         factors[scale.name] = 2.0 ** (min([scale.extreme_exponent, *limits]) * extreme * (-1) ** at)
     return factors
 

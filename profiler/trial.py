@@ -21,11 +21,7 @@ from .recipes import Recipe, infinite_offsets, may_be_zero, scale_factors
 GUARD_BYTES = 16384
 EXPECTED_BYTES = 8  # an element: value and tolerance
 
-# NaN in each float type, so an over-read that is used spoils the result. Outputs get a NaN of their own,
-# which no arithmetic on the others produces. Symmetric quantisation never gives int8's -128.
-_PADDING = {"fp8_fnuz": 0x80808080, "int8": 0x7F7F7F7F}
-_BYTE_POISON = {"fp8_fnuz": 0x80808080, "int8": 0x80808080}
-_NAN = 0xFFFFFFFF
+# A NaN for outputs of 16 and 32 bits, which no arithmetic on the NaN around the inputs produces.
 POISON = 0x7FA57FA5
 
 _NONZERO_SCALES = 7 / 8  # their share, where some are zero
@@ -47,9 +43,10 @@ class Region:
 
     @property
     def word(self) -> int:
+        dtype = DTYPES[self.tensor.dtype]
         if self.tensor.role != "output":
-            return _PADDING.get(self.tensor.dtype, _NAN)
-        return POISON if DTYPES[self.tensor.dtype].bits > 8 else _BYTE_POISON.get(self.tensor.dtype, _NAN)
+            return dtype.padding_byte * 0x01010101
+        return POISON if dtype.bits > 8 else dtype.poison_byte * 0x01010101
 
 
 def trial_bytes(regions: Sequence[Region]) -> int:
