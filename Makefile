@@ -38,7 +38,7 @@ test-cover: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $$(find kernels -name '*.hpp')
+	$(BIN)/clang-format --dry-run --Werror $$(find kernels client examples tests/rigs -name '*.[ch]pp' -o -name '*.h')
 	$(BIN)/lint-imports
 	link=$$(mktemp -d) && trap 'rm -r "$$link"' EXIT && ln -s "$(CURDIR)" "$$link/tilepick" && cd "$$link" && \
 		"$(CURDIR)/$(BIN)/mypy" --config-file tilepick/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" tilepick

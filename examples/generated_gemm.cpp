@@ -14,7 +14,9 @@ void* allocate(size_t bytes) {
   tilepick::driver::check(hipMalloc(&address, bytes), "hipMalloc");
   return address;
 }
-void upload(void* to, void* from, size_t bytes) { tilepick::driver::check(hipMemcpyHtoDAsync(to, from, bytes, nullptr), "upload"); }
+void upload(void* to, void* from, size_t bytes) {
+  tilepick::driver::check(hipMemcpyHtoDAsync(to, from, bytes, nullptr), "upload");
+}
 void download(void* to, void* from, size_t bytes) {
   tilepick::driver::check(hipMemcpyDtoHAsync(to, from, bytes, nullptr), "download");
   tilepick::driver::check(hipDeviceSynchronize(), "waiting");
@@ -31,8 +33,12 @@ void* allocate(size_t bytes) {
   tilepick::driver::check(cuMemAlloc(&address, bytes), "cuMemAlloc");
   return reinterpret_cast<void*>(address);
 }
-void upload(void* to, void* from, size_t bytes) { tilepick::driver::check(cuMemcpyHtoD(CUdeviceptr(to), from, bytes), "upload"); }
-void download(void* to, void* from, size_t bytes) { tilepick::driver::check(cuMemcpyDtoH(to, CUdeviceptr(from), bytes), "download"); }
+void upload(void* to, void* from, size_t bytes) {
+  tilepick::driver::check(cuMemcpyHtoD(CUdeviceptr(to), from, bytes), "upload");
+}
+void download(void* to, void* from, size_t bytes) {
+  tilepick::driver::check(cuMemcpyDtoH(to, CUdeviceptr(from), bytes), "download");
+}
 #else
 void start() {}
 void* allocate(size_t bytes) { return std::aligned_alloc(256, (bytes + 255) / 256 * 256); }
@@ -79,7 +85,8 @@ bool run(const tilepick::Launcher& launcher, long m, long n, long k) {
     for (long i = 0; i < k; ++i) sum += to_float(a[at / n * k + i]) * to_float(b[at % n * k + i]);
     wrong += !(std::abs(to_float(c[at]) - sum) <= std::abs(sum) / 256);
   }
-  std::printf("%ldx%ldx%ld %s %s %s\n", m, n, k, plan->instance->name, plan->tuned ? "tuned" : "untuned", wrong ? "WRONG" : "right");
+  std::printf("%ldx%ldx%ld %s %s %s\n", m, n, k, plan->instance->name, plan->tuned ? "tuned" : "untuned",
+              wrong ? "WRONG" : "right");
   return !wrong;
 }
 

@@ -22,10 +22,12 @@ inline Module load(const std::string& path) {
 inline Function find(Module module, const Instance::Entry& entry) {
   Function function;
   check(cuModuleGetFunction(&function, module, entry.symbol), entry.symbol);
-  check(cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, entry.shared_bytes), entry.symbol);
+  check(cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, entry.shared_bytes),
+        entry.symbol);
   int architecture = 0;
   check(cuFuncGetAttribute(&architecture, CU_FUNC_ATTRIBUTE_BINARY_VERSION, function), entry.symbol);
-  if (architecture == 90) check(cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1), entry.symbol);
+  if (architecture == 90)
+    check(cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1), entry.symbol);
   return function;
 }
 
@@ -48,8 +50,8 @@ inline void encode(const TensorMap& map, std::uintptr_t address, void* place) {
   auto shape = axes<cuuint64_t>(map.shape), strides = axes<cuuint64_t>(map.strides_bytes);
   auto box = axes<cuuint32_t>(map.box), steps = axes<cuuint32_t>(map.element_strides, 1);
   auto call = [&](auto function, auto... window) {
-    return function(static_cast<CUtensorMap*>(place), type, map.shape.size(), reinterpret_cast<void*>(address), shape.data(),
-                    strides.data(), window..., steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+    return function(static_cast<CUtensorMap*>(place), type, map.shape.size(), reinterpret_cast<void*>(address),
+                    shape.data(), strides.data(), window..., steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                     CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   auto lower = axes<int>(map.lower_corner), upper = axes<int>(map.upper_corner);

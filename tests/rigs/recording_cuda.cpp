@@ -8,8 +8,16 @@ void* aligned_alloc(unsigned long, unsigned long);
 }
 using u64 = unsigned long;
 
-struct Attribute { int id, padding; unsigned value[16]; };
-struct Config { unsigned grid[3], block[3], shared; u64 stream; Attribute* attributes; unsigned count; };
+struct Attribute {
+  int id, padding;
+  unsigned value[16];
+};
+struct Config {
+  unsigned grid[3], block[3], shared;
+  u64 stream;
+  Attribute* attributes;
+  unsigned count;
+};
 
 static int succeed() { return 0; }
 static int give_one(int* value) { return *value = 1, 0; }
@@ -35,19 +43,23 @@ static int encode(u64* map, int type, unsigned rank, u64 address, const u64* sha
 }
 
 static int launch(const Config* c, u64, u64** parameters) {
-  printf("launch %u %u %u x %u shared %u stream %lu", c->grid[0], c->grid[1], c->grid[2], c->block[0], c->shared, c->stream);
+  printf("launch %u %u %u x %u shared %u stream %lu", c->grid[0], c->grid[1], c->grid[2], c->block[0], c->shared,
+         c->stream);
   for (unsigned i = 0; i < c->count; ++i) printf(" attribute %d = %u", c->attributes[i].id, c->attributes[i].value[0]);
   return printf(" arguments %lu %lu\n", parameters[0][0], parameters[0][16]), 0;
 }
 
 extern "C" __attribute__((visibility("default"))) int cuGetProcAddress_v2(const char* symbol, void** function) {
-#define OFFER(text, target) if (!strcmp(symbol, text)) return *function = (void*)target, 0;
-  OFFER("cuDeviceGetCount", give_one) OFFER("cuDeviceGet", give_zero) OFFER("cuDeviceGetAttribute", attribute)
-  OFFER("cuDeviceGetName", name) OFFER("cuDeviceGetPCIBusId", bus) OFFER("cuMemGetInfo", memory)
-  OFFER("cuMemAlloc", allocate) OFFER("cuMemcpyHtoDAsync", copy) OFFER("cuMemcpyDtoHAsync", copy)
-  OFFER("cuMemcpyDtoDAsync", copy) OFFER("cuStreamCreate", give_handle) OFFER("cuStreamEndCapture", end_capture)
-  OFFER("cuEventElapsedTime", elapsed) OFFER("cuFuncSetAttribute", set_attribute) OFFER("cuLaunchKernelEx", launch)
-  OFFER("cuTensorMapEncodeTiled", encode) OFFER("cuTensorMapReplaceAddress", replace_address)
-  OFFER("cuDriverGetVersion", version)
-  return *function = (void*)succeed, 0;
+#define OFFER(text, target) \
+  if (!strcmp(symbol, text)) return *function = (void*)target, 0;
+  OFFER("cuDeviceGetCount", give_one)
+  OFFER("cuDeviceGet", give_zero) OFFER("cuDeviceGetAttribute", attribute) OFFER("cuDeviceGetName", name)
+      OFFER("cuDeviceGetPCIBusId", bus) OFFER("cuMemGetInfo", memory) OFFER("cuMemAlloc", allocate)
+          OFFER("cuMemcpyHtoDAsync", copy) OFFER("cuMemcpyDtoHAsync", copy) OFFER("cuMemcpyDtoDAsync", copy)
+              OFFER("cuStreamCreate", give_handle) OFFER("cuStreamEndCapture", end_capture)
+                  OFFER("cuEventElapsedTime", elapsed) OFFER("cuFuncSetAttribute", set_attribute)
+                      OFFER("cuLaunchKernelEx", launch) OFFER("cuTensorMapEncodeTiled", encode)
+                          OFFER("cuTensorMapReplaceAddress", replace_address)
+                              OFFER("cuDriverGetVersion", version) return * function = (void*)succeed,
+                                                                            0;
 }

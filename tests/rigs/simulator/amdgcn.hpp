@@ -38,17 +38,17 @@ template <Lanes L, Format F, int Size, int K, class A, class D> SIM_INLINE D mat
 
 }  // namespace sim
 
-#define SIM_MFMA(name, format, size, k)                                                           \
+#define SIM_MFMA(name, format, size, k)                                                                                \
   template <class A, class D> SIM_INLINE D __builtin_amdgcn_mfma_##name(A a, A b, D d, int cbsz, int abid, int blgp) { \
-    return sim::matrix<sim::Lanes::mfma, format, size, k>(a, b, d, cbsz | abid | blgp);           \
+    return sim::matrix<sim::Lanes::mfma, format, size, k>(a, b, d, cbsz | abid | blgp);                                \
   }
-#define SIM_WMMA(name, lanes, format)                                              \
+#define SIM_WMMA(name, lanes, format)                                                    \
   template <class A, class D> SIM_INLINE D __builtin_amdgcn_wmma_##name(A a, A b, D d) { \
-    return sim::matrix<sim::Lanes::lanes, format, 16, 16>(a, b, d);                \
+    return sim::matrix<sim::Lanes::lanes, format, 16, 16>(a, b, d);                      \
   }
-#define SIM_WMMA_IU8(name, lanes)                                                                        \
-  template <class A, class D>                                                                            \
-  SIM_INLINE D __builtin_amdgcn_wmma_##name(bool a_signed, A a, bool b_signed, A b, D d, bool clamp) {   \
+#define SIM_WMMA_IU8(name, lanes)                                                                             \
+  template <class A, class D>                                                                                 \
+  SIM_INLINE D __builtin_amdgcn_wmma_##name(bool a_signed, A a, bool b_signed, A b, D d, bool clamp) {        \
     return sim::matrix<sim::Lanes::lanes, sim::Format::i8, 16, 16>(a, b, d, !a_signed || !b_signed || clamp); \
   }
 
@@ -70,7 +70,8 @@ SIM_MFMA(f32_16x16x32_bf16, sim::Format::bf16, 16, 32)
 SIM_MFMA(i32_16x16x64_i8, sim::Format::i8, 16, 64)
 
 // With every modifier zero, both operands are e4m3 and the compiler emits the form that has no scales.
-template <class A, class D> SIM_INLINE D __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(A a, A b, D d, auto... modifiers) {
+template <class A, class D>
+SIM_INLINE D __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(A a, A b, D d, auto... modifiers) {
   return sim::matrix<sim::Lanes::mfma, sim::Format::e4m3, 16, 128>(a, b, d, (modifiers | ...));
 }
 

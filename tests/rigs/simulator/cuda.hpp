@@ -4,7 +4,8 @@
 
 #define TP_CUDA 1
 #define TP_DEVICE __attribute__((always_inline)) inline
-#define TP_KERNEL(entry, threads, resident, shared_bytes) SIM_KERNEL(entry, threads, 32, shared_bytes, sim::Banks::nvidia)
+#define TP_KERNEL(entry, threads, resident, shared_bytes) \
+  SIM_KERNEL(entry, threads, 32, shared_bytes, sim::Banks::nvidia)
 
 #include "arch/clang.hpp"
 

@@ -176,7 +176,8 @@ void finish(const Multiply& op) {
   read_operands(op, a, b);
   for (int lane = 0; lane < 32 && !op.a; lane++) {
     for (int i = 0; i < 4 * run; i++)
-      a[(i / run / 2 * 4 + lane % 4) * run + i % run][lane / 4 + i / run % 2 * 8] = element(op.fragments[lane], i, op.format);
+      a[(i / run / 2 * 4 + lane % 4) * run + i % run][lane / 4 + i / run % 2 * 8] =
+          element(op.fragments[lane], i, op.format);
   }
   for (int row = 0; row < 16; row++) {
     float sums[256] = {};
@@ -206,7 +207,8 @@ void start_multiply(void** requests) {
   bool in_registers = has(text, "}, {");
   const u64* rest = lanes[0]->operands + op.n / 2 + (in_registers ? 4 : 1);
   op.a = in_registers ? 0 : rest[-1], op.b = rest[0], op.add = rest[1];
-  if (op.format != Format::e4m3) op.transposed_a = !in_registers && rest[2], op.transposed_b = rest[in_registers ? 2 : 3];
+  if (op.format != Format::e4m3)
+    op.transposed_a = !in_registers && rest[2], op.transposed_b = rest[in_registers ? 2 : 3];
   for (int lane = 0; lane < 32; lane++) {
     op.sums[lane] = reinterpret_cast<float*>(lanes[lane]->operands[0]);
     for (int i = 0; i < 4 && in_registers; i++) op.fragments[lane][i] = lanes[lane]->operands[op.n / 2 + i];

@@ -284,7 +284,7 @@ bool sim_owns(const void* address, sim::size bytes) {
 }
 
 #define SITE __builtin_return_address(0)
-#define HOOKS(prefix, bytes)                                                               \
+#define HOOKS(prefix, bytes)                                                                  \
   void prefix##read##bytes(const void* address) { sim::access(address, bytes, false, SITE); } \
   void prefix##write##bytes(const void* address) { sim::access(address, bytes, true, SITE); }
 #define ALL_HOOKS(prefix) HOOKS(prefix, 1) HOOKS(prefix, 2) HOOKS(prefix, 4) HOOKS(prefix, 8) HOOKS(prefix, 16)
@@ -304,5 +304,4 @@ void* __tsan_memset(void* to, int byte, sim::size bytes) {
   sim::access(to, bytes, true, SITE);
   return __builtin_memset(to, byte, bytes);
 }
-
 }

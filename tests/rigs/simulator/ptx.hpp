@@ -14,7 +14,11 @@ template <bool Transpose> TP_DEVICE Vector<u32, 4> load_matrices(const void* row
 
 template <class T, class Value> TP_DEVICE void mma(Value* c, const Vector<u32, 4>& a, u32 b0, u32 b1) {
   using enum sim::Format;
-  constexpr sim::Format format = same<T, tile::f16> ? f16 : same<T, tile::bf16> ? bf16 : same<T, tile::i8> ? i8 : same<T, fp8> ? e4m3 : tf32;
+  constexpr sim::Format format = same<T, tile::f16>    ? f16
+                                 : same<T, tile::bf16> ? bf16
+                                 : same<T, tile::i8>   ? i8
+                                 : same<T, fp8>        ? e4m3
+                                                       : tf32;
   static constexpr sim::Instruction instruction{sim::Lanes::mma_sync, format, 16, 8, 32 / sizeof(T)};
   u32 left[] = {a[0], a[1], a[2], a[3]}, right[] = {b0, b1};
   Value sums[] = {c[0], c[1], c[2], c[3]};
@@ -36,8 +40,12 @@ template <class T> TP_DEVICE u32 on_pairs(u32 a, u32 b, auto operation) {
   for (int i = 0; i < 2; ++i) left[i] = from_float<T>(operation(to_float(left[i]), to_float(right[i])));
   return bit_cast<u32>(left);
 }
-template <class T> TP_DEVICE u32 subtract_pairs(u32 a, u32 b) { return on_pairs<T>(a, b, [](f32 x, f32 y) { return x - y; }); }
-template <class T> TP_DEVICE u32 multiply_pairs(u32 a, u32 b) { return on_pairs<T>(a, b, [](f32 x, f32 y) { return x * y; }); }
+template <class T> TP_DEVICE u32 subtract_pairs(u32 a, u32 b) {
+  return on_pairs<T>(a, b, [](f32 x, f32 y) { return x - y; });
+}
+template <class T> TP_DEVICE u32 multiply_pairs(u32 a, u32 b) {
+  return on_pairs<T>(a, b, [](f32 x, f32 y) { return x * y; });
+}
 TP_DEVICE u32 mask_and_merge(u32 a, u32 mask, u32 b) { return (a & mask) | b; }
 
 }  // namespace tile

@@ -65,10 +65,10 @@ template <class... Operands> __attribute__((always_inline)) inline void ptx(cons
 
 }  // namespace sim
 
-#define SIM_KERNEL(entry, threads, wave_size, shared_bytes, banks)                                       \
-  extern "C" const sim::Shape tilepick_##entry##_shape = {threads, wave_size, shared_bytes,              \
-                                                          sizeof(tile::entry##_arguments), banks};       \
-  extern "C" void tilepick_##entry(const void* arguments, char* shared) {                                \
-    const tile::entry##_arguments copy = *static_cast<const tile::entry##_arguments*>(arguments);        \
-    tile::entry<tile::Traits>(copy, shared);                                                             \
+#define SIM_KERNEL(entry, threads, wave_size, shared_bytes, banks)                                 \
+  extern "C" const sim::Shape tilepick_##entry##_shape = {threads, wave_size, shared_bytes,        \
+                                                          sizeof(tile::entry##_arguments), banks}; \
+  extern "C" void tilepick_##entry(const void* arguments, char* shared) {                          \
+    const tile::entry##_arguments copy = *static_cast<const tile::entry##_arguments*>(arguments);  \
+    tile::entry<tile::Traits>(copy, shared);                                                       \
   }

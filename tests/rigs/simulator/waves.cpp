@@ -172,7 +172,9 @@ void meet(Collective collective, void* request, bool whole_wave) {
 
 void barrier() { yield(State::at_barrier); }
 void block_until_later() { yield(State::blocked); }
-void wave_barrier() { meet([](void**) {}, fibers, false); }
+void wave_barrier() {
+  meet([](void**) {}, fibers, false);
+}
 
 int read_lane(int lane, int value) {
   Exchange exchange{lane, value};
