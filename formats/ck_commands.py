@@ -73,7 +73,9 @@ def _gemm(problem: Gemm, native: Native, rotating_mib: int) -> list[list[Any]]:
     if problem.batch > 1:
         return [run("batched_gemm", *(strides[f"stride_{operand}"] for operand in "abc"), problem.batch)]
     # gemm_universal has no fp32 or int8, and would swap M and N without a word if only M is a multiple of 8.
-    if problem.dtype in ("fp32", "int8") or (problem.n % 8 and not problem.m % 8):
+    # In fp16 it has only the layouts whose A is row-major.
+    lacking = problem.dtype in ("fp32", "int8") or (problem.dtype == "fp16" and problem.layout[0] == "c")
+    if lacking or (problem.n % 8 and not problem.m % 8):
         return [run("gemm", WARMUP, ITERATIONS)]
     # It rotates over no more buffers than it has iterations. A split of 0 tries them all.
     footprint = sum(tensor.span_bytes for tensor in problem.tensors()[:2])

@@ -30,6 +30,7 @@ CONV = "conv:n=2,c=32,h=14,w=12,k=64,filter_h=3,filter_w=5,stride_h=2,pad_h=1,pa
 CK_COMMANDS = {
     LINEAR: "gemm_universal 2 1 1 1 0 1 100 200 20 20 20 200 0 5 1000 512",
     "gemm:m=9,n=16,k=32,dtype=fp8_fnuz,layout=rrr,lda=48": "gemm_universal 7 0 1 1 0 1 9 16 32 48 16 16 0 5 1000 512",
+    "gemm:m=8,n=16,k=32,dtype=fp16,layout=crr": "gemm 1 2 1 1 0 1 8 16 32 8 16 16 5 30",
     # gemm_universal would swap these M and N.
     "gemm:m=16,n=12,k=32,dtype=fp16": "gemm 1 1 1 1 0 1 16 12 32 32 32 12 5 30",
     "gemm:m=4,n=8,k=16,dtype=fp32,layout=crr,batch=3": "batched_gemm 0 2 1 1 0 1 4 8 16 4 8 8 64 128 32 3",

@@ -43,7 +43,7 @@ def describe(name, lengths, strides):
 def gemm(operation, code, layout, verify, init, log, timed, m, n, k, lda, ldb, ldc, *rest):
     universal = operation == "gemm_universal"
     require(len(rest) in {"gemm": (0, 2), "gemm_universal": (1, 4), "batched_gemm": (4,)}[operation])
-    if universal and code in (0, 3):
+    if universal and (code in (0, 3) or (code == 1 and layout >= 2)):
         sys.exit("this data_type & layout is not implemented")
     if universal and n % 8 and not m % 8:
         m, n, lda, ldb = n, m, ldb, lda
