@@ -22,7 +22,11 @@ class Contest:
     problem: Problem
     ours: Measurement | None
     vendor: Measurement | None
-    failures: list[Measurement]
+    results: list[Measurement]  # all that the search measured
+
+    @property
+    def failures(self) -> list[Measurement]:
+        return [result for result in self.results if result.outcome not in ("ok", "unsupported")]
 
     @property
     def ours_us(self) -> float | None:
@@ -58,8 +62,7 @@ def contest(tuner: Tuner, problem: Problem, exhaustive: bool = False) -> Contest
     def best(library: str) -> Measurement | None:
         return next((result for result in finals if result.instance.library == library), None)
 
-    failures = [result for result in results if result.outcome not in ("ok", "unsupported")]
-    return Contest(problem, best(OWN_LIBRARY), best(VENDOR_LIBRARY), failures)
+    return Contest(problem, best(OWN_LIBRARY), best(VENDOR_LIBRARY), results)
 
 
 def measure_ceilings(tuner: Tuner, contests: Sequence[Contest]) -> Ceilings:

@@ -1,4 +1,5 @@
 import csv
+import json
 
 import pytest
 
@@ -6,7 +7,10 @@ from rigs.cli import tilepick
 from tilepick.kernels.instance import foreign_instance
 from tilepick.kernels.measurement import Measurement
 from tilepick.kernels.ops.gemm import Gemm
+from tilepick.kernels.targets import TARGETS
+from tilepick.profiler import suite
 from tilepick.profiler.bench import Ceilings, Contest, summarise
+from tilepick.profiler.suite import standard_suite
 
 
 def test_bench_prints_and_saves_a_row_a_problem(tmp_path):
@@ -20,6 +24,27 @@ def test_bench_prints_and_saves_a_row_a_problem(tmp_path):
     assert all(
         float(row["ours_us"]) > 0 and float(row["floor_us"]) > 0 and row["instance"] in finished.out for row in rows
     )
+
+
+@pytest.mark.slow
+def test_the_suite_ends_in_one_table_and_a_file_that_imports(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(suite, "_HOST", suite._HOST[:1])  # the others add only compiling
+    report = tilepick("bench", "--device", "cpu").out
+    (export,) = tmp_path.iterdir()
+    assert export.name in report and "geometric means" not in report
+    db = ["--db", f"sqlite:///{tmp_path}/elsewhere.db"]
+    tilepick("import", export, *db)
+    for problem in standard_suite(TARGETS["x86v3"]):
+        answer = json.loads(tilepick("select", problem.key, "--device", "cpu", "--json", *db).out)
+        assert answer["source"] == "measured" and problem.key in report
+
+
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950", "gfx1201", "sm90"])
+def test_the_suite_runs_on_the_matrix_cores(arch):
+    for problem in standard_suite(TARGETS[arch]):
+        kernels = problem.kernels(TARGETS[arch])
+        assert any(kernel.traits.get("atom") != "fma" and kernel.supports(problem) for kernel in kernels), problem
 
 
 def test_means_are_geometric_and_skip_what_the_vendor_did_not_run():
