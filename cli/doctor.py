@@ -13,13 +13,16 @@ from ..kernels.bundle import choose_kernels
 from ..kernels.cache import CodeCache
 from ..kernels.errors import TilepickError
 from ..kernels.kernel import Kernel
-from ..kernels.problem import Problem, operations
+from ..kernels.problem import Problem, operations, parse_key
+from ..kernels.provider import Site
 from ..kernels.runtimes import GPU_PLATFORMS, local_devices, platform_devices, runtime_class
+from ..kernels.support import checking_programs
 from ..kernels.targets import Platform
 from ..kernels.toolchain.compiler import MissingCompiler, find_compiler
 from ..profiler.checkup import check_kernels, cover, parts
 from ..profiler.errors import DeviceBusy
 from ..profiler.providers.own import KernelCandidate
+from ..profiler.providers.pytorch import VendorProvider
 from ..profiler.supervisor import Supervisor
 from ..profiler.workbench import Workbench
 from .options import Bundles, DeviceName
@@ -27,6 +30,7 @@ from .workload import Workload, takes_workload
 
 _VENDORS: dict[Platform, str] = {"hip": "AMD", "cuda": "NVIDIA", "host": "cpu"}
 _PACKAGES = ("tilepick", "hip-python", "cuda-bindings", "torch")
+_BASELINE = "gemm:m=16,n=64,k=64,dtype=fp16"
 
 
 @takes_workload
@@ -36,7 +40,7 @@ def doctor(
     bundles: Bundles = None,
     every: Annotated[bool, typer.Option("--all", help="Verify every instance, not a sample.")] = False,
 ) -> None:
-    """Show this machine's drivers, devices and compilers, and verify each kernel family on its GPUs.
+    """Show this machine's drivers, devices and compilers, and run each kernel family and PyTorch on its GPUs.
 
     With problems, verify the instances for their dtypes, layouts and epilogues. Exits with 1 if anything fails.
     """
@@ -118,8 +122,32 @@ def _check_device(supervisor: Supervisor, problems: list[Problem], every: bool) 
         _line(verdict, f"{op}, {family} family: {right} of {len(tried)} instances")
     if sound := [kernel for tried in totals.values() for kernel in tried if kernel not in failed]:
         _check_timing(supervisor, sound)
+    _check_baseline(supervisor)
     _line("took", f"{time.monotonic() - start_s:.0f} s")
     return len(failed)
+
+
+def _check_baseline(supervisor: Supervisor) -> None:
+    """Winners replace PyTorch's kernels only where they were timed beside them, in the same process."""
+    problem, target = parse_key(_BASELINE), supervisor.local.device.target
+    candidates = VendorProvider().candidates(problem, Site(supervisor.local, supervisor.cache))
+    if not candidates:
+        return _line("baseline", "none: it needs a PyTorch that is built for this device")
+    if not all(map(supervisor.cache.offers, checking_programs(problem, target))):
+        return _line("baseline", f"not checked, since the bundle has no reference for {problem}")
+    try:
+        timing = supervisor.screen(problem, candidates[0])
+    except DeviceBusy as error:
+        return _line("baseline", f"not checked, since {error}")
+    if len(libraries := supervisor.trusted(_libraries)) > 1:
+        raise TilepickError(f"PyTorch and tilepick have loaded different runtimes: {' and '.join(libraries)}")
+    if timing is None or not timing.samples_us:
+        raise TilepickError(f"PyTorch's GEMM does not run here: {timing.verdict.detail if timing else 'out of memory'}")
+    _line("baseline", ", ".join([f"ok: {min(timing.samples_us):.1f} us with {candidates[0].toolchain}", *libraries]))
+
+
+def _libraries(workbench: Workbench) -> list[str]:
+    return workbench.runtime.libraries()
 
 
 def _check_timing(supervisor: Supervisor, kernels: list[Kernel]) -> None:

@@ -131,6 +131,9 @@ class Stopwatch:
         return self.record([self.flush] * _CANARY_FLUSHES, self.runtime.capture).replay
 
     def _crowded(self) -> bool:
+        # AMD GPUs run processes side by side, so one that is there from the start slows every sample alike.
+        if self._calm_us == float("inf") and self.runtime.has_neighbour():
+            return True
         spans_us = self.runtime.time([self._canary] * _CANARY_SAMPLES, self.flush)
         self._calm_us = min(self._calm_us, *spans_us)
         return fmean(spans_us) > _BUSY_RATIO * self._calm_us

@@ -137,6 +137,14 @@ class Runtime(ABC):
         """Why the device is running below its normal clocks, if it says so."""
         return None
 
+    def has_neighbour(self) -> bool:
+        """Whether the driver shows another process at work. It may take seconds to say so."""
+        return False
+
+    def libraries(self) -> list[str]:
+        """The copies of the runtime's library in this process, where a second one would do harm."""
+        return []
+
     def encode_tensor_map(self, tensor_map: TensorMap, address: int) -> bytes:
         raise DeviceError(f"{self.device.name} has no tensor maps")
 

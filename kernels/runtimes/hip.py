@@ -1,13 +1,18 @@
 """AMD GPUs, through hip-python 7 or later."""
 
 import ctypes
+import os
 from collections.abc import Callable
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from ..device import Device, model_name
 from ..errors import MissingDevice
 from ..launch import Step
 from ..targets import TARGETS
+from .amdgpu import Card
 from .base import DeviceError, OutOfMemory
 from .gpu import GpuRuntime
 
@@ -21,6 +26,26 @@ _EVENT_DISABLE_SYSTEM_FENCE = 0x20000000
 
 # A loaded module may go on pointing into its image.
 _images: list[bytes] = []
+
+
+@cache
+def _share_pytorchs_runtime() -> None:
+    """PyTorch's ROCm wheels bundle a HIP runtime. A second one in the process would share neither its streams nor its
+    memory, and may take the GPU from it, so the bindings are led to that one.
+    """
+    package = find_spec("torch")
+    folder = Path(package.origin).parent if package and package.origin else None
+    if folder is None or not (folder / "lib/libamdhip64.so").exists():
+        return
+    # hip-python 7 opens the bare name, which finds a loaded library only once another has asked for it so.
+    ctypes.CDLL(str(folder / "lib/libc10_hip.so"))
+    before = os.environ.get("ROCM_PATH")
+    os.environ["ROCM_PATH"] = str(folder)  # under which hip-python 10 looks, at its first call
+    try:
+        hip.hipGetErrorName(hip.hipError_t.hipSuccess)  # which does not start the runtime
+    finally:
+        os.environ.pop("ROCM_PATH", None)
+        os.environ.update({} if before is None else {"ROCM_PATH": before})
 
 
 def _call(function: Any, *arguments: Any) -> Any:
@@ -59,16 +84,20 @@ def _describe(ordinal: int) -> Device:
         raise DeviceError(
             f"AMD GPU {ordinal} is a {arch}, which tilepick does not know: hide it with HIP_VISIBLE_DEVICES"
         )
-    return Device(arch, properties.multiProcessorCount, model_name(_text(properties.name)))
+    model = Card.at(HipRuntime.bus_id(ordinal)).model or model_name(_text(properties.name))
+    return Device(arch, properties.multiProcessorCount, model)
 
 
 class HipRuntime(GpuRuntime):
     @classmethod
     def devices(cls) -> list[Device]:
         try:
+            _share_pytorchs_runtime()
             count = _call(hip.hipGetDeviceCount)
-        except RuntimeError:
-            raise MissingDevice("no HIP runtime (libamdhip64.so): install ROCm, or point ROCM_PATH at it") from None
+        except (RuntimeError, OSError) as error:
+            raise MissingDevice(
+                f"no HIP runtime ({error}): install ROCm, or name it in ROCM_PATH and its lib folder in LD_LIBRARY_PATH"
+            ) from None
         except DeviceError as error:
             raise MissingDevice(
                 f"no usable AMD GPU ({error}): see rocminfo, HIP_VISIBLE_DEVICES and the rights to /dev/kfd"
@@ -114,6 +143,18 @@ class HipRuntime(GpuRuntime):
 
     def synchronize(self) -> None:
         _call(hip.hipDeviceSynchronize)
+
+    def throttled(self) -> str | None:
+        return "throttled by heat" if Card.at(self.bus_id(self.ordinal)).overheated() else None
+
+    def has_neighbour(self) -> bool:
+        self.synchronize()
+        # RDNA's firmware may report a full load for as long as a queue is open.
+        return self.target.wave_size == 64 and Card.at(self.bus_id(self.ordinal)).stays_busy()
+
+    def libraries(self) -> list[str]:
+        mapped = (line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines())
+        return sorted({path for path in mapped if Path(path).name.startswith("libamdhip64.so")})
 
     def _load_module(self, image: bytes) -> Any:
         _images.append(image)

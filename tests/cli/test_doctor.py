@@ -1,7 +1,10 @@
+import subprocess
+
 import pytest
 
 from rigs.cli import tilepick
 from rigs.planted import planted
+from rigs.processes import TILEPICK
 from tilepick.cli import doctor
 from tilepick.kernels.ops.gemm import Gemm
 from tilepick.kernels.problem import operations
@@ -11,7 +14,15 @@ from tilepick.profiler.checkup import cover, parts
 
 def test_it_shows_the_machine_and_verifies_the_cpu():
     report = tilepick("doctor", "--device", "cpu", "--gemm", "1x1x1").out
-    for expected in ("AMD", "NVIDIA", "compilers", "verified    gemm, tiled family", "timing      ok", "All is well"):
+    for expected in (
+        "AMD",
+        "NVIDIA",
+        "compilers",
+        "verified    gemm, tiled family",
+        "timing      ok",
+        "baseline",
+        "All is well",
+    ):
         assert expected in report
 
 
@@ -21,6 +32,17 @@ def test_a_wrong_kernel_is_named_and_fails_the_command(monkeypatch):
     finished = tilepick("doctor", "--device", "cpu", check=False)
     assert finished.code == 1 and f"FAILED      {wrong.name}: wrong" in finished.out
     assert "All is well" not in finished.out
+
+
+@pytest.mark.slow
+def test_a_pytorch_that_does_not_work_fails_the_command(tmp_path, monkeypatch):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/__init__.py").write_text("raise RuntimeError('No HIP GPUs are available')")
+    (tmp_path / "torch/version.py").write_text("__version__ = '2.9.0'")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    arguments = ["doctor", "--device", "cpu", "--gemm", "1x1x1"]
+    finished = subprocess.run([*TILEPICK, *arguments], capture_output=True, text=True)
+    assert finished.returncode == 1 and "No HIP GPUs are available" in finished.stdout
 
 
 @pytest.mark.slow

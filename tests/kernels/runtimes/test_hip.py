@@ -73,6 +73,47 @@ with pytest.raises(DeviceError, match="hipErrorLaunchFailure"):
     runtime.synchronize()
 """
 
+IMPORTS = """
+import os, sys
+from tilepick.kernels.cache import CodeCache
+from tilepick.kernels.runtimes import local_devices
+
+before = dict(os.environ)
+if sys.argv[1] == "before":
+    import torch
+runtime = local_devices("gpu")[0].open(CodeCache())
+import torch
+assert os.environ == before
+print(*runtime.libraries())
+"""
+
+NEIGHBOUR = """
+import sys
+from pathlib import Path
+import pytest
+from tilepick.kernels.cache import CodeCache
+from tilepick.kernels.runtimes import amdgpu, local_devices
+from tilepick.profiler.errors import DeviceBusy
+from tilepick.profiler.timing import Stopwatch
+
+amdgpu.PCI_DEVICES, amdgpu._SETTLE_S = Path(sys.argv[1]), 0.1
+card = amdgpu.PCI_DEVICES / "0000:0c:00.0"
+(card / "hwmon/hwmon0").mkdir(parents=True)
+(card / "device").write_text("0x74a1")
+(local,) = local_devices("gpu")
+assert local.device.name == "gfx942-8-mi300x"
+stopwatch = Stopwatch(local.open(CodeCache()))
+(card / "gpu_busy_percent").write_text("97")
+with pytest.raises(DeviceBusy, match="in use by another process"):
+    stopwatch.check_calm()
+(card / "gpu_busy_percent").write_text("0")
+stopwatch.check_calm()
+for name in ("temp2_input", "temp2_crit"):
+    (card / "hwmon/hwmon0" / name).write_text("100000")
+with pytest.raises(DeviceBusy, match="throttled by heat"):
+    stopwatch.check_calm()
+"""
+
 
 @pytest.fixture
 def rocm(tmp_path):
@@ -104,6 +145,27 @@ def test_what_is_missing_is_named(rocm):
     assert "hide it with HIP_VISIBLE_DEVICES" in complaint(rocm | {"SIMULATED_GPU": "gfx803"})
     del rocm["SIMULATED_GPU"]
     assert "hipErrorNoDevice" in complaint(rocm)
+    library = Path(rocm["LD_LIBRARY_PATH"], "libamdhip64.so")
+    library.unlink()
+    library.write_text("cut short")
+    assert "file too short" in complaint(rocm)
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+def test_pytorchs_own_runtime_is_the_only_one_loaded(rocm, tmp_path, order):
+    """The wheel's libraries ask for the bare name, and find it beside themselves."""
+    folder = tmp_path / "wheel/torch/lib"
+    folder.mkdir(parents=True)
+    shutil.copy(Path(rocm["LD_LIBRARY_PATH"], "libamdhip64.so"), folder)
+    linking = [f"-L{folder}", "-Wl,--no-as-needed,--disable-new-dtags,-rpath,$ORIGIN", "-lamdhip64"]
+    run(rocm, "c++", "-shared", "-x", "c++", "/dev/null", *linking, "-o", folder / "libc10_hip.so")
+    (folder.parent / "__init__.py").write_text(f"import ctypes; ctypes.CDLL('{folder}/libc10_hip.so')")
+    rocm["PYTHONPATH"] = f"{tmp_path}/wheel:{rocm.get('PYTHONPATH', '')}"
+    assert run(rocm, sys.executable, "-c", IMPORTS, order).split() == [f"{folder}/libamdhip64.so"]
+
+
+def test_a_neighbour_from_the_start_and_heat_are_noticed(rocm, tmp_path):
+    run(rocm, sys.executable, "-c", NEIGHBOUR, tmp_path)
 
 
 def test_from_discovery_to_a_served_answer_and_a_generated_launcher(rocm, tmp_path):
