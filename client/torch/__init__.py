@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from . import bmm, conv_patterns  # noqa: F401 (they register patterns)
+from . import bmm, conv_patterns, moe_patterns  # noqa: F401 (they register patterns)
 from .attention import attention, scaled_dot_product_attention
 from .conv import conv
 from .grouped import grouped_mm
 from .joined import joined_linear, linears
 from .linear import linear
+from .moe import Router, moe
 from .norm import norm, quantised_norm
 from .quantised import scaled_mm
 from .recording import record
@@ -16,8 +17,12 @@ from .rotary import rotary
 from .state import use
 from .switching import restore, switch
 from .tuning import tuning
+from .weight_only import quantised_linear
+from .weights import QuantisedWeight, pack
 
 __all__ = [
+    "QuantisedWeight",
+    "Router",
     "attention",
     "backend",
     "conv",
@@ -25,7 +30,10 @@ __all__ = [
     "joined_linear",
     "linear",
     "linears",
+    "moe",
     "norm",
+    "pack",
+    "quantised_linear",
     "quantised_norm",
     "record",
     "report",

@@ -47,6 +47,15 @@ class Preparation(Apply):
     """Little work on parameters alone. All of a graph's is done in one launch, at each call, so none goes stale."""
 
 
+class Updated(Apply):
+    """What a call leaves in the argument that it changes. Inductor copies that first only if others still read it."""
+
+    def __init__(self, call: Apply, name: str) -> None:
+        super().__init__(None, call)
+        names = [each.name for each in call.target._schema.arguments]
+        self.val = val(call.arguments[names.index(name)])
+
+
 class LaidOut:
     """An argument whose axes must lie in this order, outermost first. Inductor copies it only if it has to."""
 

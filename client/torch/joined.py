@@ -9,6 +9,7 @@ import torch
 from torch._C._nn import linear as torch_linear
 from torch.fx import Node
 
+from ...kernels.epilogue import fusions
 from ...kernels.errors import FieldError
 from .epilogues import spelled_out
 from .graph import (
@@ -30,7 +31,7 @@ from .graph import (
 from .launching import Call
 from .matrices import as_matrix, gemm_call, linear_layer, linear_limit
 from .operators import LIBRARY, Operator
-from .tails import Tail, gated, tails
+from .tails import GATES, Tail, gated, tails
 
 MAX_JOINED = 3
 _SUFFIXES = ("", "2", "3")  # of the problem's tensors
@@ -66,14 +67,14 @@ def padded(weights: Sequence[Any], biases: Sequence[Any] | None) -> tuple[Any, .
 def _joined_linear(*arguments: Any) -> torch.Tensor:
     tensors, text = arguments[:-1], arguments[-1]
     _, gate, up, third, *_ = tensors
-    if text == "swiglu" and third is None and gate.shape == up.shape:
+    if text in GATES.values() and third is None and gate.shape == up.shape:
         return LINEARS.call(tensors, (text,))[0]
     joined = torch.cat(LINEARS.call(tensors, ("",)), dim=-1)
     return spelled_out(text, {}).on_torch(torch, joined, {}) if text else joined
 
 
 class Linears(Operator):
-    """Its epilogue is empty, or `swiglu`, which leaves one result."""
+    """Its epilogue is empty, or a gated stage, which leaves one result."""
 
     name = "linears"
     schema = _SCHEMA
@@ -82,7 +83,8 @@ class Linears(Operator):
 
     def pytorch(self, *arguments: Any) -> list[torch.Tensor]:
         results = [torch_linear(arguments[0], weight, bias) for weight, bias in _layers(arguments)]
-        return [torch.nn.functional.silu(results[0]) * results[1]] if _gated(arguments) else results
+        gate = fusions()[arguments[-1]].torch if _gated(arguments) else None
+        return [gate(torch, *results)] if gate else results
 
     def limit(self, *arguments: Any) -> str | None:
         layers = _layers(arguments)
@@ -117,8 +119,8 @@ def _layers(arguments: Sequence[Any]) -> list[tuple[Any, Any]]:
 
 def _gated(arguments: Sequence[Any]) -> bool:
     _, gate, up, third, *_, text = arguments
-    if text and (text != "swiglu" or third is not None or gate.shape != up.shape):
-        raise FieldError("epilogue", "must be empty, or swiglu over two weights of one shape")
+    if text and (text not in GATES.values() or third is not None or gate.shape != up.shape):
+        raise FieldError("epilogue", "must be empty, or a gated stage over two weights of one shape")
     return bool(text)
 
 
@@ -138,8 +140,9 @@ def _match(node: Node) -> Iterator[Match]:
     gates = tails(node, _parts(node)[2], takes_bias=False)
     if (up := _multiplied_by(gates[-1].end)) in siblings:
         tail = tails(up, _parts(up)[2], takes_bias=False)[0]
-        if (nodes := gated(gates, tail, gates[0].stages)) and costs_a_kernel(nodes[-1]):
-            yield Match(_call([node, up], "swiglu"), nodes[-1:], nodes, finish=partial(_only_result, tail))
+        stage, nodes = gated(gates, tail)
+        if stage and costs_a_kernel(nodes[-1]):
+            yield Match(_call([node, up], stage), nodes[-1:], nodes, finish=partial(_only_result, tail))
 
 
 def _multiplied_by(node: Node) -> Value:

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from ...kernels.dtypes import DTYPES
+from ...kernels.errors import FieldError
 from ...kernels.kernel import Kernel
 from ...kernels.launch import WORKSPACE, round_up
 from ...kernels.problem import Problem
 from ...kernels.provider import Candidate
 from ...kernels.runtimes.base import Launch, Runtime, Work
+from ...kernels.tensor import Tensor
 from ...kernels.torch_candidate import TorchCandidate
 
 POINTER_ALIGNMENT = 16
@@ -64,7 +66,7 @@ class Call:
 
     def misfit(self) -> str | None:
         """Why an operand does not lie in memory as the problem says."""
-        for tensor in self.problem.tensors():
+        for tensor in map(_as_held, self.problem.tensors()):
             view, first = self.views[tensor.name], int(tensor.name in self.pools)
             if dtype_name(view.dtype) != tensor.dtype or tuple(view.shape[first:]) != tensor.shape[first:]:
                 return f"its operand {tensor.name} has another dtype or shape than our kernels take"
@@ -74,6 +76,25 @@ class Call:
             if alignment_bytes(view) < self.problem.alignment_bytes:
                 return f"its operand {tensor.name} does not start at a multiple of {POINTER_ALIGNMENT} bytes"
         return None
+
+
+def _as_held(tensor: Tensor) -> Tensor:
+    """PyTorch holds 4-bit elements as bytes, and in one line if the tensor's own are not whole bytes."""
+    if DTYPES[tensor.dtype].bits != 4:
+        return tensor
+    return tensor.as_bytes() or Tensor.packed(tensor.name, "uint8", (tensor.span_bytes,))
+
+
+def dense_views(problem: Problem, given: Mapping[str, torch.Tensor | None]) -> dict[str, torch.Tensor]:
+    """Of scales and packed weights, whose order in memory is the problem's, whatever axes they come with."""
+    views = {}
+    for tensor in map(_as_held, problem.tensors()):
+        if tensor.name in given:
+            held = given[tensor.name]
+            if held is None or held.numel() != tensor.elements or not held.is_contiguous():
+                raise FieldError(tensor.name, f"must be {tensor.elements} contiguous elements")
+            views[tensor.name] = held.as_strided(tensor.shape, tensor.strides)
+    return views
 
 
 @dataclass(frozen=True, slots=True)

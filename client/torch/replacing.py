@@ -15,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_map
 
 from .conv_patterns import drop_unused_gradients
-from .graph import Apply, LaidOut, Match, Preparation, Value, aten, from_inputs_alone, same, val
+from .graph import Apply, LaidOut, Match, Preparation, Updated, Value, aten, from_inputs_alone, same, val
 from .operators import OPERATORS
 
 _BY_STRIDES = ("as_strided", "resize", "set", "view_as_complex", "view.dtype")
@@ -96,7 +96,8 @@ class _Builder:
         with self._graph.inserting_before(min(match.replaced)):
             new = list(map(self.node, values))
         # Inductor gives an operator its arguments with these strides, so it meets the problem that was asked about.
-        self._nodes[call].meta["eager_input_vals"] = (tree_map(val, call.arguments), {})
+        if self._nodes[call].target is call.target:
+            self._nodes[call].meta["eager_input_vals"] = (tree_map(val, call.arguments), {})
         return list(zip(match.replaced, new, strict=True))
 
     def batch_preparations(self) -> None:
@@ -116,10 +117,20 @@ class _Builder:
         if not isinstance(value, Apply):
             return value
         if value not in self._nodes:
-            arguments = tree_map(self.node, value.arguments)
-            self._nodes[value] = self._graph.call_function(value.target, arguments, value.keywords)
+            self._nodes[value] = self._add(value)
             self._nodes[value].meta["val"] = value.val
         return self._nodes[value]
+
+    def _add(self, value: Apply) -> Node:
+        arguments = tree_map(self.node, value.arguments)
+        if isinstance(value, Updated):
+            return self._graph.call_function(getitem, (arguments[0].args[0], 1))
+        if value.target in OPERATORS and value.target._schema.is_mutable:
+            # The graph has no side effects at this stage. This gives the result, and then the changed argument.
+            named = {each.name: given for each, given in zip(value.target._schema.arguments, arguments, strict=True)}
+            results = self._graph.call_function(torch.ops.higher_order.auto_functionalized, (value.target,), named)
+            return self._graph.call_function(getitem, (results, 0))
+        return self._graph.call_function(value.target, arguments, value.keywords)
 
 
 def _laid_out_as(value: Value, like: torch.Tensor) -> Value:

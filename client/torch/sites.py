@@ -97,11 +97,12 @@ def find_sites(module: GraphModule, misalignment: Callable[[Node], int | None]) 
     """Those that do the most work come first. `misalignment` gives that of a weight's address, in bytes."""
     found: list[tuple[Node, Match | Refusal]] = []
     for node in module.graph.nodes:
-        known = node.target in PATTERNS or node.target in OPERATORS or _flop_formula(node)
+        written = _written_call(node)
+        known = node.target in PATTERNS or written or _flop_formula(node)
         if not known or not _has_sizes(node):
             continue
-        if node.target in OPERATORS:
-            found.append((node, Match(Apply(node.target, *node.args), [node])))
+        if written:
+            found.append((node, Match(written, [node])))
         else:
             matches = [match for pattern in PATTERNS.get(node.target, ()) for match in pattern(node)]
             found += [(node, match) for match in matches or _unknown(node)]
@@ -118,10 +119,24 @@ def find_sites(module: GraphModule, misalignment: Callable[[Node], int | None]) 
         device = next(each.device for each in tree_leaves(val(node)) if torch.is_tensor(each))
         symbols = {symbol for leaf in tree_leaves(arguments) for symbol in getattr(leaf, "free_symbols", ())}
         kind = kinds.setdefault((key, arguments, device), Kind(operator, arguments, device, list(symbols)))
-        site = Site(kind, frozenset(each.name for each in nodes), node.target in OPERATORS)
+        site = Site(kind, frozenset(each.name for each in nodes), _written_call(node) is not None)
         rank = (sum(each.target in PATTERNS for each in nodes), len(nodes), _operands(match))
         ranked.append((rank, site, match if isinstance(match, Match) and not site.written else None))
     return {site: match for _, site, match in sorted(ranked, key=lambda each: each[0], reverse=True)}
+
+
+def _written_call(node: Node) -> Apply | None:
+    """The call, where the model itself makes it of an operator of ours."""
+    if node.target in OPERATORS:
+        return Apply(node.target, *node.args)
+    if node.target is not torch.ops.higher_order.auto_functionalized_v2 or node.args[0] not in OPERATORS:
+        return None
+    # One that changes an argument is wrapped, and that argument is passed by its place in a list.
+    given = node.kwargs
+    places = {each.name: given.get(f"_{each.name}_base_index") for each in node.args[0]._schema.arguments}
+    return Apply(
+        node.args[0], *(given.get(name) if at is None else given["_all_bases"][at] for name, at in places.items())
+    )
 
 
 def _operands(match: Match | Refusal) -> int:

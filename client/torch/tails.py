@@ -35,6 +35,8 @@ _ANALYTIC = (
     aten.sigmoid.default, aten.reciprocal.default, aten.pow.Tensor_Scalar,
 )  # fmt: skip
 _MAX_ACTIVATION_NODES = 24
+# The gated stages, by the activation of their gate.
+GATES = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,9 @@ class Tail:
         reshapes = [node for node in self.nodes if node.target in RESHAPES]
         if not reshapes:
             return [result]
+        halved = not set(self.stages).isdisjoint(GATES.values())
         *rows, columns = reshapes[-1].args[1]
-        return [Apply(aten.reshape.default, result, [*rows, sizes(result)[-1] if "swiglu" in self.stages else columns])]
+        return [Apply(aten.reshape.default, result, [*rows, sizes(result)[-1] if halved else columns])]
 
 
 def tails(product: Node, bias: Value = None, *, channel_axis: int = -1, takes_bias: bool = True) -> list[Tail]:
@@ -168,24 +171,25 @@ def _residual(tail: Tail, dtype: torch.dtype) -> Tail | None:
 
 
 def _gate(tail: Tail, dtype: torch.dtype) -> Tail | None:
-    """`silu(left) * right`, of the halves of the columns."""
+    """`activation(left) * right`, of the halves of the columns."""
     split, rank = only_user(tail.end), val(tail.end).dim()
     if not is_call(split, aten.split.Tensor) or split.args[2:] not in ((-1,), (rank - 1,)) or tail.residual:
         return None
     halves = items(split)
     if len(val(split)) != 2 or len(halves) != 2 or not same(val(halves[0]).shape, val(halves[1]).shape):
         return None
-    nodes = gated(tails(halves[0], takes_bias=False), Tail((halves[1],)), ())
-    return tail.then([split, *nodes], "swiglu") if nodes else None
+    stage, nodes = gated(tails(halves[0], takes_bias=False), Tail((halves[1],)))
+    return tail.then([split, *nodes], stage) if stage else None
 
 
-def gated(gates: Sequence[Tail], up: Tail, before: tuple[str, ...]) -> list[Node]:
-    """The nodes of `silu(gate) * up`, with the product last, if that is what follows the stages `before`."""
+def gated(gates: Sequence[Tail], up: Tail) -> tuple[str, list[Node]]:
+    """The stage and the nodes of `activation(gate) * up`, with the product last, if that is what follows."""
     for gate in gates:
-        found = gate.stages == (*before, "silu") and up.stages == before and _arithmetic(gate.end, _MUL)
-        if found and found[1] is up.end and only_user(up.end) and same(val(gate.end).shape, val(up.end).shape):
-            return [*up.nodes, *gate.nodes, found[0]]
-    return []
+        stage = gate.stages and gate.stages[:-1] == up.stages and GATES.get(gate.stages[-1])
+        found = _arithmetic(gate.end, _MUL) if same(val(gate.end).shape, val(up.end).shape) else None
+        if stage and found and found[1] is up.end and only_user(up.end):
+            return stage, [*up.nodes, *gate.nodes, found[0]]
+    return "", []
 
 
 def _activation(tail: Tail, dtype: torch.dtype) -> Tail | None:

@@ -138,7 +138,8 @@ PRODUCTS = {
         lambda x, w, b, r: F.linear(x, w[0], b[0]) * F.silu(F.linear(x, w[1], b[1])),
         ["gemm joined2 bias+swiglu"],
     ),
-    "another gate": (lambda x, w, b, r: F.gelu(F.linear(x, w[0])) * F.linear(x, w[1]), ["gemm joined2"]),
+    "another gate": (lambda x, w, b, r: F.gelu(F.linear(x, w[0])) * F.linear(x, w[1]), ["gemm joined2 geglu"]),
+    "unknown gate": (lambda x, w, b, r: F.linear(x, w[0]).tanh() * F.linear(x, w[1]), ["gemm joined2"]),
     "weight from a sibling": (lambda x, w, b, r: F.linear(x, F.linear(x, w[0])[0]), ["gemm", "gemm"]),
     "written by the model": (lambda x, w, b, r: tp.linear(x, w[0], None, "relu"), ["gemm relu"]),
 }
@@ -164,6 +165,30 @@ def test_experts(graphs):
 
     inputs = (draw(24, 64), draw(3, 64, 64) / 8, draw(3, 64, 32), torch.tensor([5, 5, 24], dtype=torch.int32))
     check(experts, inputs, ["grouped_gemm swiglu", "grouped_gemm"])
+
+
+def mixture(x, w1, w2, ids, weights, twist):
+    """As Transformers has written it, in two ways, and with mistakes that make it another function."""
+    (tokens, top_k), experts = ids.shape, len(w1)
+    chosen, order = ids.reshape(-1).sort()
+    ends = torch.histc(chosen.float(), experts, 0, experts - 1).cumsum(0, dtype=torch.int32)
+    rows = x[order % tokens if twist == "other tokens" else order // top_k]
+    if twist == "masked":
+        skipped = (chosen >= experts).unsqueeze(-1)
+        inner = torch._grouped_mm(rows.masked_fill(skipped, 0), w1.mT, ends).masked_fill(skipped, 0)
+        rows = torch._grouped_mm(halves(inner), w2.mT, ends).masked_fill(skipped, 0)
+        inverse = torch.empty_like(order).index_put([order], torch.arange(len(order)))
+        return (rows * weights.reshape(-1)[order].unsqueeze(-1))[inverse].view(tokens, top_k, -1).sum(1).to(x.dtype)
+    rows = torch._grouped_mm(halves(torch._grouped_mm(rows, w1.mT, ends)), w2.mT, ends)
+    rows = rows[order] if twist == "sorted again" else torch.empty_like(rows).index_put([order], rows)
+    return (rows.view(tokens, top_k, -1) * weights.unsqueeze(-1)).sum(1).to(x.dtype)
+
+
+@pytest.mark.parametrize("twist", ["plain", "masked", "other tokens", "sorted again"])
+def test_a_mixture_is_one_problem(graphs, twist):
+    ids = torch.rand(9, 5 if twist == "masked" else 4).topk(2).indices
+    inputs = (draw(9, 64), draw(4, 64, 64) / 8, draw(4, 64, 32), ids, torch.rand(9, 2), twist)
+    check(mixture, inputs, ["moe"] if twist in ("plain", "masked") else ["grouped_gemm swiglu", "grouped_gemm"])
 
 
 def by_slices(x, cos, sin, sign=-1):
