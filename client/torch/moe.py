@@ -13,8 +13,6 @@ from .launching import Call, dense_views, dtype_name
 from .operators import HALF_DTYPES, Operator, Options, Tensors
 from .weights import QuantisedWeight
 
-Weight = torch.Tensor | QuantisedWeight
-
 _QUANTISED = ("w1_scale", "w2_scale", "w1_zero", "w2_zero")
 _OPTIONS = (
     "activation", "w_dtype", "scale_w", "w_format",
@@ -37,8 +35,8 @@ class Router(NamedTuple):
 
 def moe(
     x: torch.Tensor,
-    w1: Weight,
-    w2: Weight,
+    w1: torch.Tensor | QuantisedWeight,
+    w2: torch.Tensor | QuantisedWeight,
     routing: Router | tuple[torch.Tensor, torch.Tensor],
     *,
     activation: str = "swiglu",
@@ -59,6 +57,7 @@ def arguments_of(
     """Of the operator, from those of `moe`."""
     form = _format(w1, w2)
     (w1, w1_scale, w1_zero), (w2, w2_scale, w2_zero) = _parts(w1), _parts(w2)
+    choices: Tensors
     if isinstance(routing, Router):
         logits, top_k, scoring, renormalise, scale, groups, top_groups, bias = routing
         choices, rules = (logits, bias, None, None), (scoring, top_k, renormalise, float(scale), groups, top_groups)

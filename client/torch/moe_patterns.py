@@ -47,10 +47,10 @@ def _match(up: Node) -> Iterator[Match]:
         return
     y, weights = summed
     if val(y).dtype == val(x).dtype and same(val(y).shape, val(x).shape):
-        matrices = [Apply(aten.permute.default, each, [0, 2, 1]) for each in (w1, w2)]
+        first, second = [Apply(aten.permute.default, each, [0, 2, 1]) for each in (w1, w2)]
         weights = Apply(aten.reshape.default, weights, [-1, val(ids).shape[1]])
         choices = (packed(Apply(CAST, ids, torch.int32)), packed(Apply(CAST, weights, torch.float32)))
-        tensors, options = arguments_of(packed(x), *matrices, choices, activation=gate.text)
+        tensors, options = arguments_of(packed(x), first, second, choices, activation=gate.text)
         yield Match(Apply(MOE.opaque, *tensors, *options), [y], [up, *gate.nodes, down])
 
 
@@ -115,7 +115,7 @@ class _Pairs:
         if not is_call(user, aten.index.Tensor):
             return self._scatters(user, rows)
         (inverse, *others) = user.args[1]
-        places = inverse.args[2] if is_call(inverse, aten.index_put.default) else None
+        places: Any = inverse.args[2] if is_call(inverse, aten.index_put.default) else None
         counts_up = is_call(places, prims.iota.default) and (places.kwargs["start"], places.kwargs["step"]) == (0, 1)
         return user.args[0] is rows and not others and counts_up and self._scatters(inverse, places)
 

@@ -1,16 +1,20 @@
 """PyTorch's call for a GEMM."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
-from ...scalings import SCALE_BLOCK
+from ...scalings import SCALE_BLOCK, is_weight_only
+from ...torch_weights import dequantised
 from .problem import SUFFIXES, Gemm
 
 
 def default(problem: Gemm, torch: Any, tensors: Mapping[str, Any]) -> Callable[[], Any] | None:
     fused = problem.fused
-    if any(stage.torch is None for stage in fused.stages) or problem.b_format != "plain":
+    if any(stage.torch is None for stage in fused.stages) or problem.b_format == "preshuffled":
         return None
+    if is_weight_only(*problem.dtypes[:2], problem.scale_b):
+        return _after_dequantising(problem, torch, tensors)
     if problem.joined > 1:
         return _separately(problem, torch, tensors) if len(set(problem.dtypes)) == 1 else None
     a, b = tensors["a"], tensors["b"]
@@ -41,6 +45,15 @@ def default(problem: Gemm, torch: Any, tensors: Mapping[str, Any]) -> Callable[[
         by_block = (a, b, scale_a, tensors["scale_b"][0].t(), tensors["c"].dtype)
         return lambda: fused.on_torch(torch, block_scaled_mm(torch, *by_block), tensors)
     return None
+
+
+def _after_dequantising(problem: Gemm, torch: Any, tensors: Mapping[str, Any]) -> Callable[[], Any] | None:
+    """PyTorch's own 4-bit kernel needs its weights in another order, so this is what a caller falls back to."""
+    if (problem.layout, problem.scale_a, problem.dtypes[2]) != ("rcr", "none", problem.dtype):
+        return None
+    a, weights = tensors["a"], (tensors["b"].mT, tensors["scale_b"], tensors.get("zero_b"))
+    widened = partial(dequantised, torch, problem.quantisations[1], a.dtype, *weights)
+    return lambda: problem.fused.on_torch(torch, a @ widened().mT, tensors)
 
 
 def int8_mm(torch: Any, a: Any, b: Any) -> Any:

@@ -191,6 +191,40 @@ def test_a_mixture_is_one_problem(graphs, twist):
     check(mixture, inputs, ["moe"] if twist in ("plain", "masked") else ["grouped_gemm swiglu", "grouped_gemm"])
 
 
+def rms_by_hand(x, w, gemma=False, axis=-1):
+    wide = x.float()
+    unit = wide * torch.rsqrt(wide.pow(2).mean(axis, keepdim=True) + 1e-5)
+    return (unit * (1.0 + w.float())).to(x.dtype) if gemma else w * unit.to(x.dtype)
+
+
+def two_blocks(x, r, w, b):
+    first = x + r
+    second = first + F.linear(rms_by_hand(first, w), x[0].repeat(8, 1))
+    return F.layer_norm(second, [64], w, b), second, x
+
+
+# Of x[2, 8, 64], a residual like it, a weight and a bias.
+NORMS = {
+    "llama": (lambda x, r, w, b: rms_by_hand(x, w), ["norm"]),
+    "gemma": (lambda x, r, w, b: rms_by_hand(x, w, gemma=True), ["norm"]),
+    "functional": (lambda x, r, w, b: F.rms_norm(x, [64], w, 1e-3), ["norm"]),
+    "layer": (lambda x, r, w, b: F.layer_norm(x + r, [64], w, b), ["norm"]),
+    "residuals": (two_blocks, ["norm", "gemm", "norm"]),
+    "another axis": (lambda x, r, w, b: rms_by_hand(x, w, axis=1), []),
+    "two axes": (lambda x, r, w, b: F.layer_norm(x, [8, 64]), []),
+    "fused by Inductor": (lambda x, r, w, b: (rms_by_hand(x.tanh(), w), rms_by_hand(r, w).tanh()), []),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_norms(graphs, name):
+    function, expected = NORMS[name]
+    inputs = draw(2, 8, 64), draw(2, 8, 64), draw(64), draw(64)
+    before = [each.clone() for each in inputs]
+    check(function, inputs, expected)
+    assert all(map(torch.equal, inputs, before))
+
+
 def by_slices(x, cos, sin, sign=-1):
     first, second = x[..., :32], x[..., 32:]
     return x * cos + torch.cat((-second, first) if sign < 0 else (-first, second), -1) * sin
