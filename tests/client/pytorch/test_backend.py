@@ -128,8 +128,11 @@ PRODUCTS = {
     "wider result": (lambda x, w, b, r: F.linear(x, w[0]).float().relu(), ["gemm"]),
     "rounded on the way": (lambda x, w, b, r: F.linear(x, w[0]).int().bfloat16().relu(), ["gemm"]),
     "used twice": (lambda x, w, b, r: twice_used(x, w[0], b, r), ["gemm"]),
-    "sum that a norm takes": (lambda x, w, b, r: F.layer_norm(F.linear(x, w[0]) + r, [64]), ["gemm"]),
-    "kept sum that a norm takes": (lambda x, w, b, r: (y := F.linear(x, w[0]) + r, F.rms_norm(y, [64])), ["gemm"]),
+    "sum that a norm takes": (lambda x, w, b, r: F.layer_norm(F.linear(x, w[0]) + r, [64]), ["gemm", "norm"]),
+    "kept sum that a norm takes": (
+        lambda x, w, b, r: (y := F.linear(x, w[0]) + r, F.rms_norm(y, [64])),
+        ["gemm", "norm"],
+    ),
     "siblings": (lambda x, w, b, r: [F.linear(x, w[at], b[at]) for at in (1, 0)], ["gemm joined2 bias"]),
     "four siblings": (lambda x, w, b, r: [F.linear(x, part) for part in w.view(4, 32, 64)], ["gemm joined3", "gemm"]),
     "one with a bias": (lambda x, w, b, r: (F.linear(x, w[0]), F.linear(x, w[1], b[1])), ["gemm", "gemm bias"]),
@@ -327,7 +330,17 @@ def test_a_batch_norm_far_from_zero_keeps_its_precision(graphs):
 
 
 RESNET = ["conv column_scale+column_shift+relu", "conv column_scale+column_shift+residual+relu", "conv bias"]
-LLAMA = ["gemm joined3", "rotary", "rotary", "attention", "gemm", "gemm joined2 swiglu", "gemm residual"]
+LLAMA = [
+    "gemm joined3",
+    "rotary",
+    "rotary",
+    "attention",
+    "gemm",
+    "gemm joined2 swiglu",
+    "gemm residual",
+    "norm",
+    "norm",
+]
 
 
 def check_updates(name, expected, device="cpu", **options):
