@@ -53,13 +53,22 @@ extern "C" __attribute__((visibility("default"))) int cuGetProcAddress_v2(const 
 #define OFFER(text, target) \
   if (!strcmp(symbol, text)) return *function = (void*)target, 0;
   OFFER("cuDeviceGetCount", give_one)
-  OFFER("cuDeviceGet", give_zero) OFFER("cuDeviceGetAttribute", attribute) OFFER("cuDeviceGetName", name)
-      OFFER("cuDeviceGetPCIBusId", bus) OFFER("cuMemGetInfo", memory) OFFER("cuMemAlloc", allocate)
-          OFFER("cuMemcpyHtoDAsync", copy) OFFER("cuMemcpyDtoHAsync", copy) OFFER("cuMemcpyDtoDAsync", copy)
-              OFFER("cuStreamCreate", give_handle) OFFER("cuStreamEndCapture", end_capture)
-                  OFFER("cuEventElapsedTime", elapsed) OFFER("cuFuncSetAttribute", set_attribute)
-                      OFFER("cuLaunchKernelEx", launch) OFFER("cuTensorMapEncodeTiled", encode)
-                          OFFER("cuTensorMapReplaceAddress", replace_address)
-                              OFFER("cuDriverGetVersion", version) return * function = (void*)succeed,
-                                                                            0;
+  OFFER("cuDeviceGet", give_zero)
+  OFFER("cuDeviceGetAttribute", attribute)
+  OFFER("cuDeviceGetName", name)
+  OFFER("cuDeviceGetPCIBusId", bus)
+  OFFER("cuMemGetInfo", memory)
+  OFFER("cuMemAlloc", allocate)
+  OFFER("cuMemcpyHtoDAsync", copy)
+  OFFER("cuMemcpyDtoHAsync", copy)
+  OFFER("cuMemcpyDtoDAsync", copy)
+  OFFER("cuStreamCreate", give_handle)
+  OFFER("cuStreamEndCapture", end_capture)
+  OFFER("cuEventElapsedTime", elapsed)
+  OFFER("cuFuncSetAttribute", set_attribute)
+  OFFER("cuLaunchKernelEx", launch)
+  OFFER("cuTensorMapEncodeTiled", encode)
+  OFFER("cuTensorMapReplaceAddress", replace_address)
+  OFFER("cuDriverGetVersion", version)
+  return *function = (void*)succeed, 0;
 }
