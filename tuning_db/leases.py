@@ -30,6 +30,7 @@ from sqlalchemy import (
 from ..dispatcher.records import Ending, Lease, Worker, read_key
 from ..dispatcher.refusals import Forbidden, LeaseLost
 from ..dispatcher.selection import VENDOR_LIBRARY
+from ..kernels.instance import OWN_LIBRARY
 from . import fleet
 from .database import Now, parts
 from .queue import read_job
@@ -63,7 +64,7 @@ _NOT_FOR_IT = or_(
 _GIVEN_UP = case((jobs.c.followup != "", "done"), else_="parked")
 _TAKE = (
     update(jobs)
-    .values(state="running", rerun=False, doubted=False, unconfirmed=jobs.c.unconfirmed + 1)
+    .values(state="running", rerun=False, unconfirmed=jobs.c.unconfirmed + 1)
     .values(expires_at=Now() + bindparam("lease_s"))
     .returning(jobs)
 )
@@ -106,6 +107,8 @@ def claim(connection: Connection, worker: Worker, lease_s: float, only: Sequence
     fence, has_baseline = secrets.token_hex(16), VENDOR_LIBRARY in worker.libraries
     holder = {"worker": worker.name, "node": worker.node, "generation_id": standing.generation, "fence": fence}
     holder |= {"libraries": fleet.libraries_text(worker), "compared": has_baseline, "lease_s": lease_s}
+    # A node that leaves our instances out must not settle a problem for the fleet. 0.1.0 names no libraries.
+    holder["doubted"] = bool(worker.libraries) and OWN_LIBRARY not in worker.libraries
     asker = {"on": worker.device, "mark": _mark(worker.node), "lacks": "nothing" if has_baseline else "baseline"}
     toolchains = [""] if standing.current or only is not None else []
     if worker.toolchain:

@@ -16,7 +16,7 @@ from tilepick.dispatcher.refusals import Conflict, NotFound
 from tilepick.kernels.instance import foreign_instance
 
 VENDOR = foreign_instance("vendor", "gemm", "default", multiples={})
-WITH_TORCH = {"libraries": {"vendor": "torch-2"}}
+WITH_TORCH = {"libraries": {"tilepick": "", "vendor": "torch-2"}}
 
 
 def answer(backend, problem=None, **filters):
@@ -85,6 +85,16 @@ def test_a_node_that_has_the_baseline_is_given_what_was_tuned_without(backend, c
     assert "vendor's default" in backend.list_jobs()[0].reason
     work(backend, able, vendor(10), result("ours", 30))
     assert (answer(backend), states(backend), backend.claim(able)) == (("measured", "default"), ["done"], None)
+
+
+def test_what_a_node_tuned_without_our_instances_goes_to_one_that_has_them(backend):
+    backend.submit(DEVICE, {gemm(): 1})
+    limited = worker("limited", libraries={"vendor": "torch-2"})
+    work(backend, limited, vendor(30))
+    assert (answer(backend), states(backend), backend.claim(limited)) == (("measured", "default"), ["done"], None)
+    able = worker("able", **WITH_TORCH)
+    work(backend, able, vendor(30), result("ours", 10))
+    assert (answer(backend), states(backend), backend.claim(able)) == (("measured", "ours"), ["done"], None)
 
 
 @pytest.mark.parametrize("last", ["leaves", "declined", "failed"])
