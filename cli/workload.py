@@ -30,7 +30,9 @@ AiterTable = Annotated[
 def read_workload(
     sources: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[FILE|PROBLEM]...", help="Workload files, or problems such as gemm:m=16,n=64,k=64."),
+        typer.Argument(
+            metavar="[FILE|PROBLEM]...", help="Workload files, models, or problems such as gemm:m=16,n=64,k=64."
+        ),
     ] = None,
     gemm: Annotated[list[str] | None, typer.Option(metavar="MxNxK", help="A GEMM; may be repeated.")] = None,
     dtype: Annotated[str | None, typer.Option(help=f"For problems that name none. Default: {DEFAULT_DTYPE}.")] = None,
@@ -42,6 +44,10 @@ def read_workload(
     tensor_parallel: Annotated[
         int, typer.Option("--tensor-parallel", "--tp", min=1, help="For a config.json: the GPUs that share the model.")
     ] = 1,
+    expert_parallel: Annotated[
+        bool, typer.Option("--expert-parallel", "--ep", help="For a config.json: those GPUs each have whole experts.")
+    ] = False,
+    engine: Annotated[str, typer.Option(help="For a config.json: whose calls to give.")] = "plain",
     tokens: Annotated[
         str | None, typer.Option(metavar="N,N...", help="For a config.json: batch sizes. Default: 1, 2, 4 ... 8192.")
     ] = None,
@@ -63,6 +69,8 @@ def read_workload(
                 layout=defaults.get("layout"),
                 aiter_table=aiter_table,
                 tensor_parallel=tensor_parallel,
+                expert_parallel=expert_parallel,
+                engine=engine,
                 tokens=_tokens(tokens),
                 context=kv_length,
             )

@@ -13,7 +13,9 @@ class Options:
     layout: str | None = None  # likewise
     aiter_table: str | None = None  # such as a8w8_blockscale, where the file's name does not say
     tensor_parallel: int = 1
-    tokens: tuple[int, ...] = ()  # a model's batch sizes in tokens; default: powers of two
+    expert_parallel: bool = False  # those GPUs have whole experts, and not a slice of each
+    engine: str = "plain"  # whose calls a model's layers become
+    tokens: tuple[int | tuple[int, int], ...] = ()  # a model's steps: sizes, or the ends of ranges
     context: int = 4096  # the keys that a model attends to in decode
     max_bytes: int = MAX_BYTES  # after decompression
     progress: Callable[[int], None] | None = None  # called with the bytes of the file read so far

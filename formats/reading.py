@@ -30,6 +30,7 @@ from . import (
     workload,
 )
 from .format import Format
+from .models.checkpoints import locate
 from .options import Options
 from .report import FormatError, Report
 from .source import Source
@@ -112,11 +113,15 @@ def read_results(file: File, options: Options = _NO_OPTIONS, *, name: str = "") 
 
 
 def read_workload(file: File, options: Options = _NO_OPTIONS, *, name: str = "") -> Workload:
-    """Repeats count as calls. A file of results gives each of its problems once."""
-    report = Report(name or _name(file))
+    """Repeats count as calls. A file of results gives each of its problems once.
+
+    A path may also be a model's folder, or its name on the Hugging Face Hub.
+    """
+    path = locate(Path(file)) if isinstance(file, str | PathLike) else None
+    report = Report(name or _name(path if path and path.parent == Path(str(file)) else file))
     calls: Counter[Problem] = Counter()
-    with _open(file, report.name) as stream:
-        source = Source(stream, report, options, of_results=False)
+    with _open(path or file, report.name) as stream:
+        source = Source(stream, report, options, of_results=False, path=path)
         kind = _recognise(source)
         if kind.workload:
             for problem, count in kind.workload(source):

@@ -8,6 +8,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from itertools import chain
+from pathlib import Path
 from types import TracebackType
 from typing import IO, Any
 
@@ -31,8 +32,11 @@ _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
 
 
 class Source:
-    def __init__(self, stream: IO[bytes], report: Report, options: Options, *, of_results: bool = True) -> None:
+    def __init__(
+        self, stream: IO[bytes], report: Report, options: Options, *, of_results: bool = True, path: Path | None = None
+    ) -> None:
         self.name = report.name
+        self.path = path  # none for an upload, which has no files beside it
         self.options = options
         self.report = report
         self._of_results = of_results  # and not of a workload, which needs no device

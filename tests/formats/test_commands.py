@@ -165,7 +165,7 @@ def test_coverage_with_no_workload_ranks_the_misses():
 
 def test_a_config_takes_the_tensor_parallel_size():
     report = json.loads(tilepick("coverage", "config", "--tp", "2", "--tokens", "4", *DEVICE, "--json").out)
-    assert "grouped_gemm:groups=4,m=8,n=1536,k=512,dtype=fp16" in {each["problem"] for each in report["problems"]}
+    assert any("hidden=512,intermediate=768," in each["problem"] for each in report["problems"])
 
 
 def test_a_whole_database_moves(folder):

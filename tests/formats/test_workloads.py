@@ -1,5 +1,4 @@
 import io
-import json
 
 import pytest
 
@@ -109,99 +108,6 @@ def test_our_own_file_holds_any_operation():
     assert workload(text.getvalue())[0] == {problem.key: 3 for problem in calls}
     with pytest.raises(FormatError, match="upgrade"):
         workload(text.getvalue().replace("workload 1", "workload 2"))
-
-
-def model(tokens=4, tensor_parallel=1, **changes):
-    config = json.dumps(samples.DENSE | changes)
-    return workload(config, tokens=(tokens,), tensor_parallel=tensor_parallel, device="gfx942-304")[0]
-
-
-def test_a_dense_model_on_more_gpus_than_kv_heads():
-    decode = "attention:batch=4,seq_q=1,seq_kv=4096,heads=2,kv_heads=1,head_dim=64,dtype=fp16"
-    assert model(tensor_parallel=4) == {
-        "gemm:m=4,n=256,k=512,dtype=fp16": 7,  # two query heads, one K and one V; and the logits, by chance
-        decode + ",kv_cache=paged,page_size=16": 6,
-        "gemm:m=4,n=512,k=128,dtype=fp16": 6,
-        "gemm:m=4,n=768,k=512,dtype=fp16": 6,
-        "gemm:m=4,n=512,k=384,dtype=fp16": 6,
-    }
-
-
-def test_a_prompt_with_alternating_windows():
-    calls = model(tokens=1024, sliding_window=128, layer_types=["sliding_attention", "full_attention"] * 3)
-    prefill = "attention:seq_q=1024,seq_kv=1024,heads=8,kv_heads=2,head_dim=64,dtype=fp16,causal=True"
-    assert (calls[prefill], calls[prefill + ",window=128"], calls["gemm:m=1,n=1024,k=512,dtype=fp16"]) == (3, 3, 1)
-
-
-def test_a_quantised_mixture_of_experts_with_latent_attention():
-    calls = model(
-        n_routed_experts=16, num_experts_per_tok=2, moe_intermediate_size=256, n_shared_experts=1,
-        first_k_dense_replace=2, q_lora_rank=96, kv_lora_rank=64, qk_nope_head_dim=32, qk_rope_head_dim=16,
-        v_head_dim=32, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]}, tensor_parallel=2,
-    )  # fmt: skip
-    fp8 = "dtype=fp8_fnuz,out_dtype=fp16,scale_a=block128,scale_b=block128"
-    expected = {
-        f"gemm:m=4,n=176,k=512,{fp8}": 6,
-        f"gemm:m=4,n=1536,k=512,{fp8}": 2,
-        f"gemm:m=4,n=256,k=512,{fp8}": 4,
-        "gemm:m=4,n=16,k=512,dtype=fp16": 4,
-        f"grouped_gemm:groups=16,m=8,n=256,k=512,{fp8}": 4,
-        f"grouped_gemm:groups=16,m=8,n=512,k=128,{fp8}": 4,
-    }
-    assert calls.items() >= expected.items()
-    assert any("heads=4,kv_heads=1,head_dim=80,v_dim=64" in key for key in calls)
-
-
-def test_a_nested_config_under_other_names():
-    inner = {"n_embd": 64, "n_head": 2, "n_layer": 3, "vocab_size": 100, "activation_function": "gelu_new"}
-    calls = workload(json.dumps({"text_config": inner}), tokens=(1,))[0]
-    assert calls["gemm:m=1,n=256,k=64,dtype=bf16"] == calls["gemm:m=1,n=64,k=256,dtype=bf16"] == 3
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"tensor_parallel": 3}, "8 attention heads cannot be split"),
-        ({"hidden_size": "big"}, "hidden_size is not"),
-        ({"quantization_config": {"quant_method": "novel"}}, "--dtype"),
-    ],
-)
-def test_a_config_that_cannot_be_read_says_why(changes, message):
-    with pytest.raises(FormatError, match=message):
-        model(**changes)
-
-
-def test_experts_and_heads_that_a_config_nests_are_found():
-    config = {
-        "model_type": "dbrx", "d_model": 512, "n_heads": 8, "n_layers": 3, "vocab_size": 640,
-        "attn_config": {"kv_n_heads": 2}, "ffn_config": {"ffn_hidden_size": 896, "moe_num_experts": 16, "moe_top_k": 4},
-    }  # fmt: skip
-    calls = workload(json.dumps(config), tokens=(2,))[0]
-    assert calls["gemm:m=2,n=768,k=512,dtype=bf16"] == 3
-    assert calls["grouped_gemm:groups=16,m=8,n=1792,k=512,dtype=bf16"] == 3
-
-
-@pytest.mark.parametrize(
-    ("weight", "inputs", "fields"),
-    [
-        ("fp8_e4m3 per_tensor", "fp8_e4m3 per_tensor", "dtype=fp8_fnuz,scale_a=tensor,scale_b=tensor"),
-        ("fp8_e4m3 per_channel", "fp8_e4m3 per_channel", "dtype=fp8_fnuz,scale_a=row,scale_b=row"),
-        ("fp4 per_group", "fp4 per_group", "dtype=fp4,scale_a=block32,scale_b=block32"),
-        ("uint4 per_group", None, "dtype=bf16,b_dtype=int4,scale_b=block32"),
-    ],
-)
-def test_quark_checkpoints_keep_their_quantisation(weight, inputs, fields):
-    def tensor(words):
-        return words and {"dtype": words.split()[0], "qscheme": words.split()[1], "group_size": 32}
-
-    scheme = {"weight": tensor(weight), "input_tensors": tensor(inputs)}
-    config = {
-        "model_type": "llama", "hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8,
-        "num_hidden_layers": 3, "vocab_size": 640,
-        "quantization_config": {"quant_method": "quark", "global_quant_config": scheme},
-    }  # fmt: skip
-    calls = workload(json.dumps(config), tokens=(2,), device="gfx942-304")[0]
-    assert calls[f"gemm:m=2,n=2048,k=512,{fields}"] == 3
 
 
 def test_a_script_may_end_on_a_continued_line():

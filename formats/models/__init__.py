@@ -1,0 +1,1 @@
+"""A model's config as its layers, and those as the problems that an engine asks for."""

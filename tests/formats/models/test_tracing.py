@@ -1,0 +1,161 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rigs.configs import BLOCK_FP8, KNOWN, SMALL, calls, only
+from rigs.samples import workload
+from tilepick.formats.models.config import Config
+from tilepick.formats.models.known import ARCHITECTURES, known_layers
+from tilepick.formats.report import FormatError
+from tilepick.kernels.problem import parse_key
+
+pytestmark = pytest.mark.slow
+
+# Each may be left out, so that the defaults are compared too.
+_OPTIONS = st.fixed_dictionaries(
+    {},
+    optional={
+        "num_key_value_heads": st.sampled_from([1, 4, 32]),
+        "head_dim": st.sampled_from([32, 128]),
+        "attention_bias": st.booleans(),
+        "mlp_bias": st.booleans(),
+        "rms_norm_eps": st.just(1e-4),
+        "tie_word_embeddings": st.booleans(),
+        "sliding_window": st.sampled_from([None, 96]),
+        "use_sliding_window": st.booleans(),
+        "max_window_layers": st.integers(0, 3),
+        "norm_topk_prob": st.booleans(),
+        "decoder_sparse_step": st.integers(1, 2),
+        "mlp_only_layers": st.just([1]),
+        "q_lora_rank": st.sampled_from([None, 64]),
+        "n_shared_experts": st.integers(1, 2),
+        "routed_scaling_factor": st.just(1.5),
+        "rope_scaling": st.just({"rope_type": "yarn", "factor": 40.0, "mscale": 1.0, "mscale_all_dim": 1.0}),
+    },
+)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def with_transformers():
+    pytest.importorskip("torch")
+    pytest.importorskip("transformers")
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+@settings(max_examples=20, deadline=None)
+@given(options=_OPTIONS, dtype=st.sampled_from(["bf16", "fp16"]))
+def test_what_is_read_without_transformers_is_what_it_runs(kind, options, dtype):
+    from tilepick.formats.models.tracing import traced_layers
+
+    stated = {key: value for key, value in KNOWN[kind].items() if key != "num_key_value_heads"}
+    stated |= {"num_attention_heads": 32, "num_hidden_layers": 3, **options}
+    if kind == "gpt_oss":  # its class needs a window
+        stated["sliding_window"] = stated.get("sliding_window") or 128
+    if kind == "mixtral" and "head_dim" not in stated:  # and this one's YaRN needs a head_dim
+        stated.pop("rope_scaling", None)
+    if kind == "deepseek_v3":
+        stated = {key: value for key, value in stated.items() if key != "head_dim"} | {"num_key_value_heads": 32}
+    # Names take no part in equality, but ignore lists go by them.
+    traced, known = traced_layers(Config(stated), dtype)[0], known_layers(Config(stated), dtype)
+    assert list(map(repr, known)) == list(map(repr, traced))
+
+
+def shapes(config, **options):
+    problems = {parse_key(key): count for key, count in calls(config, **options).items()}
+    return {(each.n, each.k): count for each, count in problems.items() if each.op == "gemm"}
+
+
+def notes(config):
+    return " ".join(workload(json.dumps(config), tokens=(1,))[1].notes)
+
+
+def test_gpt2_has_a_bias_on_every_layer_and_one_weight_for_q_k_and_v():
+    config = {"model_type": "gpt2", "n_embd": 256, "n_head": 4, "n_layer": 2, "vocab_size": 1024}
+    keys = calls(config, tensor_parallel=2)
+    biased = {key for key in only("gemm", keys) if key.endswith("bias")}
+    sizes = ((384, 256), (256, 128), (512, 256), (256, 512))
+    assert biased == {f"m=4,n={n},k={k},dtype=bf16,epilogue=bias" for n, k in sizes}
+    assert all("kind=layer,bias=True" in key for key in only("norm", keys))
+
+
+def test_a_nested_config_takes_its_classs_defaults():
+    text = {"model_type": "gemma3_text", **SMALL, "num_hidden_layers": 6, "sliding_window": 64}
+    del text["vocab_size"]
+    keys = calls({"model_type": "gemma3", "text_config": text}, tokens=512)
+    assert sorted(only("attention", keys).values()) == [1, 5]
+    assert "gemm:m=1,n=262208,k=512,dtype=bf16" in keys
+    assert all("weight=plus_one" in key for key in only("norm", keys))
+    assert calls(text | {"model_type": "gemma3"}, tokens=512) == keys
+
+
+def test_soft_capping_and_a_scale_of_its_own():
+    keys = only("attention", calls({"model_type": "gemma2", **SMALL, "query_pre_attn_scalar": 64}))
+    assert keys and all("scale=0.125" in key and "softcap=50" in key for key in keys)
+
+
+def test_a_hybrid_has_only_the_layers_of_its_pattern():
+    config = {"model_type": "nemotron_h", **SMALL, "hybrid_override_pattern": "ME*M", "n_routed_experts": 8}
+    config |= {"num_experts_per_tok": 2, "moe_intermediate_size": 256, "moe_shared_expert_intermediate_size": 2048}
+    keys = calls(config)
+    assert list(only("attention", keys).values()) == [1] and shapes(config)[2048, 512] == 1
+    # Its experts have no gate, which `moe` needs.
+    assert only("grouped_gemm", keys) == {
+        f"groups=8,m=8,{each},dtype=bf16": 1 for each in ("n=256,k=512", "n=512,k=256")
+    }
+    assert "2 NemotronHMamba2Mixer layers" in notes(config)
+
+
+def test_a_gate_is_known_by_its_values():
+    config = {"model_type": "minimax_m3", **SMALL, "hidden_act": "swigluoai", "dense_intermediate_size": 4096}
+    config |= {"num_local_experts": 8, "num_experts_per_tok": 2, "moe_layer_freq": [0, 1, 1, 1]}
+    assert shapes(config)[8192, 512] == 1
+    assert [("activation=swiglu_clamped" in key, count) for key, count in only("moe", calls(config)).items()] == [
+        (True, 3)
+    ]
+
+
+def test_low_rank_queries_are_whole_on_every_rank_and_experts_have_their_own_type():
+    config = {"model_type": "deepseek_v4", **SMALL, "num_key_value_heads": 1, "head_dim": 512, "q_lora_rank": 256}
+    config |= {"o_lora_rank": 128, "o_groups": 2, "n_routed_experts": 8, "num_experts_per_tok": 2}
+    config |= {"expert_dtype": "fp4", "quantization_config": BLOCK_FP8}
+    assert shapes(config, tensor_parallel=2).items() >= {((768, 512), 4), ((2048, 256), 4)}
+    experts = only("grouped_gemm", calls(config))
+    assert experts and all("b_dtype=fp4" in key for key in experts)
+
+
+def test_values_narrower_than_keys_and_a_note_on_sizes_that_are_not_read():
+    config = {"model_type": "mimo_v2_flash", **SMALL, "head_dim": 192, "v_head_dim": 128, "novel_head_dim": 64}
+    assert shapes(config).items() >= {((2176, 512), 1), ((512, 1024), 4)}
+    assert "does not read novel_head_dim" in notes(config)
+
+
+def test_an_encoder_never_decodes():
+    keys = calls({"model_type": "bert", "architectures": ["BertModel"], "num_hidden_layers": 2})
+    assert only("attention", keys) == {"seq_q=4,seq_kv=4,heads=12,head_dim=64,dtype=bf16": 2}
+
+
+def test_a_repositorys_code_is_never_run(tmp_path):
+    from tilepick.formats.reading import read_workload
+
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    code = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}, "architectures": ["Model"]}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "novel", **SMALL, **code}))
+    with pytest.raises(FormatError, match="no model_type 'novel', and a repository's own code is never run"):
+        read_workload(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "phi3", **SMALL, "pad_token_id": 0, **code}))
+    assert read_workload(tmp_path).calls and not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}, "does not run on text alone"),
+        ({"model_type": "vit"}, "is no language model"),
+        ({"model_type": "phi3", "hidden_size": "wide"}, "cannot run Phi3ForCausalLM from it: .*hidden_size"),
+    ],
+)
+def test_a_refusal_gives_its_cause(config, message):
+    with pytest.raises(FormatError, match=message):
+        calls(config)
