@@ -105,7 +105,7 @@ RESULTS = {
 WORKLOADS = {
     "shapes": SHAPES,
     "log": LOG,
-    "config": json.dumps(DENSE | {"num_local_experts": 4, "num_experts_per_tok": 2}, indent=1),
+    "config": json.dumps(DENSE | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}, indent=1),
     "own": "# tilepick workload 1\ngemm:m=1,n=2,k=3,dtype=bf16 5\n",
     "moe": "token,model_dim,inter_dim,expert,topk,dtype,q_dtype_a,q_dtype_w,q_type,use_g1u1\n"
     "4,512,128,8,2,torch.bfloat16,torch.float8_e4m3fn,torch.float8_e4m3fn,QuantType.per_1x128,1\n",
