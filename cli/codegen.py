@@ -1,60 +1,125 @@
 """tilepick codegen"""
 
+from collections.abc import Iterator, Mapping, Sequence
+from functools import wraps
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from ..client.backend import Backend
-from ..client.codegen.choices import Chooser
-from ..client.codegen.header import check_namespace, write_folder
+from ..client.codegen.choices import Chooser, Tables, merged
+from ..client.codegen.folder import check_namespace, write_folder
 from ..client.codegen.structs import struct_names
+from ..dispatcher.archive import is_archive
+from ..dispatcher.snapshot import Snapshot
+from ..dispatcher.storage import read_snapshot
 from ..kernels.cache import CodeCache
-from ..kernels.device import parse_device
-from ..kernels.errors import TilepickError
+from ..kernels.device import Device, parse_device
+from ..kernels.errors import FieldError, TilepickError
 from .answers import choose_device
-from .connection import takes_service
+from .connection import connect
 from .fetching import fetch_snapshot
-from .options import Bundles, DeviceName
+from .options import Bundles, Db, Token, Url, option_group
 from .terminal import tell
-from .workload import Workload, takes_workload
+from .workload import Workload, read_workload
 
 
-@takes_workload
-@takes_service
+@wraps(read_workload)
+def _unread(**options: Any) -> dict[str, Any]:
+    """What a workload's file means by fp8 depends on the device, so it is read for each."""
+    return options
+
+
+@option_group("wanted", _unread)
 def codegen(
-    workload: Workload,
-    service: Backend,
+    wanted: dict[str, Any],
     out: Annotated[Path, typer.Option(file_okay=False, help="The folder for the header and the code objects.")],
-    device: DeviceName = None,
+    devices: Annotated[
+        list[str] | None,
+        typer.Option("--device", help="May be repeated. Default: those of the snapshot files, else this machine's."),
+    ] = None,
     namespace: Annotated[str, typer.Option(help="The C++ namespace, and the header's name.")] = "tilepick",
-    snapshot: Annotated[str | None, typer.Option(help="A named snapshot, or live.")] = None,
+    snapshots: Annotated[
+        list[str] | None,
+        typer.Option("--snapshot", help="A named snapshot, live, or a saved snapshot's file. Files may be repeated."),
+    ] = None,
+    embed: Annotated[bool, typer.Option("--embed", help="Write the code objects as C++, to link in.")] = False,
     bundles: Bundles = None,
+    url: Url = None,
+    token: Token = None,
+    db: Db = None,
 ) -> None:
-    """Write a C++ header that selects and launches a device's winners, and their code objects.
+    """Write a C++ header that selects and launches the devices' winners, their code objects, and a CMake package.
 
-    It holds every problem tuned on the device, or only those that are named.
+    It holds every problem that is tuned, or only those that are named. With snapshot files it needs no database.
     """
     check_namespace(namespace)
-    chosen = parse_device(choose_device(device))
-    cache = CodeCache(bundles or ())
-    tables = Chooser(fetch_snapshot(service, chosen.name, snapshot), chosen, cache).tables(workload)
-    if not tables:
-        raise TilepickError(f"none of our instances has been tuned on {chosen.name}: see tilepick tune")
-    header = write_folder(tables, chosen, cache, out, namespace)
-    print(f"{header}: for {chosen.name}, by {cache.toolchain(chosen.target)}")
-    for variant, name in struct_names(tables).items():
-        rows = tables[variant]
-        instances = len({row.kernel for row in rows})
-        print(f"  {namespace}::{name}: {sum(row.tuned for row in rows)} tuned problems, {instances} instances")
-    held = {row.problem for rows in tables.values() for row in rows}
-    for problem in workload:
-        if problem not in held:
-            tell(f"left out {problem}: no instance of ours runs it")
-    if slower := sum(row.tuned and 0 < row.gain_over_vendor < 1 for rows in tables.values() for row in rows):
-        tell(f"the vendor's library is faster on {slower} problems: call it where plan->gain_over_vendor is under 1")
-    if unverified := {row.kernel: row.problem for rows in tables.values() for row in rows if not row.verified}:
-        tell(
-            f"{len(unverified)} instances are not verified on {chosen.name} under this toolchain, so Launcher refuses "
+    sources, named = list(wanted["sources"] or ()), list(snapshots or ())
+    files = [each for each in sources if _is_snapshot(Path(each))]
+    files += [each for each in named if Path(each).is_file() or "/" in each]
+    sources, named = ([each for each in given if each not in files] for given in (sources, named))
+    if len(named) + bool(files) > 1:
+        raise FieldError("snapshot", f"{named[-1][:80]!r} is no file: give one name, or only files")
+    chosen = [parse_device(choose_device(name)) for name in devices or ()]
+    if files:
+        results = _from_files([Path(each) for each in files], chosen)
+    else:
+        with connect(url, token, db) as service:
+            name = named[0] if named else None
+            chosen = chosen or [parse_device(choose_device(None))]
+            results = {device: fetch_snapshot(service, device.name, name) for device in chosen}
+
+    cache, workloads, tables = CodeCache(bundles or ()), {}, {}
+    for device, snapshot in results.items():
+        wanted["context"].params["device"] = device.name
+        workloads[device] = read_workload(**{**wanted, "sources": sources})
+        tables[device] = Chooser(snapshot, device, cache).tables(workloads[device])
+        if not tables[device]:
+            raise TilepickError(f"none of our instances has been tuned on {device.name}: see tilepick tune")
+    together = merged(tables.values())
+    header = write_folder(together, cache, out, namespace, embed=embed)
+    names = struct_names(together)
+    for device, own in tables.items():
+        print(f"{header}: for {device.name}, by {cache.toolchain(device.target)}")
+        for variant, rows in own.items():
+            tuned, instances = sum(row.tuned for row in rows), len({row.kernel for row in rows})
+            print(f"  {namespace}::{names[variant]}: {tuned} tuned problems, {instances} instances")
+        for warning in _warnings(device, own, workloads[device]):
+            tell(warning)
+
+
+def _is_snapshot(path: Path) -> bool:
+    try:
+        if not path.is_file():  # reading a pipe would take the start of a workload
+            return False
+        with path.open("rb") as file:
+            return is_archive(file.read(64))
+    except OSError:  # such as a problem's key that is too long for a file's name
+        return False
+
+
+def _from_files(paths: Sequence[Path], chosen: Sequence[Device]) -> Mapping[Device, Snapshot]:
+    held: dict[Device, Snapshot] = {}
+    for path in dict.fromkeys(paths):
+        snapshot = read_snapshot(path)
+        for device in map(parse_device, snapshot.saved_for):
+            if held.setdefault(device, snapshot) is not snapshot:
+                raise TilepickError(f"{path} is the second snapshot of {device.name}: give one for each device")
+    if not held:
+        raise TilepickError(f"{paths[0]} holds no results")
+    if missing := [device.name for device in chosen if device not in held]:
+        raise FieldError("device", f"the snapshots are of {', '.join(each.name for each in held)}, not {missing[0]}")
+    return {device: held[device] for device in chosen or held}
+
+
+def _warnings(device: Device, tables: Tables, workload: Workload) -> Iterator[str]:
+    rows = [row for rows in tables.values() for row in rows]
+    held = {row.problem for row in rows}
+    yield from (f"left out {problem}: no instance of ours runs it" for problem in workload if problem not in held)
+    if slower := sum(row.tuned and 0 < row.gain_over_vendor < 1 for row in rows):
+        yield f"the vendor's library is faster on {slower} problems: call it where plan->gain_over_vendor is under 1"
+    if unverified := {row.kernel: row.problem for row in rows if not row.verified}:
+        yield (
+            f"{len(unverified)} instances are not verified on {device.name} under this toolchain, so Launcher refuses "
             f"them. Pass the --bundle that was tuned, or run: tilepick tune {' '.join(map(str, unverified.values()))}"
         )

@@ -15,10 +15,10 @@ from typing import Any, Self, TypedDict, Unpack
 
 from ..dispatcher.selection import Constraints, NoInstance, Selection, select
 from ..dispatcher.snapshot import Snapshot
-from ..dispatcher.storage import dump_snapshot, load_snapshot
+from ..dispatcher.storage import dump_snapshot, read_snapshot
 from ..kernels.cache import CodeCache
 from ..kernels.device import Device, parse_device
-from ..kernels.errors import FieldError, TilepickError
+from ..kernels.errors import FieldError
 from ..kernels.files import write_whole
 from ..kernels.problem import Problem, make_problem, operations
 from ..kernels.runtimes import local_devices
@@ -96,11 +96,8 @@ class Dispatcher:
     @classmethod
     def load(cls, path: Path | str, device: Device | str | None = None, **options: Unpack[Options]) -> Self:
         """Answer from a saved snapshot, for good. The device defaults to the one that it was saved for."""
-        try:
-            snapshot = load_snapshot(Path(path).read_bytes())
-        except TilepickError as error:
-            raise TilepickError(f"{path}: {error}") from None
-        named = list(snapshot.policy.toolchains) or snapshot.devices
+        snapshot = read_snapshot(Path(path))
+        named = snapshot.saved_for
         return cls(snapshot, device or (named[0] if len(named) == 1 else None), **options)
 
     def gemm(self, m: int, n: int, k: int, dtype: str = "bf16", layout: str = "rcr", **fields: Any) -> Selection:

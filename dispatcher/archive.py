@@ -15,6 +15,11 @@ _MAGIC = b"tilepick"
 _PREFIX = struct.Struct("<8sIIQ")  # magic, version, CRC of the rest, bytes of the header
 
 
+def is_archive(start: bytes) -> bool:
+    """Whether a file begins like one. No text has the zeros of the version's number."""
+    return start.startswith(_MAGIC) and b"\0" in start[: _PREFIX.size]
+
+
 def pack(kind: str, header: Mapping[str, Any], blocks: Sequence[bytes]) -> bytes:
     contents = {"kind": kind, "blocks": [len(block) for block in blocks], **header}
     parts = [json.dumps(contents, separators=(",", ":")).encode(), *blocks]

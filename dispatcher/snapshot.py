@@ -68,6 +68,11 @@ class Snapshot:
         return sorted(self.tables)
 
     @property
+    def saved_for(self) -> list[str]:
+        """The devices that it answers for. A subset also has results of its device's family."""
+        return list(self.policy.toolchains) or self.devices
+
+    @property
     def count(self) -> int:
         return sum(sum(table.counts.values()) for table in self.tables.values())
 

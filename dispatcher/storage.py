@@ -8,11 +8,13 @@ The results that it measured are listed under the ids that it knows, which are t
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..kernels.errors import TilepickError
 from ..kernels.instance import OWN_LIBRARY, Instance
 from .archive import instance_to_plain, pack, unpacked
 from .builds import Build, Builds, extended, tag
@@ -126,6 +128,13 @@ def _plain_claim(claim: Claim) -> list[Any]:
 
 def _read_claim(confirmed: bool, instance: list[Any], device: str, key: str, origin: list[Any], *rest: int) -> Claim:
     return Claim(Run(Instance(*instance), device, key, Origin(*origin), *rest), confirmed)
+
+
+def read_snapshot(path: Path) -> Snapshot:
+    try:
+        return load_snapshot(path.read_bytes())
+    except TilepickError as error:
+        raise TilepickError(f"{path}: {error}") from None
 
 
 def load_snapshot(data: bytes) -> Snapshot:

@@ -1,5 +1,5 @@
 // Runs bf16 GEMMs through the output of `tilepick codegen`, and checks them. See docs/codegen.md for the commands.
-// Usage: generated_gemm FOLDER M N K [M N K]...
+// Usage: generated_gemm FOLDER M N K [M N K]... Where the code is embedded, the folder is not read.
 #include <cstdio>
 #include <cstdlib>
 
@@ -7,7 +7,7 @@
 
 using bf16 = std::uint16_t;
 
-#if defined(USE_HIP)
+#if defined(USE_HIP) || defined(TILEPICK_HIP)
 void start() {}
 void* allocate(size_t bytes) {
   void* address;
@@ -21,7 +21,7 @@ void download(void* to, void* from, size_t bytes) {
   tilepick::driver::check(hipMemcpyDtoHAsync(to, from, bytes, nullptr), "download");
   tilepick::driver::check(hipDeviceSynchronize(), "waiting");
 }
-#elif defined(USE_CUDA)
+#elif defined(USE_CUDA) || defined(TILEPICK_CUDA)
 void start() {
   CUcontext context;
   tilepick::driver::check(cuInit(0), "cuInit");
@@ -68,7 +68,7 @@ void* on_device(std::vector<bf16>& values) {
 bool run(const tilepick::Launcher& launcher, long m, long n, long k) {
   tilepick::gemm_bf16 problem;
   problem.m = m, problem.n = n, problem.k = k;
-  auto plan = tilepick::select(problem);
+  auto plan = launcher.select(problem);
   if (!plan) return std::printf("%ldx%ldx%ld: nothing runs it\n", m, n, k), false;
 
   std::vector<bf16> a = signs(m * k), b = signs(n * k), c(m * n, 0xffff);

@@ -15,9 +15,15 @@ from .targets import TARGETS, Target, find_target
 
 _NAME = re.compile(r"([a-z0-9]{1,16})-([1-9][0-9]{0,3})(?:-([a-z0-9][a-z0-9-]{0,39}))?")
 
-_BRAND_WORDS = re.compile(
-    r"\((r|tm)\)|\b(nvidia|geforce|tesla|amd|instinct|radeon|intel|graphics|oam|vf|cpu|processor)\b"
-)
+# How a product's name becomes a MODEL. Generated C++ does the same with these.
+BRAND_MARKS = ("(r)", "(tm)")
+BRAND_WORDS = (
+    "nvidia", "geforce", "tesla", "amd", "instinct", "radeon", "intel", "graphics", "oam", "vf", "cpu", "processor"
+)  # fmt: skip
+MODEL_ALIASES = {"h100-80gb-hbm3": "h100"}  # the driver's name for the SXM board, which is the plain H100
+LONGEST_MODEL = 40
+_BRAND = re.compile("|".join([*map(re.escape, BRAND_MARKS), *(rf"\b{word}\b" for word in BRAND_WORDS)]))
+
 _X86_LEVELS = {
     "x86v4": {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
     "x86v3": {"avx2", "bmi2", "f16c", "fma", "movbe"},
@@ -58,9 +64,10 @@ def parse_device(name: str) -> Device:
 
 def model_name(product: str) -> str:
     """The MODEL of a device's name, from what the driver calls the product."""
-    words = re.findall(r"[a-z0-9]+", _BRAND_WORDS.sub(" ", product.lower()))
-    # The driver's name for the SXM board, which is the plain H100.
-    return "-".join(words).replace("h100-80gb-hbm3", "h100")[:40].rstrip("-")
+    model = "-".join(re.findall(r"[a-z0-9]+", _BRAND.sub(" ", product.lower())))
+    for spelled, meant in MODEL_ALIASES.items():
+        model = model.replace(spelled, meant)
+    return model[:LONGEST_MODEL].rstrip("-")
 
 
 def usable_cores() -> int:

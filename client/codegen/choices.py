@@ -1,13 +1,15 @@
 """Which instances the generated code holds, and for which problems."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
+from ...dispatcher.builds import Build, code_hashes
 from ...dispatcher.records import read_key
+from ...dispatcher.results import Results
 from ...dispatcher.selection import VENDOR_LIBRARY, Constraints, NoInstance, Selection, select
 from ...dispatcher.snapshot import Snapshot
 from ...kernels.bundle import spread
@@ -29,6 +31,21 @@ class Row(NamedTuple):
     gain_over_vendor: float  # 0 where they were not timed side by side
     selection: Selection
 
+    @property
+    def device(self) -> Device:
+        return self.selection.device
+
+
+Tables = Mapping[Variant, Sequence[Row]]
+
+
+def merged(of_devices: Iterable[Tables]) -> Tables:
+    tables: dict[Variant, list[Row]] = defaultdict(list)
+    for each in of_devices:
+        for variant, rows in each.items():
+            tables[variant] += rows
+    return tables
+
 
 class Chooser:
     """Asks the dispatcher, so that the generated code picks what the service picks among our own instances."""
@@ -37,11 +54,29 @@ class Chooser:
         self.snapshot = snapshot
         self.device = device
         self.cache = cache
+        self._compiled: set[Kernel] = set()
         toolchain, launchable = cache.toolchain(device.target), cache.launchable(device.target)
         self._constraints = Constraints(frozenset([OWN_LIBRARY]), toolchain, launchable=launchable)
 
-    def tables(self, only: Collection[Problem] = ()) -> dict[Variant, list[Row]]:
+    def tables(self, only: Collection[Problem] = ()) -> Tables:
         """Rows for the tuned problems, by default all, then fallbacks. A variant with none tuned has no table."""
+        while self._carry_over(tables := self._tables(only)):
+            pass
+        return tables
+
+    def _carry_over(self, tables: Tables) -> bool:
+        """Compile the picks whose results are of another release, which then hold if their code is the same."""
+        known, toolchain = self.snapshot.trusted_builds, self.cache.toolchain(self.device.target)
+        kernels = {row.kernel for rows in tables.values() for row in rows if row.kernel.id in known} - self._compiled
+        kernels = {each for each in kernels if not code_hashes(known[each.id], each.source_hash, toolchain)}
+        self._compiled |= kernels
+        codes = self.cache.get_all(kernel.program for kernel in kernels)
+        made = ((kernel, codes[kernel.program.id]) for kernel in kernels)
+        if builds := [Build(kernel.id, kernel.source_hash, code.toolchain, code.key) for kernel, code in made]:
+            self.snapshot = self.snapshot.with_results(replace(Results.of([]), builds=builds))
+        return bool(builds)
+
+    def _tables(self, only: Collection[Problem]) -> Tables:
         problems = only or filter(None, map(read_key, sorted(self.snapshot.keys(self.device.name))))
         tables: dict[Variant, list[Row]] = defaultdict(list)
         for problem in problems:

@@ -6,7 +6,6 @@
 #include <limits>
 #include <numeric>
 #include <optional>
-#include <stdexcept>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -15,6 +14,22 @@ using i64 = std::int64_t;
 
 // Of a size that has not been given. Leading dimensions and strides then are those of packed tensors.
 inline constexpr i64 unset = -1;
+
+// One that the header has results of.
+struct Device {
+  const char *name, *arch;
+  int units;
+  const char *model, *toolchain;
+};
+
+inline const std::vector<Device>& devices();
+
+// Null if the header has none of that name.
+inline const Device* find_device(const std::string& name) {
+  for (const Device& device : devices())
+    if (name == device.name) return &device;
+  return nullptr;
+}
 
 struct Instance {
   struct Entry {
@@ -25,6 +40,7 @@ struct Instance {
   i64 file_bytes;
   std::uint32_t file_crc32;
   std::vector<Entry> entries;
+  const Device* device;
 };
 
 inline const std::vector<Instance>& instances();
@@ -102,7 +118,8 @@ template <class Problem> auto logarithms(const Problem& problem) {
 
 // The winner of a tuned problem; else that of the nearest one whose winner can run it; else a fallback.
 // Empty if the sizes are not valid, or if nothing here runs them within the workspace.
-template <class Problem> std::optional<Plan<Problem>> select(Problem problem, i64 max_workspace_bytes = INT64_MAX) {
+template <class Problem>
+std::optional<Plan<Problem>> select_on(const Device& device, Problem problem, i64 max_workspace_bytes = INT64_MAX) {
   using Known = Table<Problem>;
   if (!Known::complete(problem)) return std::nullopt;
   static const auto places = [] {
@@ -111,14 +128,16 @@ template <class Problem> std::optional<Plan<Problem>> select(Problem problem, i6
     return all;
   }();
   const auto place = logarithms(problem);
+  const Device* wanted = find_device(device.name);  // the caller's may be a copy
   // Unverified, untuned, distance, row: each instance is ranked by the best of its rows.
   using Rank = std::tuple<bool, bool, double, size_t>;
   const Rank absent{true, true, std::numeric_limits<double>::max(), places.size()};
   std::vector<Rank> ranks(instances().size(), absent);
   for (size_t index = 0; index < places.size(); ++index) {
+    const auto& row = Known::rows[index];
+    if (instances()[row.instance].device != wanted) continue;
     double distance = 0;
     for (size_t i = 0; i < place.size(); ++i) distance += Known::weights[i] * std::abs(place[i] - places[index][i]);
-    const auto& row = Known::rows[index];
     const Rank rank{distance != 0 && !row.verified, distance != 0 && !row.tuned, distance, index};
     if (rank < ranks[row.instance]) ranks[row.instance] = rank;
   }

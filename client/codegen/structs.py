@@ -15,6 +15,8 @@ from .recipes import Statements, Variant, explore, sizes_of, trace_checks, trace
 _MORE_CHECKS, _MORE_OF_A_WINNER, _MORE_OF_THE_LAST_RESORT = 48, 5, 24
 _MEMBER = re.compile(r"\bp\.(\w+)")
 
+Places = Mapping[tuple[Device, Kernel], int]  # in the header's list of instances
+
 
 def literal(text: str) -> str:
     """Safe inside a string or a comment."""
@@ -41,11 +43,11 @@ def _plain_name(variant: Variant) -> str:
 class Struct:
     """Making one traces the variant's checks and its instances' launches, which is most of the generator's time."""
 
-    def __init__(self, name: str, variant: Variant, rows: Sequence[Row], device: Device) -> None:
+    def __init__(self, name: str, variant: Variant, rows: Sequence[Row]) -> None:
         self._name, self._variant, self._rows = name, variant, rows
         self._example = example = rows[0].problem
         self._checks = list(explore([row.problem for row in rows], trace_checks, _MORE_CHECKS))
-        self._paths = {kernel: _paths(kernel, rows, device) for kernel in dict.fromkeys(row.kernel for row in rows)}
+        self._paths = {held: _paths(*held, rows) for held in dict.fromkeys((row.device, row.kernel) for row in rows)}
         distinct = dict.fromkeys(chain.from_iterable(self._paths.values()))
         self._recipes = {recipe: at for at, recipe in enumerate(distinct)}
 
@@ -60,8 +62,7 @@ class Struct:
         self._tensors = {tensor.name: tensor.written for row in rows for tensor in row.problem.tensors()}
         self._tensors[WORKSPACE] = True
 
-    def lines(self, places: Mapping[Kernel, int]) -> Iterator[str]:
-        """`places` are the instances' numbers in the header's list."""
+    def lines(self, places: Places) -> Iterator[str]:
         yield from self._declaration()
         yield f"template <> struct Table<{self._name}> {{"
         yield f"  enum {{ {', '.join(f'tensor_{tensor}' for tensor in self._tensors)} }};"
@@ -96,23 +97,23 @@ class Struct:
         for at, check in enumerate(self._checks):
             yield from _function(f"check_{at}([[maybe_unused]] const {self._name}& p)", self._spelled(check))
 
-    def _planning(self, places: Mapping[Kernel, int]) -> Iterator[str]:
+    def _planning(self, places: Places) -> Iterator[str]:
         parameters = f"const {self._name}& p, Plan<{self._name}>& plan"
         for recipe, at in self._recipes.items():
             yield from _function(f"recipe_{at}({parameters})", self._spelled(recipe), "TILEPICK_RECIPE ")
         yield f"  static bool fill(int instance, {parameters}) {{"
-        for kernel, recipes in self._paths.items():
+        for held, recipes in self._paths.items():
             tries = " || ".join(f"recipe_{self._recipes[recipe]}(p, plan)" for recipe in recipes)
-            yield f"    if (instance == {places[kernel]}) return {tries};"
+            yield f"    if (instance == {places[held]}) return {tries};"
         yield "    return false;\n  }"
 
-    def _table(self, places: Mapping[Kernel, int]) -> Iterator[str]:
+    def _table(self, places: Places) -> Iterator[str]:
         yield f"  static constexpr Row<{self._name}> rows[] = {{"
         for row in self._rows:
             values = sizes_of(row.problem)
             sizes = ", ".join(str(values[size]) for size in self._members)
             flags = ", ".join(str(flag).lower() for flag in (row.tuned, row.verified))
-            yield f"    {{{{{sizes}}}, {places[row.kernel]}, {flags}, {row.gain_over_vendor}}},"
+            yield f"    {{{{{sizes}}}, {places[row.device, row.kernel]}, {flags}, {row.gain_over_vendor}}},"
         yield "  };"
 
     def _bounds(self, sizes: Iterable[str]) -> Iterator[str]:
@@ -135,7 +136,9 @@ def _function(signature: str, statements: Iterable[str], attribute: str = "") ->
     yield "  }"
 
 
-def _paths(kernel: Kernel, rows: Sequence[Row], device: Device) -> list[Statements]:
+def _paths(device: Device, kernel: Kernel, rows: Sequence[Row]) -> list[Statements]:
+    rows = [row for row in rows if row.device == device]
+
     def path(problem: Problem) -> Statements | None:
         return trace_launch(kernel, problem, device) if kernel.supports(problem) else None
 

@@ -1,13 +1,11 @@
 """The generated C++ against the Python that it was traced from."""
 
 import json
-import random
 import shutil
 import struct
 import subprocess
 from contextlib import nullcontext
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from hypothesis import example as also
@@ -15,15 +13,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rigs.cli import tilepick
+from rigs.codegen import EXAMPLE, TOOLCHAIN, NoCode, made_up_results, snapshot_of
 from tilepick.api.service import Service
 from tilepick.client.codegen.choices import Chooser
-from tilepick.client.codegen.header import write_folder
+from tilepick.client.codegen.folder import write_folder
 from tilepick.client.codegen.recipes import Variant, sizes_of
 from tilepick.client.codegen.structs import struct_names
 from tilepick.client.codegen.tracing import Trace
 from tilepick.dispatcher.records import Filters
-from tilepick.dispatcher.results import Results
-from tilepick.dispatcher.snapshot import Snapshot
 from tilepick.kernels.arithmetic import gcd, maximum, minimum
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.device import parse_device
@@ -33,13 +30,8 @@ from tilepick.kernels.launch import Pointer, TensorMap
 from tilepick.kernels.measurement import Measurement
 from tilepick.kernels.ops.gemm import Gemm
 from tilepick.kernels.problem import operations, parse_key
-from tilepick.kernels.toolchain.code import Code
-from tilepick.kernels.toolchain.compiler import Compiler
 
 pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
-
-EXAMPLE = Path(__file__).parents[2] / "examples/generated_gemm.cpp"
-TOOLCHAIN = "some-compiler"
 
 # Reads a struct's number, a workspace limit and the struct's members from each line, and prints the plan.
 PRINTER = r"""
@@ -73,39 +65,12 @@ template <class Problem> void answer() {
 """
 
 
-class NoCode(CodeCache):
-    """Selection needs no code objects, and so no GPU's compiler."""
-
-    def compiler(self, target):
-        return Compiler(TOOLCHAIN)
-
-    def find(self, program):
-        return Code(EXAMPLE, TOOLCHAIN)
-
-
-def made_up_results(device, problems, toolchain=TOOLCHAIN):
-    """Every instance passes its probes, and chance picks each problem's winner."""
-    chance = random.Random(0)
-
-    def result(problem, kernel, stage, time_us=None):
-        return Measurement(device.name, problem, kernel.instance, "ok", stage, "made-up", time_us, toolchain=toolchain)
-
-    for spec in dict.fromkeys(problem.specialisation for problem in problems):
-        probes = spec.probes()
-        for kernel in spec.kernels(device.target):
-            yield result(next(filter(kernel.supports, probes)), kernel, "probe")
-    for problem in problems:
-        able = [kernel for kernel in problem.kernels(device.target) if kernel.supports(problem)]
-        for kernel in chance.sample(able, min(3, len(able))):
-            yield result(problem, kernel, "final", chance.uniform(10, 100))
-
-
 class Generated:
     def __init__(self, folder, device, problems, results):
         self.device, self.problems = device, problems
-        snapshot = Snapshot().with_results(Results.of(enumerate(results, 1)))
+        snapshot = snapshot_of(results)
         tables = Chooser(snapshot, device, NoCode()).tables()
-        self.text = write_folder(tables, device, NoCode(), folder, "tilepick").read_text()
+        self.text = write_folder(tables, NoCode(), folder, "tilepick").read_text()
         self.names = struct_names(tables)
         cases = "".join(f"if (which == {at}) answer<{name}>();" for at, name in enumerate(self.names.values()))
         (folder / "main.cpp").write_text(f"{PRINTER}int main() {{ for (;;) {{ i64 which = next(); {cases} }} }}")
@@ -296,10 +261,22 @@ def test_only_the_code_that_was_checked_is_written_out(tmp_path, same):
     build = {"code_hash": cache.get(kernel.program).key if same else "other", "source_hash": kernel.source_hash}
     build["toolchain"] = cache.toolchain(device.target)
     result = Measurement(device.name, problem, kernel.instance, "ok", "final", "made-up", 1.0, **build)
-    tables = Chooser(Snapshot().with_results(Results.of([(1, result)])), device, cache).tables()
+    tables = Chooser(snapshot_of([result]), device, cache).tables()
     with nullcontext() if same else pytest.raises(TilepickError, match="verified as the code object other"):
-        write_folder(tables, device, cache, tmp_path, "tilepick")
+        write_folder(tables, cache, tmp_path, "tilepick")
     assert (tmp_path / "tilepick.hpp").exists() == same
+
+
+@pytest.mark.parametrize("same", [True, False])
+def test_a_result_of_another_release_is_verified_if_the_code_turns_out_the_same(same):
+    device, cache = parse_device("cpu"), CodeCache()
+    problem = parse_key("gemm:m=8,n=64,k=64,dtype=bf16")
+    kernel = next(kernel for kernel in problem.kernels(device.target) if kernel.supports(problem))
+    build = {"code_hash": cache.get(kernel.program).key if same else "other", "source_hash": "earlier"}
+    build |= {"toolchain": cache.toolchain(device.target), "launch_hash": kernel.launch_hash(problem, device)}
+    result = Measurement(device.name, problem, kernel.instance, "ok", "final", "made-up", 1.0, **build)
+    ((row, *_),) = Chooser(snapshot_of([result]), device, cache).tables().values()
+    assert (row.kernel, row.verified) == (kernel, same)
 
 
 @pytest.mark.parametrize(("helper", "name", "value"), [(minimum, "min", 8), (maximum, "max", 20), (gcd, "gcd", 4)])

@@ -193,6 +193,7 @@ def test_from_discovery_to_a_served_answer_and_a_generated_launcher(rocm, tmp_pa
         answer = wait_until(measured)
         assert (answer["source"], answer["verified"]) == ("measured", True)
         run(rocm, *NO_COMPILER, "codegen", "--out", generated, *remote)
+        run(rocm, *NO_COMPILER, "codegen", "--out", embedded := tmp_path / "embedded", "--embed", *remote)
 
     name = answer["instance"]["name"]
     assert name in [each["name"] for each in json.loads((bundle / "manifest.json").read_text())["instances"]]
@@ -203,3 +204,6 @@ def test_from_discovery_to_a_served_answer_and_a_generated_launcher(rocm, tmp_pa
     assert tuned == f"8x16x64 {name} tuned right"
     assert near.endswith(" untuned right") and odd.endswith(" untuned right")
     assert "cannot open" in run(rocm, program, tmp_path, 1, 1, 1, check=False)
+    sources = [f"-I{embedded}", f"-I{HERE}", "examples/generated_gemm.cpp", embedded / "tilepick_hip.cpp"]
+    run(rocm, "c++", "-std=c++17", "-DTILEPICK_HIP", *sources, *library, "-o", program)
+    assert run(rocm, program, tmp_path, 8, 16, 64) == f"{tuned}\n"
