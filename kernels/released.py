@@ -1,6 +1,6 @@
 """Whether a family is still launched as in 0.1.0, whose results have no launch hash to compare with.
 
-`released.json` was written by that release, and never changes. For each operation, platform and kind of kernel it has
+`released.json` was written by that release. For each operation, platform and kind of kernel it has
 a few instances that between them make every choice that the traits offer, with their launches on several problems.
 """
 
@@ -14,7 +14,10 @@ from .instance import Instance
 from .kernel import Kernel
 from .problem import parse_key
 
-_unchanged: dict[tuple[type[Kernel], str], bool] = {}
+# These have a pipeline of their own, so a change to it says nothing of the rest, whose samples make every choice too.
+_BLOCK_SCALES = "block128"
+
+_unchanged: dict[tuple[type[Kernel], str, bool], bool] = {}
 
 
 def launched_as_released(kernel: Kernel, stored: Instance) -> bool:
@@ -24,12 +27,15 @@ def launched_as_released(kernel: Kernel, stored: Instance) -> bool:
     # The names of the traits tell a family's classes apart. Only `stem` was also a trait of the class without one.
     names = sorted(name for name, value in stored.traits.items() if value or name != "stem")
     kind = " ".join([kernel.target.platform, str(stored.traits.get("family")), *names])
-    if (type(kernel), kind) not in _unchanged:
+    scope = type(kernel), kind, _BLOCK_SCALES in kernel.spec.key
+    if scope not in _unchanged:
         # That release had one class for GEMM with and without the realigning pre-pass.
         realign = stored.traits.get("realign")
         samples = [sample for sample in _samples()[stored.op].get(kind, ()) if sample[1].get("realign") == realign]
-        _unchanged[type(kernel), kind] = bool(samples) and all(_matches(kernel, *sample) for sample in samples)
-    return _unchanged[type(kernel), kind]
+        if not scope[-1]:
+            samples = [sample for sample in samples if not any(_BLOCK_SCALES in key for key in sample[2])]
+        _unchanged[scope] = bool(samples) and all(_matches(kernel, *sample) for sample in samples)
+    return _unchanged[scope]
 
 
 @cache

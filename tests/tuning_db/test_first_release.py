@@ -22,6 +22,7 @@ from tilepick.dispatcher.results import RECORD
 from tilepick.dispatcher.storage import load_snapshot
 from tilepick.kernels.device import parse_device
 from tilepick.kernels.problem import parse_key
+from tilepick.kernels.released import launched_as_released
 from tilepick.profiler.daemon.spool import Spool
 
 SAVED = Path(__file__).parent / "saved/0.1.0"
@@ -74,6 +75,16 @@ def test_they_do_not_if_the_launch_has_changed(opened, monkeypatch):
     for answer in opened.select(H100, PROBLEMS[:2]):
         assert (answer["source"], answer["verified"]) == ("stale", False)
         assert "launch has changed" in answer["evidence"]["stale_because"]
+
+
+def test_the_new_launch_of_block_scales_is_noticed_and_costs_other_gemms_nothing():
+    def holds(fields):
+        kernels = parse_key(f"gemm:m=16,n=256,k=256,{fields}").kernels(parse_device(H100).target)
+        kernel = next(each for each in kernels if each.family == "hopper" and not each.traits["realign"])
+        return launched_as_released(kernel, kernel.instance)
+
+    assert holds("dtype=bf16") and holds("dtype=fp8,scale_a=tensor,scale_b=tensor")
+    assert not holds("dtype=fp8,scale_a=block128,scale_b=block128")
 
 
 def test_its_revocation_holds_and_its_id_can_still_be_typed(opened):
