@@ -95,14 +95,8 @@ class Answers:
         return [self._counted(answer) for answer in answers] if filters.count_miss else answers
 
     def _work_out(self, snapshot: Snapshot, device: Device, problem: Problem, filters: Filters) -> Answer:
-        constraints = Constraints(
-            libraries=frozenset(filters.library) or None,
-            toolchain=filters.toolchain,
-            deterministic=filters.deterministic,
-            max_workspace=filters.max_workspace,
-        )
         try:
-            selection = select(snapshot, device, problem, constraints, filters.top)
+            selection = select(snapshot, device, problem, Constraints.of(filters), filters.top)
             fields, is_miss = selection.to_json(launch=filters.launch), selection.is_miss
             stake_us = selection.stake_us if is_miss else 0
         except NoInstance as error:

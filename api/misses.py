@@ -3,6 +3,7 @@
 import threading
 from collections import defaultdict
 
+from ..dispatcher.intervals import table_of
 from ..dispatcher.predictor import cost_model
 from ..dispatcher.records import MAX_BATCH
 from ..dispatcher.refusals import Unavailable
@@ -11,6 +12,7 @@ from ..dispatcher.snapshot import Snapshot
 from ..dispatcher.standing import superseded
 from ..kernels.device import Device, parse_device
 from ..kernels.problem import Problem, parse_key
+from ..kernels.ranges import ProblemRange, Tunable
 from ..tuning_db import queue
 from ..tuning_db.database import Database
 
@@ -26,9 +28,14 @@ def unserved_stake_us(problem: Problem, device: Device) -> float:
     return cost_model.floor_us(problem, device) * EXPECTED_GAIN["default"]
 
 
-def need_of(snapshot: Snapshot, device: Device, problem: Problem, toolchain: str | None, calls: int) -> queue.Need:
+def need_of(snapshot: Snapshot, device: Device, problem: Tunable, toolchain: str | None, calls: int) -> queue.Need:
+    constraints = Constraints(toolchain=toolchain)
+    if isinstance(problem, ProblemRange):
+        table = table_of(snapshot, device, problem, constraints)
+        stake_us = calls * unserved_stake_us(problem.largest, device)
+        return queue.Need(calls, stake_us, outdated=table is None or not table.holds(snapshot))
     try:
-        answer = select(snapshot, device, problem, Constraints(toolchain=toolchain), top=1)
+        answer = select(snapshot, device, problem, constraints, top=1)
     except NoInstance:
         return queue.Need(calls, calls * unserved_stake_us(problem, device), outdated=True)
     return queue.Need(calls, calls * answer.stake_us, outdated=answer.is_miss or answer.source != "measured")

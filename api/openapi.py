@@ -38,6 +38,8 @@ def complete(generated: dict[str, Any]) -> dict[str, Any]:
         schema["required"] = ["op", *schema.get("required", ())]
     kinds = [{"$ref": _SCHEMAS + kind.__name__} for kind in operations().values()]
     schemas["Problem"] = {"oneOf": [*kinds, {"type": "string", "description": "A problem's key"}]}
+    ranged = {"type": "object", "required": ["op"], "description": "A problem with a size such as 1..8192"}
+    schemas["ProblemOrRange"] = {"anyOf": [{"$ref": _SCHEMAS + "Problem"}, ranged]}
     schemas["Error"] = ErrorBody.model_json_schema()
     for unused in ("HTTPValidationError", "ValidationError"):
         schemas.pop(unused, None)
@@ -57,4 +59,6 @@ def _with_problems(part: Any) -> Any:
         return part
     if part.get("x-problem"):
         return {"$ref": _SCHEMAS + "Problem"}
+    if part.get("x-tunable"):
+        return {"$ref": _SCHEMAS + "ProblemOrRange"}
     return {key: _with_problems(value) for key, value in part.items()}

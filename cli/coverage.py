@@ -14,14 +14,14 @@ from .connection import takes_service
 from .fetching import fetch_misses, fetch_snapshot
 from .options import DeviceName, Json
 from .terminal import print_table
-from .workload import Workload, takes_workload
+from .workload import Tunables, takes_tunables
 
 
-@takes_workload
+@takes_tunables
 @takes_service
 def coverage(
     service: Backend,
-    workload: Workload,
+    workload: Tunables,
     device: DeviceName = None,
     top: Annotated[int, typer.Option(min=0, help="How many problems to list; 0 for all.")] = 20,
     as_json: Json = False,

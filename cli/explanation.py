@@ -40,7 +40,7 @@ def _facts(device: str, problem: Problem, answer: Answer) -> Iterator[tuple[str,
     evidence, time_us = dict(answer["evidence"]), answer["time_us"]
     yield "instance", instance_label(answer["instance"])
     yield "traits", " ".join(f"{name}={value}" for name, value in answer["instance"]["traits"].items())
-    queued = "" if answer["source"] in ("measured", "imported") else "; queued for tuning"
+    queued = "" if answer["source"] in ("measured", "range", "imported") else "; queued for tuning"
     yield "source", f"{source_label(answer)}: {MEANINGS[answer['source']]}{queued}"
     tflops, gigabytes = problem.flops / time_us / 1e6, problem.traffic_bytes / time_us / 1e3
     yield "time", f"{time_us:.2f} us, {tflops:.3g} TFLOP/s, {gigabytes:.4g} GB/s"

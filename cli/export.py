@@ -20,6 +20,7 @@ from ..kernels.device import parse_device
 from ..kernels.errors import FieldError, TilepickError
 from ..kernels.files import replacing
 from ..kernels.measurement import Measurement
+from ..kernels.ranges import largest, sampled
 from .answers import choose_device
 from .connection import takes_service
 from .fetching import fetch_misses, fetch_snapshot
@@ -134,12 +135,12 @@ def _untuned(service: Backend, writer: ListWriter, name: str, workload: Workload
     device, snapshot = parse_device(name), fetch_snapshot(service, name)
     calls = {
         problem: count
-        for problem, count in (workload or fetch_misses(service, name)).items()
+        for problem, count in (workload or sampled(fetch_misses(service, name))).items()
         if all(ranking.protocol != writer.protocol for ranking in rankings(snapshot, device, problem))
     }
     # What another library has measured is still all to gain for this one.
     urgent = sorted(standings(snapshot, device, calls), key=lambda standing: -standing.calls * standing.time_us)
-    made = writer.write([standing.problem for standing in urgent], device.arch, choices)
+    made = writer.write([largest(standing.problem) for standing in urgent], device.arch, choices)
     if not made.files:
         raise TilepickError("; ".join(["nothing to list", *(made.notes or ["every problem is tuned already"])]))
     return made

@@ -7,7 +7,7 @@ from ..dispatcher.records import LIVE, MAX_BATCH
 from ..dispatcher.snapshot import Snapshot
 from ..dispatcher.storage import load_snapshot
 from ..kernels.errors import TilepickError
-from ..kernels.problem import Problem
+from ..kernels.ranges import Tunable
 
 
 def fetch_snapshot(service: Backend, device: str, name: str | None = LIVE, *, predicting: bool = True) -> Snapshot:
@@ -16,9 +16,9 @@ def fetch_snapshot(service: Backend, device: str, name: str | None = LIVE, *, pr
     return load_snapshot(served.content)
 
 
-def fetch_misses(service: Backend, device: str) -> Counter[Problem]:
+def fetch_misses(service: Backend, device: str) -> Counter[Tunable]:
     """The problems that wait to be tuned, with their calls."""
-    calls: Counter[Problem] = Counter()
+    calls: Counter[Tunable] = Counter()
     for status in service.queue():
         if status.device != device:
             continue

@@ -8,19 +8,21 @@ import typer
 from ..client.backend import Backend
 from ..dispatcher.records import Filters
 from ..kernels.errors import TilepickError
+from ..kernels.problem import Problem
+from ..kernels.ranges import ProblemRange
 from .answers import choose_device, describe
 from .connection import takes_service
 from .options import DeviceName, Json
 from .terminal import printable
-from .workload import Workload, require_problems, takes_workload
+from .workload import Tunables, require_problems, takes_tunables
 
 EXPLAINED_RANKS = 10
 
 
-@takes_workload
+@takes_tunables
 @takes_service
 def select(
-    workload: Workload,
+    workload: Tunables,
     service: Backend,
     device: DeviceName = None,
     library: Annotated[list[str] | None, typer.Option(help="Only this library's instances; may be repeated.")] = None,
@@ -34,7 +36,7 @@ def select(
 ) -> None:
     """Show the best instance for each problem, on this machine's device unless --device names another.
 
-    A problem that has not been measured gets a prediction, and is queued for tuning.
+    A problem that has not been measured gets a prediction, and is queued for tuning. A range shows its table.
     """
     require_problems(workload)
     filters = Filters(
@@ -46,8 +48,11 @@ def select(
         snapshot=snapshot,
     )
     device = choose_device(device)
-    answers = service.select(device, list(workload), filters)
-    for problem, answer in zip(workload, answers, strict=True):
+    if ranges := [each for each in workload if isinstance(each, ProblemRange)]:
+        _show_ranges(service, device, ranges, filters, as_json)
+    problems = [each for each in workload if isinstance(each, Problem)]
+    answers = service.select(device, problems, filters)
+    for problem, answer in zip(problems, answers, strict=True):
         if as_json:
             print(json.dumps(answer))
         elif answer["instance"] is not None and explain:
@@ -59,3 +64,14 @@ def select(
     if missing := [answer["detail"] for answer in answers if answer["instance"] is None]:
         others = f" (and {len(missing) - 1} more problems)" if len(missing) > 1 else ""
         raise TilepickError(printable(missing[0]) + others)
+
+
+def _show_ranges(service: Backend, device: str, ranges: list[ProblemRange], filters: Filters, as_json: bool) -> None:
+    from ..dispatcher.selection import Constraints
+    from .ranges import fetch_tables, show_tables
+
+    tables = fetch_tables(service, device, ranges, Constraints.of(filters), filters.snapshot)
+    if as_json:
+        print(*map(json.dumps, tables), sep="\n")
+    else:
+        show_tables(tables)

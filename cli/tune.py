@@ -11,8 +11,11 @@ import typer
 
 from ..client.backend import Backend
 from ..dispatcher.records import Filters, Job
+from ..dispatcher.selection import Constraints
 from ..kernels.cache import CodeCache
 from ..kernels.errors import MissingDevice, TilepickError
+from ..kernels.problem import Problem
+from ..kernels.ranges import ProblemRange, largest
 from ..kernels.runtimes import LocalDevice, local_devices
 from ..profiler.daemon.crew import Crew
 from ..profiler.daemon.node import Node
@@ -24,17 +27,18 @@ from .connection import chosen_url, connect
 from .node import device_label, stop_requests, takes_node
 from .options import Db, DeviceName, Json, Token, Url
 from .progress import Watch, complain, follow, show_winners, watch_crew
+from .ranges import fetch_tables, show_tables
 from .terminal import tell
-from .workload import Workload, require_problems, takes_workload
+from .workload import Tunables, require_problems, takes_tunables
 
 DAEMON_WAIT_S = 15
 QUEUE_POLL_S = 2
 
 
-@takes_workload
+@takes_tunables
 @takes_node
 def tune(
-    workload: Workload,
+    workload: Tunables,
     node: Node,
     device: DeviceName = None,
     exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Time every instance; do not search.")] = False,
@@ -60,7 +64,9 @@ def tune(
             identity = node.identities(devices)[0]
             device, toolchain = identity.device, identity.toolchain
             cache = CodeCache(node.bundles)
-            carry_results(service, devices[0].device.target, cache, node=identity.node, problems=workload)
+            carry_results(
+                service, devices[0].device.target, cache, node=identity.node, problems=list(map(largest, workload))
+            )
             service.announce(identity)
         jobs = service.submit(device, workload, retune=retune, exhaustive=exhaustive, toolchain=toolchain)
         if tuned := sum(job.state == "done" for job in jobs):
@@ -73,14 +79,18 @@ def tune(
         with stop_requests() as stop, ExitStack() as stack:
             watch = _work_here(service, node, devices, jobs, stack) if devices else _watch_fleet(service, device)
             jobs = follow(service, jobs, watch, stop, remote=bool(url))
-        done = [job.problem for job in jobs if job.state == "done"]
+        done = [job.problem for job in jobs if job.state == "done" and isinstance(job.problem, Problem)]
+        ranges = [job.problem for job in jobs if job.state == "done" and isinstance(job.problem, ProblemRange)]
+        tables = fetch_tables(service, device, ranges, Constraints(toolchain=toolchain))
         answers = service.select(device, done, Filters(snapshot="live", toolchain=toolchain, count_miss=False))
     if as_json:
-        for answer in answers:
+        for answer in [*answers, *tables]:
             print(json.dumps(answer))
     else:
         show_winners(device, done, answers)
-    if alone := sum("evidence" in answer and "vendor_time_us" not in answer["evidence"] for answer in answers):
+        show_tables(tables)
+    judged = [*answers, *(interval for table in tables for interval in table["intervals"])]
+    if alone := sum("evidence" in answer and "vendor_time_us" not in answer["evidence"] for answer in judged):
         tell(
             f"{alone} winners were not timed beside PyTorch's default, so the PyTorch operators do not launch them yet"
         )

@@ -2,6 +2,8 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +11,8 @@ import typer
 
 from ..formats.options import Options
 from ..kernels.errors import FieldError, TilepickError
-from ..kernels.problem import Problem, find_operation, make_problem
+from ..kernels.problem import Problem, find_operation
+from ..kernels.ranges import Tunable, largest, make_tunable, sampled
 from ..kernels.targets import TARGETS
 from .answers import choose_device
 from .options import option_group
@@ -17,6 +20,7 @@ from .terminal import tell
 
 # Problems in the order given, each with its number of calls.
 Workload = Counter[Problem]
+Tunables = Counter[Tunable]  # which may be ranges
 
 DEFAULT_DTYPE = "bf16"
 _KEY = re.compile(r"(\w+):(\w+=.*)")
@@ -27,14 +31,16 @@ AiterTable = Annotated[
 ]
 
 
-def read_workload(
+def read_tunables(
     sources: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[FILE|PROBLEM]...", help="Workload files, models, or problems such as gemm:m=16,n=64,k=64."
+            metavar="[FILE|PROBLEM]...", help="Workload files, models, or keys such as gemm:m=1..512,n=64,k=64."
         ),
     ] = None,
-    gemm: Annotated[list[str] | None, typer.Option(metavar="MxNxK", help="A GEMM; may be repeated.")] = None,
+    gemm: Annotated[
+        list[str] | None, typer.Option(metavar="MxNxK", help="A GEMM; M may be 1..8192. Repeatable.")
+    ] = None,
     dtype: Annotated[str | None, typer.Option(help=f"For problems that name none. Default: {DEFAULT_DTYPE}.")] = None,
     layout: Annotated[str | None, typer.Option(help="For problems that name none: rcr, rrr, crr or ccr.")] = None,
     settings: Annotated[
@@ -54,10 +60,10 @@ def read_workload(
     kv_length: Annotated[int, typer.Option(min=1, help="For a config.json: the keys attended to in decode.")] = 4096,
     aiter_table: AiterTable = None,
     context: typer.Context = None,  # type: ignore[assignment]  # Typer knows it by this annotation
-) -> Workload:
+) -> Tunables:
     fields = _fields(settings or [])
     defaults = fields | {name: value for name, value in (("dtype", dtype), ("layout", layout)) if value is not None}
-    workload = Workload()
+    workload = Tunables()
     for source in sources or []:
         key = _KEY.fullmatch(source)
         if key:
@@ -81,24 +87,32 @@ def read_workload(
             raise FieldError("gemm", f"{shape[:80]!r} is not MxNxK, such as 16x4096x4096")
         workload[_problem("gemm", {**defaults, **dict(zip("mnk", sizes, strict=True))})] += 1
     # A file's problems take only the settings that they have a field for, so a misspelt one would pass unnoticed.
-    known = {name for kind in {type(problem) for problem in workload} for name in kind.model_fields}
+    known = {name for kind in {type(largest(each)) for each in workload} for name in kind.model_fields}
     if workload and (unknown := [name for name in fields if name not in known]):
         raise FieldError(unknown[0][:40], f"is no field of these problems; they have {', '.join(sorted(known))}")
     return workload
 
 
+@wraps(read_tunables)
+def _read_problems(*sources: Any, **options: Any) -> Workload:
+    """For a command that works on single problems, a range stands for its powers of two."""
+    return sampled(read_tunables(*sources, **options))
+
+
+read_workload: Callable[..., Workload] = _read_problems
 takes_workload = option_group("workload", read_workload)
+takes_tunables = option_group("workload", read_tunables)
 
 
-def require_problems(workload: Workload) -> None:
+def require_problems(workload: Workload | Tunables) -> None:
     if not workload:
         raise TilepickError("no problem given: name a file, --gemm MxNxK, or a problem such as gemm:m=16,n=64,k=64")
 
 
-def _problem(op: str, fields: dict[str, str]) -> Problem:
+def _problem(op: str, fields: dict[str, str]) -> Tunable:
     if "dtype" in find_operation(op).model_fields:
         fields.setdefault("dtype", DEFAULT_DTYPE)
-    return make_problem(op, fields)
+    return make_tunable(op, fields)
 
 
 def _fields(pairs: list[str]) -> dict[str, str]:
@@ -123,15 +137,15 @@ def _tokens(text: str | None) -> tuple[int, ...]:
     return tuple(map(int, text.split(","))) if text else ()
 
 
-def _read_file(path: Path, options: Options, settings: dict[str, str]) -> Workload:
+def _read_file(path: Path, options: Options, settings: dict[str, str]) -> Tunables:
     from ..formats import reading
 
     read = reading.read_workload(path, options)
     for line in read.report.lines():
         tell(line)
-    workload = Workload()
+    workload = Tunables()
     for problem, calls in read.calls.items():
         # A file may hold several operations, and a setting is for those that have the field.
-        added = {name: value for name, value in settings.items() if name in type(problem).model_fields}
-        workload[make_problem(problem.op, added | problem.fields) if added else problem] += calls
+        added = {name: value for name, value in settings.items() if name in type(largest(problem)).model_fields}
+        workload[make_tunable(problem.op, added | problem.fields) if added else problem] += calls
     return workload

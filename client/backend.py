@@ -31,6 +31,7 @@ from ..dispatcher.records import (
 )
 from ..kernels.measurement import Measurement
 from ..kernels.problem import Problem
+from ..kernels.ranges import Tunable
 
 
 class Backend(Protocol):
@@ -49,7 +50,7 @@ class Backend(Protocol):
         device: str,
         name: str | None = None,
         etag: str | None = None,
-        problem: Problem | None = None,
+        problem: Tunable | None = None,
         *,
         predicting: bool = True,
     ) -> Served | None:
@@ -64,13 +65,13 @@ class Backend(Protocol):
     def submit(
         self,
         device: str,
-        calls: Mapping[Problem, int],
+        calls: Mapping[Tunable, int],
         *,
         retune: bool = False,
         exhaustive: bool = False,
         toolchain: str | None = None,
     ) -> list[Job]:
-        """One job a problem, in order. A job that is already done stays so, unless `retune` is set."""
+        """One job a problem or range, in order. A job that is already done stays so, unless `retune` is set."""
 
     def jobs(self, ids: Sequence[int]) -> list[Job]: ...
 
@@ -99,7 +100,8 @@ class Backend(Protocol):
         A time that cannot be true raises Conflict: nothing is stored, and the job is left to other nodes.
         """
 
-    def finish(self, lease: Lease, ending: Ending = "done", reason: str = "") -> None: ...
+    def finish(self, lease: Lease, ending: Ending = "done", reason: str = "", tuned: str | None = None) -> None:
+        """A range that is done answers for its sizes once `tuned` gives its key with those that were timed."""
 
     def workers(self) -> list[WorkerStatus]: ...
 

@@ -46,6 +46,7 @@ from ..kernels.errors import FieldError
 from ..kernels.instance import Instance
 from ..kernels.measurement import Measurement
 from ..kernels.problem import Problem
+from ..kernels.ranges import Tunable
 from . import wire
 
 T = TypeVar("T")
@@ -99,7 +100,7 @@ class Client:
         device: str,
         name: str | None = None,
         etag: str | None = None,
-        problem: Problem | None = None,
+        problem: Tunable | None = None,
         *,
         predicting: bool = True,
     ) -> Served | None:
@@ -116,7 +117,7 @@ class Client:
     def submit(
         self,
         device: str,
-        calls: Mapping[Problem, int],
+        calls: Mapping[Tunable, int],
         *,
         retune: bool = False,
         exhaustive: bool = False,
@@ -170,8 +171,9 @@ class Client:
         report = wire.Report(fence=lease.fence, sequence=sequence, results=[Result.of(m) for m in measurements])
         return Stored(**self._post(f"/v1/jobs/{lease.job.id}/results", report).json())
 
-    def finish(self, lease: Lease, ending: Ending = "done", reason: str = "") -> None:
-        self._post(f"/v1/jobs/{lease.job.id}/finish", wire.Finish(fence=lease.fence, ending=ending, reason=reason))
+    def finish(self, lease: Lease, ending: Ending = "done", reason: str = "", tuned: str | None = None) -> None:
+        finish = wire.Finish(fence=lease.fence, ending=ending, reason=reason, tuned=tuned)
+        self._post(f"/v1/jobs/{lease.job.id}/finish", finish)
 
     def workers(self) -> list[WorkerStatus]:
         return [WorkerStatus(**status) for status in self._send("GET", "/v1/workers").json()]
@@ -319,5 +321,5 @@ def _parts(items: Sequence[T], most: int = MAX_BATCH) -> Iterator[list[T]]:
     return (list(items[start : start + most]) for start in range(0, len(items), most))
 
 
-def _demands(calls: Mapping[Problem, int]) -> Iterator[list[Demand]]:
+def _demands(calls: Mapping[Problem, int] | Mapping[Tunable, int]) -> Iterator[list[Demand]]:
     return _parts([Demand(problem=problem, calls=count) for problem, count in calls.items()])

@@ -19,9 +19,10 @@ from ..dispatcher.records import (
     RowId,
     Scope,
     SnapshotName,
+    TunableKey,
     Worker,
 )
-from ..kernels.problem import Problem
+from ..kernels.ranges import Tunable
 
 MAX_RANKED = 200_000  # problems times `top` in one request, which bounds its answer to about 100 MB
 
@@ -35,8 +36,8 @@ class Misses(Record):
     demands: Annotated[list[Demand], Batch]
 
     @property
-    def calls(self) -> Counter[Problem]:
-        calls: Counter[Problem] = Counter()
+    def calls(self) -> Counter[Tunable]:
+        calls: Counter[Tunable] = Counter()
         for demand in self.demands:
             calls[demand.problem] += demand.calls
         return calls
@@ -68,6 +69,7 @@ class Report(Heartbeat):
 class Finish(Heartbeat):
     ending: Ending = "done"
     reason: Detail = ""
+    tuned: Annotated[TunableKey | None, Field(description="Of a range that is done: the sizes that were timed")] = None
 
 
 class Additions(Record):

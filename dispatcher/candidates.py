@@ -16,6 +16,7 @@ from .catalogue import catalogue
 from .predictor.cost_model import Traits
 from .predictor.model import Model, Range
 from .predictor.scoring import Scorer
+from .records import Filters
 from .snapshot import Snapshot
 
 Candidate = Kernel | Range
@@ -31,6 +32,10 @@ class Constraints:
     max_workspace: int | None = None
     launchable: frozenset[str] | None = None  # the source hashes of our own instances that the caller has
 
+    @classmethod
+    def of(cls, filters: Filters) -> "Constraints":
+        return cls(frozenset(filters.library) or None, filters.toolchain, filters.deterministic, filters.max_workspace)
+
     def admits(self, instance: Instance) -> bool:
         if self.libraries is not None and instance.library not in self.libraries:
             return False
@@ -40,6 +45,11 @@ class Constraints:
         if self.launchable is not None and kernel.source_hash not in self.launchable:
             return False
         return not self.deterministic or kernel.deterministic
+
+    def admits_launch(self, kernel: Kernel, problem: Problem) -> bool:
+        if kernel.limit(problem) is not None:
+            return False
+        return self.max_workspace is None or kernel.workspace(problem) <= self.max_workspace
 
     def admits_workspace(self, workspace_bytes: int | None) -> bool:
         return self.max_workspace is None or (workspace_bytes is not None and workspace_bytes <= self.max_workspace)

@@ -16,9 +16,10 @@ from .results import UNPACK_RECORDS, Origin
 from .snapshot import Snapshot
 from .standing import Change
 
-Source = Literal["measured", "imported", "stale", "predicted", "default"]
+Source = Literal["measured", "range", "imported", "stale", "predicted", "default"]
 MEANINGS: dict[Source, str] = {
     "measured": "verified and timed on this device, as it would run now",
+    "range": "verified on this device, and chosen from timings at the sizes on either side",
     "imported": "timed by another tool",
     "stale": "timed with other code, another launch or another toolchain",
     "predicted": "chosen by a model of other results",

@@ -23,6 +23,7 @@ from ..kernels.errors import FieldError
 from ..kernels.instance import Instance
 from ..kernels.measurement import Measurement, Outcome, Stage
 from ..kernels.problem import Problem, find_operation, make_problem, parse_key
+from ..kernels.ranges import ProblemRange, Tunable, make_tunable, parse_tunable
 from ..kernels.toolchain.program import TILES
 
 MAX_BATCH = 10_000  # problems or results in one request
@@ -35,6 +36,7 @@ MAX_ID = (1 << 63) - 1
 LIVE = "live"  # in place of a snapshot's name: the current results
 
 _parse_key = lru_cache(maxsize=4096)(parse_key)
+_parse_tunable = lru_cache(maxsize=4096)(parse_tunable)
 
 
 def read_problem(value: Any) -> Problem:
@@ -56,7 +58,30 @@ def read_key(key: str) -> Problem | None:
         return None
 
 
-def write_problem(problem: Problem) -> dict[str, Any]:
+def read_tunable(value: Any) -> Tunable:
+    """A problem or a range, from its wire form."""
+    if isinstance(value, ProblemRange):
+        return value
+    if isinstance(value, str) and len(value) < 2000:
+        return _parse_tunable(value)
+    if isinstance(value, dict):
+        return make_tunable(value.get("op"), {name: field for name, field in value.items() if name != "op"})
+    return read_problem(value)
+
+
+def read_job_key(key: str) -> Tunable | None:
+    """As `read_key`, for a key that may be a range's."""
+    try:
+        return _parse_tunable(key)
+    except FieldError:
+        return None
+
+
+def read_range(key: str) -> ProblemRange | None:
+    return tuned if isinstance(tuned := read_job_key(key), ProblemRange) else None
+
+
+def write_problem(problem: Tunable) -> dict[str, Any]:
     return {"op": problem.op, **problem.fields}
 
 
@@ -97,6 +122,15 @@ AnyProblem = Annotated[
     PlainSerializer(write_problem),
     # The service replaces this with each operation's fields.
     WithJsonSchema({"x-problem": True}),
+]
+AnyTunable = Annotated[
+    Tunable, PlainValidator(read_tunable), PlainSerializer(write_problem), WithJsonSchema({"x-tunable": True})
+]
+TunableKey = Annotated[
+    str,
+    _text(2000),
+    AfterValidator(lambda key: parse_tunable(key).key),
+    Field(examples=["gemm:m=1..8192,n=4096,k=4096,dtype=bf16"]),
 ]
 ProblemKey = Annotated[
     str,
@@ -157,7 +191,7 @@ class Filters(Record):
 
 
 class Demand(Record):
-    problem: AnyProblem
+    problem: AnyTunable
     calls: Annotated[int, Field(ge=1, le=MAX_CALLS)] = 1
 
 
@@ -184,7 +218,7 @@ class WorkerStatus(Worker):
 class Job(Record):
     id: int
     device: str
-    problem: AnyProblem
+    problem: AnyTunable
     toolchain: Annotated[str, Field(description="Empty: the device's current one")]
     state: JobState
     requested: Annotated[bool, Field(description="Submitted by name, and so ahead of the misses")]

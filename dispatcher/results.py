@@ -95,6 +95,7 @@ class Results:
     instances: Mapping[int, Instance]
     origins: Mapping[int, Origin]
     builds: Collection[Build] = ()
+    ranges: Collection[tuple[str, int, str]] = ()  # tuned ones: the device, the id in the database, and the key
 
     @classmethod
     def of(cls, numbered: Iterable[tuple[int, Measurement]]) -> "Results":

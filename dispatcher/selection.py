@@ -17,6 +17,8 @@ from . import standing
 from .builds import code_hashes, tag
 from .candidates import Candidate, Constraints, Pool, models_for, pools
 from .catalogue import catalogue
+from .gaps import Option
+from .intervals import Interval, RangeTable, tables_for
 from .predictor import cost_model, scoring
 from .predictor.model import Range
 from .ranking import Entry, Findings, Ranking, Source, findings
@@ -25,13 +27,24 @@ from .results import rounded
 from .snapshot import Snapshot
 from .standing import CHANGES, Change
 
-__all__ = ["VENDOR_LIBRARY", "Alternative", "Constraints", "NoInstance", "Selection", "is_vendor", "select"]
+__all__ = [
+    "TIMED_HERE",
+    "VENDOR_LIBRARY",
+    "Alternative",
+    "Constraints",
+    "NoInstance",
+    "Selection",
+    "is_vendor",
+    "select",
+]
 
 UNCONSTRAINED = Constraints()
+TIMED_HERE: tuple[Source, ...] = ("measured", "range")  # whose winners were verified and compared as they run now
 
 # The share of a call's time that tuning is expected to save, where no model says better.
 EXPECTED_GAIN: dict[Source, float] = {
     "measured": 0.02,
+    "range": 0.01,
     "imported": 0.05,
     "stale": 0.03,
     "predicted": 0.1,
@@ -79,7 +92,7 @@ class Selection:
     def evidence(self) -> dict[str, Any]:
         pool = self._basis
         if isinstance(pool, dict):
-            return pool
+            return dict(pool)
         evidence: dict[str, Any] = {"model": "analytical", "candidates": len(pool.candidates), "uncertainty": 1.0}
         if pool.model is not None and (network := pool.model.network) is not None:
             borrowed = pool.model_device not in Snapshot.tables_of(self.device)
@@ -101,7 +114,7 @@ class Selection:
     @property
     def beats_baseline(self) -> bool:
         """Whether it was timed beside the vendor's default and did not lose. Otherwise the caller's kernel runs."""
-        return self.source == "measured" and self.evidence.get("gain_over_vendor", 0) >= 1
+        return self.source in TIMED_HERE and self.evidence.get("gain_over_vendor", 0) >= 1
 
     def check_code(self, code: Code) -> None:
         """Raises TilepickError unless this is the code object that was verified. Call it before the first launch."""
@@ -145,7 +158,10 @@ def select(
 ) -> Selection:
     """The best instance, with up to `top - 1` alternatives that were compared with it on equal terms."""
     found = findings(snapshot, device, problem, constraints.toolchain)
-    if found.rankings and (selection := _Timed(snapshot, device, problem, constraints, found).best(max(top, 1))):
+    timed = _Timed(snapshot, device, problem, constraints, found).best(max(top, 1)) if found.rankings else None
+    if timed is not None and timed.source == "measured":
+        return timed
+    if selection := _from_range(snapshot, device, problem, constraints, found.failed, top) or timed:
         return selection
     for pool in pools(snapshot, device, problem.specialisation, constraints):
         if guesses := _guesses(snapshot, pool, problem, constraints, found.failed, top):
@@ -153,6 +169,45 @@ def select(
     limits = " within the given constraints" if constraints != UNCONSTRAINED else ""
     hint = _hint(snapshot, device, problem, constraints)
     raise NoInstance(f"no known instance can run {problem} on {device.name}{limits}{hint}")
+
+
+def _from_range(
+    snapshot: Snapshot, device: Device, problem: Problem, constraints: Constraints, failed: Set[str], top: int
+) -> Selection | None:
+    for table in tables_for(snapshot, device, problem, constraints):
+        if (sizes := table.range.sizes_of(problem)) is None or (interval := table.find(snapshot, sizes)) is None:
+            continue
+        usable = (
+            option
+            for option in interval.options
+            if option.instance.id not in failed and table.admits(snapshot, option, problem)
+        )
+        if options := list(islice(usable, max(top, 1))):
+            instance, kernel, time_us, *_ = winner = options[0]
+            others = [Alternative(each.instance, each.time_us, each.kernel) for each in options[1:]]
+            evidence = _range_evidence(snapshot, table, interval, winner)
+            return Selection(device, problem, instance, "range", time_us, True, kernel, others, False, evidence)
+    return None
+
+
+def _range_evidence(snapshot: Snapshot, table: RangeTable, interval: Interval, option: Option) -> dict[str, Any]:
+    """Shared by all the sizes of the interval."""
+    if (evidence := table.evidences.get((interval.last, option.instance.id))) is None:
+        evidence = table.evidence(interval, option)
+        if option.kernel is None:
+            evidence["library_versions"] = [option.entry.origin.library_version]
+        elif known := _code_hashes(snapshot, option.kernel, table.toolchain, option.entry):
+            evidence["code_hashes"] = known
+        table.evidences[interval.last, option.instance.id] = evidence
+    return evidence
+
+
+def _code_hashes(snapshot: Snapshot, kernel: Kernel, toolchain: str, timed: Entry | None) -> list[str]:
+    """Of the code that was timed, or else of that which passed its probes."""
+    known = code_hashes(snapshot.trusted_builds.get(kernel.id, ()), kernel.source_hash, toolchain)
+    if len(known) > 1 and timed is not None:
+        return [key for key in known if tag(key.partition(":")[0]) == timed.code] or known
+    return known
 
 
 def _hint(snapshot: Snapshot, device: Device, problem: Problem, constraints: Constraints) -> str:
@@ -217,11 +272,11 @@ class _Timed:
             if other is not entry and (change or not ranking.change(other, launch=False))
         )
         evidence = self._evidence(ranking, entry)
-        if kernel is not None and verified and (known := self._code_hashes(kernel, entry, source)):
+        timed = entry if source == "measured" else None
+        if kernel is not None and verified and (known := _code_hashes(self._snapshot, kernel, self._toolchain, timed)):
             evidence["code_hashes"] = known
         elif kernel is None and verified:
             passed = standing.others_passed(self._snapshot, self._device.name, self._toolchain)
-            timed = source == "measured"
             evidence["library_versions"] = [entry.origin.library_version] if timed else passed[entry.instance.id]
         if change:
             evidence["stale_because"] = CHANGES[change]
@@ -269,17 +324,9 @@ class _Timed:
                 if (
                     kernel is not None
                     and constraints.admits_kernel(kernel)
-                    and _runs(kernel, self._problem, constraints)
+                    and constraints.admits_launch(kernel, self._problem)
                 ):
                     yield entry, Alternative(kernel.instance, entry.time_us, kernel)
-
-    def _code_hashes(self, kernel: Kernel, entry: Entry, source: Source) -> list[str]:
-        """Of the code that was timed, or else of that which passed its probes."""
-        builds = self._snapshot.trusted_builds.get(kernel.id, ())
-        known = code_hashes(builds, kernel.source_hash, self._toolchain)
-        if len(known) > 1 and source == "measured":
-            return [key for key in known if tag(key.partition(":")[0]) == entry.code] or known
-        return known
 
     def _evidence(self, ranking: Ranking, entry: Entry) -> dict[str, Any]:
         evidence: dict[str, Any] = {
@@ -303,12 +350,6 @@ class _Timed:
                     source = "stale" if other.change(entry) else other.basis
                     winners[other.protocol] = {"protocol": other.protocol, "source": source, **winner.to_json()}
         return list(winners.values())
-
-
-def _runs(kernel: Kernel, problem: Problem, constraints: Constraints) -> bool:
-    if kernel.limit(problem) is not None:
-        return False
-    return constraints.max_workspace is None or kernel.workspace(problem) <= constraints.max_workspace
 
 
 def _predicted(pool: Pool, problem: Problem, guesses: Sequence[Alternative]) -> Selection:
@@ -351,7 +392,7 @@ def _guess(
     if isinstance(candidate, Range):
         usable, kernel = candidate.admits(problem), None
     else:
-        usable, kernel = _runs(candidate, problem, constraints), candidate
+        usable, kernel = constraints.admits_launch(candidate, problem), candidate
     if usable and candidate.instance.id not in failed:
         return Alternative(candidate.instance, scoring.time_us(log_time), kernel)
     return None

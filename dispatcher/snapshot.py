@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 
 from ..kernels.device import Device, parse_device
 from ..kernels.instance import OWN_LIBRARY, Instance, content_id
-from .builds import Builds, extended
+from ..kernels.ranges import ProblemRange
+from .builds import Builds, extended, tag
 from .claims import Claim, claim_key, is_claim, standing_claims
 from .predictor.model import Model
+from .records import read_range
 from .results import RECORD, UNPACK_RECORDS, Origin, Records, Results, Run, merged, stripped
 
 T = TypeVar("T")
@@ -50,6 +52,12 @@ class Table:
     # The keys whose records say something of other problems too: where probes were run, and where a claim was made.
     probed: frozenset[str] = frozenset()
     disputed: frozenset[str] = frozenset()
+    # The ranges that have been tuned: each one's id in the database, and its key with the sizes that were timed.
+    ranges: frozenset[tuple[int, str]] = frozenset()
+
+    def reaching_others(self) -> frozenset[str]:
+        """The keys whose records bear on other problems' answers."""
+        return self.probed | self.disputed | _timed_in(self.ranges)
 
 
 @dataclass(frozen=True, eq=False)
@@ -202,7 +210,7 @@ class Snapshot:
 
     def _frame(self) -> object:
         tables = {
-            device: (table.firsts, {key: table.records.get(key) for key in table.probed | table.disputed})
+            device: (table.firsts, table.ranges, {key: table.records.get(key) for key in table.reaching_others()})
             for device, table in self.tables.items()
         }
         models = {scope: model.id for scope, model in self.models.items()}
@@ -220,18 +228,19 @@ class Snapshot:
             rows = results.rows if len(devices) == 1 else results.rows[np.isin(results.rows["problem"], list(keys))]
             before = self.table(device)
             table = tables[device] = _extended(before, rows, results)
-            same &= table.firsts is before.firsts and all(
-                table.records[key] == before.records.get(key)
-                for key in keys.values()
-                if key in table.probed or key in table.disputed
-            )
+            reaching = table.reaching_others().intersection(keys.values())
+            same &= table.firsts is before.firsts and all(table.records[k] == before.records.get(k) for k in reaching)
+        for device, number, key in (tuned for batch in batches for tuned in batch.ranges):
+            if (number, key) not in (table := tables.get(device, _EMPTY)).ranges:
+                digest = (table.digest + tag(f"{number} {key}")) & _MASK
+                tables[device], same = replace(table, ranges=table.ranges | {(number, key)}, digest=digest), False
         if same and all(table is self.tables.get(device) for device, table in tables.items()):
             return self
         instances, origins = tuple(results.instances.values()), tuple(results.origins.values())
         return Snapshot(instances, origins, tables, self.models, self.policy, builds, self.derived if same else {})
 
     def subset(self, device: Device | str, keys: Iterable[str] | None = None) -> "Snapshot":
-        """What answers one device's questions. With `keys`, only what tuning those problems needs."""
+        """What answers one device's questions. With `keys`, only what tuning those problems or ranges needs."""
         known = parse_device(device) if isinstance(device, str) else device
         names = self.tables_of(known)
         tables = {name: table for name, table in self.tables.items() if name in names}
@@ -274,9 +283,28 @@ def _names(arch: str, units: int, model: str) -> tuple[str, ...]:
 
 def _narrowed(table: Table, wanted: set[str]) -> Table:
     operations = {key.partition(":")[0] for key in wanted}
+    asked = [each for key in wanted if ".." in key and (each := read_range(key))]
+    earlier = [pair for pair in table.ranges if any(_overlap(read_range(pair[1]), each) for each in asked)]
+    wanted = wanted.union(_timed_in(frozenset(earlier)), *(_keys_of(each.ladder) for each in asked))
     kept = wanted | {key for key in table.probed | table.disputed if key.partition(":")[0] in operations}
     records = {key: table.records[key] for key in kept if key in table.records}
-    return replace(table, records=records, probed=table.probed & kept, disputed=table.disputed & kept)
+    return replace(
+        table, records=records, probed=table.probed & kept, disputed=table.disputed & kept, ranges=frozenset()
+    )
+
+
+def _overlap(one: ProblemRange | None, other: ProblemRange) -> bool:
+    return one is not None and one.op == other.op and (one.largest in other or other.largest in one)
+
+
+@lru_cache(maxsize=64)
+def _timed_in(ranges: frozenset[tuple[int, str]]) -> frozenset[str]:
+    return frozenset().union(*(_keys_of(tuned) for _, key in ranges if (tuned := read_range(key))))
+
+
+@lru_cache(maxsize=4096)
+def _keys_of(listed: ProblemRange) -> frozenset[str]:
+    return frozenset(listed.at(sizes).key for sizes in listed.points())
 
 
 def _extended(table: Table, rows: Records, results: Results) -> Table:
@@ -312,7 +340,7 @@ def _extended(table: Table, rows: Records, results: Results) -> Table:
         )
     )
     digest = (table.digest + _digest(rows)) & _MASK
-    return Table(records, _earliest(table.firsts, rows), dict(counts), digest, probed, disputed)
+    return Table(records, _earliest(table.firsts, rows), dict(counts), digest, probed, disputed, table.ranges)
 
 
 def far_reaching(rows: Records, origins: Sequence[Origin]) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:

@@ -60,6 +60,7 @@ def dump_snapshot(snapshot: Snapshot) -> bytes:
         "origins": [snapshot.origins[index] for index in origins],
         "tables": [
             {"device": device, "counts": sorted(table.counts.items()), "digest": table.digest, "keys": keys[device]}
+            | ({"ranges": sorted(table.ranges)} if table.ranges else {})
             for device, table in tables.items()
         ],
         "models": scopes,
@@ -199,7 +200,8 @@ def _table(
     firsts[:, 0] = new_instance[firsts[:, 0]]
     latest_first = firsts[np.argsort(-firsts[:, 2])].tolist()  # so that the earliest of a pair's sequences remains
     earliest = {(instance, origin): sequence for instance, origin, sequence in latest_first}
-    return Table(records, earliest, dict(stored["counts"]), stored["digest"], probed, disputed)
+    ranges = frozenset((number, key) for number, key in stored.get("ranges", ()))
+    return Table(records, earliest, dict(stored["counts"]), stored["digest"], probed, disputed, ranges)
 
 
 def _evidence_of_release(

@@ -3,6 +3,7 @@
 import errno
 import os
 import tempfile
+import threading
 from collections.abc import Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
@@ -38,6 +39,7 @@ class CodeCache:
         ).absolute()
         self._may_compile = compile
         self._known: dict[str, Code] = {}
+        self._compiling: dict[str, threading.Lock] = {}
 
     def compiler(self, target: Target) -> Compiler:
         if not self._may_compile:
@@ -125,6 +127,11 @@ class CodeCache:
         return Code(self.folder / toolchain / (program.id + SUFFIXES[program.target.platform]), toolchain)
 
     def _compile(self, program: Program) -> Code:
+        """A thread that wants what another is compiling waits for it."""
+        with self._compiling.setdefault(program.id, threading.Lock()):
+            return self._known.get(program.id) or self._run_compiler(program)
+
+    def _run_compiler(self, program: Program) -> Code:
         code = self._place(program)
         try:
             code.path.parent.mkdir(parents=True, exist_ok=True)

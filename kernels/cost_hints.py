@@ -15,3 +15,4 @@ class CostHints(NamedTuple):
     extra_launches: int = 0  # other than the reduction of a split
     load_cost: float = 1.0  # relative to whole, aligned chunks
     store_cost: float = 1.0  # relative to the family's best store
+    empty_cost: float = 0.0  # the share that is added to its time as the last tile along M empties

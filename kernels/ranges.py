@@ -6,9 +6,13 @@ An operation lists the sizes that may range in `Problem.ranging`. Another field 
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise, product
+from math import prod
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from .cached import cached
@@ -112,6 +116,9 @@ class ProblemRange:
     def __contains__(self, problem: Problem) -> bool:
         return self.sizes_of(problem) is not None
 
+    def covers(self, other: "ProblemRange") -> bool:
+        return all(other.at(sizes) in self for sizes in other.bounds.points())
+
     def points(self) -> Iterator[Sizes]:
         """Every combination of the sizes that are listed."""
         return product(*self.axes.values())
@@ -126,6 +133,18 @@ class ProblemRange:
         """With only the first and last sizes."""
         return self.with_axes([(sizes[0], sizes[-1]) for sizes in self.axes.values()])
 
+    @cached
+    def ladder(self) -> "ProblemRange":
+        """With the powers of two listed as well, or as many of them as may be timed."""
+        listed = [set(sizes) for sizes in self.axes.values()]
+        powers = [
+            [1 << power for power in range(sizes[-1].bit_length()) if 1 << power > sizes[0] and 1 << power not in sizes]
+            for sizes in self.axes.values()
+        ]
+        while prod(len(own) + len(more) for own, more in zip(listed, powers, strict=True)) > MAX_TIMED:
+            max(powers, key=len).pop(0)  # small sizes differ least
+        return self.with_axes([sorted({*own, *more}) for own, more in zip(listed, powers, strict=True)])
+
 
 # What a workload lists, and a job tunes.
 Tunable = Problem | ProblemRange
@@ -133,6 +152,34 @@ Tunable = Problem | ProblemRange
 
 def largest(tunable: Tunable) -> Problem:
     return tunable.largest if isinstance(tunable, ProblemRange) else tunable
+
+
+def sampled(calls: Mapping[Tunable, int]) -> Counter[Problem]:
+    """For what takes only single problems: a range stands for the sizes of its ladder, each with its calls."""
+    found: Counter[Problem] = Counter()
+    for tunable, count in calls.items():
+        problems = map(tunable.at, tunable.ladder.points()) if isinstance(tunable, ProblemRange) else [tunable]
+        found.update(dict.fromkeys(problems, count))
+    return found
+
+
+def steps_between(low: int, high: int, most: int) -> list[int]:
+    """At most so many sizes above `low`, up to `high`: the multiples of a power of two, since tiles end at those."""
+    step = 1
+    while (high - 1) // step - low // step >= most:
+        step *= 2
+    return [*range(low // step * step + step, high, step), high]
+
+
+def layer_key(problem: Problem) -> Hashable:
+    """What all the problems of a range share. Problems of two layers may share it too."""
+    return _fixed_fields(type(problem))(problem)
+
+
+@cache
+def _fixed_fields(kind: type[Problem]) -> Callable[[Problem], Hashable]:
+    required = [name for name, field in kind.model_fields.items() if field.is_required() and name not in kind.ranging]
+    return attrgetter("op", *required, *kind.compiled)
 
 
 def parse_tunable(key: str) -> Tunable:
@@ -149,6 +196,8 @@ def make_tunable(op: object, fields: Mapping[str, Any]) -> Tunable:
         raise FieldError(
             list(axes)[-1], f"at most {MAX_AXES} sizes may range; others can follow one, as in seq_kv=seq_q"
         )
+    if prod(len(axis.sizes) for axis in axes.values()) > MAX_TIMED:
+        raise FieldError(list(axes)[-1], f"a range may list at most {MAX_TIMED} combinations of sizes")
     multiples = {
         name: Multiple(int(match[1] or 1), match[2])
         for name, text in fields.items()
@@ -181,7 +230,7 @@ def _in_order(kind: type[Problem], values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _shortest(given: ProblemRange) -> ProblemRange:
     """Spelt as its problems are. The largest hides a stride that is packed only there, so its neighbour helps."""
-    corners = {sizes: given.at(sizes) for sizes in given.bounds.points()}
+    corners = {sizes: given.at(sizes) for sizes in given.points()}
     if len({problem.specialisation for problem in corners.values()}) > 1:
         raise FieldError(next(iter(given.axes)), "its smallest and largest sizes need different kernels")
     samples = [given.largest]

@@ -103,6 +103,7 @@ class LiveRunner:
         self.prober = Prober(tuner.supervisor, problem)
         self._barred = set(snapshot.policy.revoked_instances)
         self._begun = False
+        self.condemned: set[str] = set()  # the ids that it has found wrong twice
         self._supervisor.start()
         self.prober.keep()
 
@@ -232,6 +233,7 @@ class LiveRunner:
         return [result.time_us if result else None for result in results]
 
     def _send(self, results: Sequence[Measurement]) -> None:
+        self.condemned.update(result.instance.id for result in results if result.reproduced)
         now = datetime.now(UTC)  # one date for all, which is how a round of probes is known
         self._report([replace(result, date=now) for result in results])
 

@@ -48,7 +48,7 @@ class Probed(NamedTuple):
 
 def draw_probes(problem: Problem, device: Device, candidate: Candidate, accepts: Accepts | None = None) -> list[Probe]:
     """For a candidate of this problem's specialisation. The small ones come first, as their faults are easy to read."""
-    accepts = cache(accepts or partial(_supports, candidate))
+    accepts = cache(accepts or partial(supports, candidate))
     small = _given(problem, accepts, own=candidate.instance.library == OWN_LIBRARY)
     if not small:
         return []
@@ -151,12 +151,12 @@ class Prober:
 
     def _guesses(self, candidate: Candidate) -> Iterator[Accepts]:
         """What the candidate accepts. One that refuses only once it runs gets sizes ever more like the problem's."""
-        yield partial(_supports, candidate)
+        yield partial(supports, candidate)
         for coarsest in (1, 16, 128):
             yield partial(_supports_alike, candidate, self._problem, coarsest)
 
 
-def _supports(candidate: Candidate, probe: Problem) -> bool:
+def supports(candidate: Candidate, probe: Problem) -> bool:
     try:
         return candidate.supports(probe)
     except Exception:  # a provider's code, on sizes that its author did not foresee
@@ -170,4 +170,4 @@ def _supports_alike(candidate: Candidate, problem: Problem, coarsest: int, probe
         for name, size in sizes(problem).items()
         if size and name in problem.fields
     )
-    return aligned and probe.fields.keys() <= problem.fields.keys() and _supports(candidate, probe)
+    return aligned and probe.fields.keys() <= problem.fields.keys() and supports(candidate, probe)

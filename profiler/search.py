@@ -14,7 +14,7 @@ from ..dispatcher.snapshot import Snapshot
 from ..kernels.device import Device
 from ..kernels.instance import OWN_LIBRARY, Instance
 from ..kernels.problem import Problem
-from .surrogate import Surrogate, prior
+from .surrogate import Prior, Surrogate
 
 # A first sample this many times slower than the best is a clear loser, and needs no second.
 CUTOFF = 1.3
@@ -26,6 +26,7 @@ REGRESSION = 1.05
 SEEDS = 2  # from each earlier ranking
 # Instances to time, or about the square root of their number if that is more.
 COLD_BUDGET, INFORMED_BUDGET = 24, 12
+BRIEF_BUDGET = 4  # beyond those that it is given, where a neighbouring size has been searched
 # With a good model, the last few are spared once none is expected to gain this share of the time.
 NEGLIGIBLE_GAIN, MOST_SPARED = 0.0003, 5
 BATCH, EXHAUSTIVE_BATCH = 2, 16
@@ -47,6 +48,7 @@ class SearchResult:
     winner: Instance | None  # the fastest; the one that is served may be an incumbent within noise of it
     times_us: dict[str, float]  # by id, the finals in place of the brief timings
     screened: int
+    timed: Sequence[Instance] = ()
 
 
 def search(
@@ -60,8 +62,13 @@ def search(
     toolchain: str | None = None,
     barred: Collection[str] | None = None,
     first: Collection[str] = (),
+    brief: bool = False,
+    prior: Prior | None = None,
 ) -> SearchResult:
-    """The toolchain and the barred ids default to the snapshot's. The ids in `first` are timed whatever is expected."""
+    """The toolchain, the barred ids and the prior default to the snapshot's.
+
+    The ids in `first` are timed whatever is expected. A `brief` search tries only a few more.
+    """
     snapshot = snapshot or Snapshot()
     toolchain = snapshot.toolchain(device.name) if toolchain is None else toolchain
     barred = standing.barred(snapshot, toolchain) if barred is None else barred
@@ -71,11 +78,15 @@ def search(
     earlier = findings(snapshot, device, problem, toolchain)
     incumbents, seeds = _earlier_winners(earlier, candidates)
     vendors = [index for index, candidate in enumerate(candidates) if is_vendor(candidate)]
-    screening = _Screening(candidates, runner, prior(snapshot, device, problem, candidates))
+    prior = prior or Prior(snapshot, device, problem.specialisation, candidates)
+    screening = _Screening(candidates, runner, prior.surrogate(problem, candidates))
     required = [*vendors, *(index for index, candidate in enumerate(candidates) if candidate.id in first)]
     if exhaustive or not screening.confirms(_to_confirm(earlier, candidates), required):
         screening.run([*incumbents, *required, *seeds])
-        (screening.everything if exhaustive else screening.guided)()
+        if exhaustive:
+            screening.everything()
+        else:
+            screening.guided(brief)
     times_us = screening.times_us
     finalists: list[int] = []
     # Should every finalist fail, the next best get their turn.
@@ -88,7 +99,8 @@ def search(
             finalists = screening.final([*finalists, *rivals[:MAX_FINALISTS]])
     winner = min(finalists, key=times_us.__getitem__, default=None)
     by_id = {candidates[index].id: time_us for index, time_us in times_us.items()}
-    return SearchResult(None if winner is None else candidates[winner], by_id, int(screening.tried.sum()))
+    timed = [candidates[index] for index in times_us]
+    return SearchResult(None if winner is None else candidates[winner], by_id, int(screening.tried.sum()), timed)
 
 
 class _Screening:
@@ -132,13 +144,15 @@ class _Screening:
         for start in range(1, len(order), EXHAUSTIVE_BATCH):
             self.run(order[start : start + EXHAUSTIVE_BATCH])
 
-    def guided(self) -> None:
+    def guided(self, brief: bool) -> None:
         count = len(self.candidates)
         budget = max(INFORMED_BUDGET if self.surrogate.informed else COLD_BUDGET, isqrt(count) * 19 // 20)
-        if budget > 2 * COLD_BUDGET:
+        if brief:
+            budget = len(self.times_us) + BRIEF_BUDGET
+        elif budget > 2 * COLD_BUDGET:
             self._follow_surrogate(budget * 2 // 5)
             self._tour_tiles(budget // 4)
-        self._follow_surrogate(budget, may_spare=self.surrogate.informed)
+        self._follow_surrogate(budget, may_spare=self.surrogate.informed and not brief)
         self.surrogate.update(self.times_us)
         # Callers who cannot take the winner still deserve a good answer.
         for members in _constituencies(self.candidates):

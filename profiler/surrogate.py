@@ -130,12 +130,24 @@ def _expected_gain(lead: Doubles, variance: Doubles) -> Doubles:
     return gain
 
 
-def prior(snapshot: Snapshot, device: Device, problem: Problem, candidates: Sequence[Instance]) -> Surrogate:
-    model, protocol = model_of(snapshot, device, problem.specialisation, candidates)
-    network = model.network if model else None
-    log_times = Scorer(candidates, problem.specialisation, device, network, protocol)(problem).astype(np.float64)
-    places = trait_places([labelled(each) for each in candidates])
-    if network is None:
-        return Surrogate(log_times, places, COLD_SPREAD, informed=False)
-    spread = min(LEAST_SPREAD + 1.5 * network.loss, COLD_SPREAD)
-    return Surrogate(log_times, places, spread, informed=network.loss < INFORMED_LOSS)
+class Prior:
+    """What is expected of one specialisation's candidates before any is timed."""
+
+    def __init__(self, snapshot: Snapshot, device: Device, spec: Problem, candidates: Sequence[Instance]) -> None:
+        model, protocol = model_of(snapshot, device, spec, candidates)
+        self._network = model.network if model else None
+        self._scorer = Scorer(candidates, spec, device, self._network, protocol)
+        self._rows = {candidate.id: row for row, candidate in enumerate(candidates)}
+        self._places = trait_places([labelled(each) for each in candidates])
+
+    def times_us(self, problem: Problem) -> dict[str, float]:
+        """By id."""
+        return dict(zip(self._rows, np.exp(self._scorer(problem)).tolist(), strict=True))
+
+    def surrogate(self, problem: Problem, candidates: Sequence[Instance]) -> Surrogate:
+        rows, network = [self._rows[candidate.id] for candidate in candidates], self._network
+        log_times, places = self._scorer(problem)[rows].astype(np.float64), self._places[rows]
+        if network is None:
+            return Surrogate(log_times, places, COLD_SPREAD, informed=False)
+        spread = min(LEAST_SPREAD + 1.5 * network.loss, COLD_SPREAD)
+        return Surrogate(log_times, places, spread, informed=network.loss < INFORMED_LOSS)

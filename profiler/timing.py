@@ -94,10 +94,15 @@ class Stopwatch:
     def record(
         self, works: Sequence[Work], capture: Callable[[Sequence[Work]], Work], restore: Work | None = None
     ) -> Graph:
-        graph = capture([self._spacer, *(each for work in works for each in (work, self._spacer))])
+        graph = self.graph(works, capture, restore)
         if not self.on_host:
-            graph()  # the first replay also uploads it
-        return Graph(graph, restore)
+            graph.replay()  # the first replay also uploads it
+        return graph
+
+    def graph(
+        self, works: Sequence[Work], capture: Callable[[Sequence[Work]], Work], restore: Work | None = None
+    ) -> Graph:
+        return Graph(capture([self._spacer, *(each for work in works for each in (work, self._spacer))]), restore)
 
     def sample(self, graphs: Sequence[Graph], launches: int, rounds: int) -> list[list[float]]:
         """Microseconds a launch, `rounds` for each graph. Raises DeviceBusy rather than return disturbed samples."""

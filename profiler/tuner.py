@@ -1,10 +1,12 @@
-"""Tuning one problem on one device: what the daemon, `tilepick tune` and `tilepick bench` call."""
+"""Tuning one problem or range on one device: what the daemon, `tilepick tune` and `tilepick bench` call."""
 
 import socket
 import threading
-from collections.abc import Generator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Generator, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import partial
+from itertools import islice, product
 from queue import Empty, SimpleQueue
 from typing import Self
 
@@ -14,15 +16,23 @@ from ..kernels.bundle import spread
 from ..kernels.cache import CacheUnusable, CodeCache
 from ..kernels.measurement import Measurement
 from ..kernels.problem import Problem
+from ..kernels.ranges import ProblemRange, Tunable, largest, sampled
 from ..kernels.runtimes import LocalDevice
-from ..kernels.support import find_reference
+from ..kernels.support import checking_programs, find_reference
+from ..kernels.torch_candidate import TorchCandidate
 from . import rechecks
 from .errors import NotInstalled, Stopped
-from .live_runner import LiveRunner, Report, offer_of
-from .providers import Provider, Site, installed_providers
-from .search import search
+from .live_runner import LiveRunner, Offer, Report, offer_of
+from .lookahead import Lookahead
+from .probing import supports
+from .providers import Candidate, Provider, Site, installed_providers
+from .range_search import search_range
+from .search import SearchResult, search
 from .supervisor import DEADLINE_S, PATIENCE_S, Supervisor
+from .surrogate import Prior
 from .workbench import Workbench
+
+LIKELY = 40  # of a problem's candidates, which are compiled before the search asks for them
 
 
 class Tuner:
@@ -67,7 +77,7 @@ class Tuner:
 
     def tune(
         self,
-        problem: Problem,
+        problem: Tunable,
         snapshot: Snapshot | None = None,
         exhaustive: bool = False,
         stop: threading.Event | None = None,
@@ -119,45 +129,120 @@ class Tuner:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _tune(self, problem: Problem, snapshot: Snapshot, exhaustive: bool, site: Site, report: Report) -> None:
+    def _tune(self, wanted: Tunable, snapshot: Snapshot, exhaustive: bool, site: Site, report: Report) -> None:
         self.supervisor.stop = site.stop
-        troubles: list[str] = []
-        offers = [offer_of(provider, problem, site, troubles) for provider in self.providers]
-        candidates = [candidate for offer in offers for candidate in spread(offer.suited, self.limit)]
-        tools = [provider for provider in self.providers if provider.measures(problem, site)]
-        if candidates and find_reference(problem, self.local.device.target) is not None:
-            runner = LiveRunner(self, problem, offers, snapshot, report)
-            barred = runner.recheck(site)
-            instances = [candidate.instance for candidate in candidates if candidate.instance.id not in barred]
-            if not instances and not tools:
-                raise NotInstalled(
-                    f"every instance here that can run {problem} is barred or revoked; see tilepick bars"
-                )
-            first = rechecks.lone_failures(snapshot, self.local.device.name, problem, self.node)
-            device, toolchain = self.local.device, self.toolchain
-            search(
-                problem,
-                device,
-                instances,
-                runner,
-                snapshot,
-                exhaustive,
-                toolchain=toolchain,
-                barred=barred,
-                first=first,
-            )
-            if self.probe_all:
-                runner.probe_compiled(candidate for offer in offers for candidate in offer.candidates)
-            runner.prober.keep()
-        elif not tools:
-            where = "" if self.cache.can_compile(self.local.device.target) else ", which has only its bundles"
-            raise NotInstalled(
-                "; ".join([f"no instance can run {problem} on {self.local.device.name}{where}", *troubles])
-            )
-        for provider in tools:
+        with Lookahead(self.cache) as lookahead:
+            job = _Job(self, snapshot, exhaustive, site, report, lookahead)
+            tools = [provider for provider in self.providers if provider.measures(largest(wanted), site)]
+            try:
+                job.run(wanted)
+            except NotInstalled:
+                if not tools:
+                    raise
+        for provider, problem in product(tools, sampled({wanted: 1})):
             self.supervisor.close()
             for result in provider.measure(problem, site):
                 toolchain = joint_toolchain(self.toolchain, provider.version_of(result))
                 report([replace(result, toolchain=toolchain, node=self.node, date=datetime.now(UTC))])
         if site.stop.is_set():
             raise Stopped
+
+
+@dataclass
+class _Job:
+    """The searches of one problem, or of the sizes of one range."""
+
+    tuner: Tuner
+    snapshot: Snapshot
+    exhaustive: bool
+    site: Site
+    report: Report
+    lookahead: Lookahead
+    _priors: dict[tuple[str, ...], Prior] = field(default_factory=dict)  # by the candidates' ids
+    _barred: set[str] | None = None
+
+    def run(self, wanted: Tunable) -> None:
+        tuner, problem = self.tuner, largest(wanted)
+        offers = self._offers(problem)
+        every = [candidate for offer in offers for candidate in offer.candidates]
+        tuner.supervisor.start()
+        self.lookahead.compile(checking_programs(problem, tuner.local.device.target))
+        for each in sampled({wanted: 1}):
+            self._compile_ahead(each, offers, LIKELY if each is wanted else LIKELY // 2)
+        if any(isinstance(candidate, TorchCandidate) for candidate in every):
+            tuner.supervisor.trusted(Workbench.import_torch)  # which takes as long as those first compilations
+        if isinstance(wanted, ProblemRange):
+            search_range(wanted, self._search_size, partial(self._expect, offers))
+        else:
+            self._search(problem, offers)
+        runner = LiveRunner(tuner, problem, offers, self.snapshot, self.report)
+        if tuner.probe_all:
+            runner.probe_compiled(each for each in every if each.instance.id not in (self._barred or ()))
+        runner.prober.keep()
+
+    def _offers(self, problem: Problem) -> list[Offer]:
+        tuner = self.tuner
+        troubles: list[str] = []
+        offers = [offer_of(provider, problem, self.site, troubles) for provider in tuner.providers]
+        target = tuner.local.device.target
+        if not any(offer.suited for offer in offers) or find_reference(problem, target) is None:
+            where = "" if tuner.cache.can_compile(target) else ", which has only its bundles"
+            raise NotInstalled(
+                "; ".join([f"no instance can run {problem} on {tuner.local.device.name}{where}", *troubles])
+            )
+        return offers
+
+    def _prior(self, problem: Problem, offers: Sequence[Offer]) -> Prior:
+        instances = {each.instance.id: each.instance for offer in offers for each in offer.candidates}
+        if (ids := tuple(instances)) not in self._priors:
+            device = self.tuner.local.device
+            self._priors[ids] = Prior(self.snapshot, device, problem.specialisation, list(instances.values()))
+        return self._priors[ids]
+
+    def _likely(self, offers: Sequence[Offer], problem: Problem) -> Iterator[tuple[Candidate, float]]:
+        """Those with code of their own that can run it, each with its expected time; the fastest first."""
+        times_us = self._prior(problem, offers).times_us(problem)
+        compiled = [each for offer in offers for each in spread(offer.candidates, self.tuner.limit) if each.program]
+        for candidate in sorted(compiled, key=lambda each: times_us[each.instance.id]):
+            if supports(candidate, problem):
+                yield candidate, times_us[candidate.instance.id]
+
+    def _expect(self, offers: Sequence[Offer], problem: Problem) -> dict[str, float]:
+        return {each.instance.id: time_us for each, time_us in islice(self._likely(offers, problem), LIKELY)}
+
+    def _compile_ahead(self, problem: Problem, offers: Sequence[Offer], count: int) -> None:
+        likely = islice(self._likely(offers, problem), None if self.exhaustive else count)
+        self.lookahead.compile(each.program for each, _ in likely if each.program)
+
+    def _search_size(self, problem: Problem, first: Collection[str], brief: bool) -> SearchResult:
+        """A size that nothing can run leaves a hole in its range."""
+        try:
+            return self._search(problem, self._offers(problem), first, brief)
+        except NotInstalled:
+            return SearchResult(None, {}, 0)
+
+    def _search(
+        self, problem: Problem, offers: Sequence[Offer], first: Collection[str] = (), brief: bool = False
+    ) -> SearchResult:
+        tuner, snapshot, device = self.tuner, self.snapshot, self.tuner.local.device
+        runner = LiveRunner(tuner, problem, offers, snapshot, self.report)
+        if self._barred is None:
+            self._barred = runner.recheck(self.site)
+        suited = [candidate.instance for offer in offers for candidate in spread(offer.suited, tuner.limit)]
+        if not (instances := [instance for instance in suited if instance.id not in self._barred]):
+            raise NotInstalled(f"every instance here that can run {problem} is barred or revoked; see tilepick bars")
+        found = search(
+            problem,
+            device,
+            instances,
+            runner,
+            snapshot,
+            self.exhaustive,
+            toolchain=tuner.toolchain,
+            barred=self._barred,
+            first={*first, *rechecks.lone_failures(snapshot, device.name, problem, tuner.node)},
+            brief=brief,
+            prior=self._prior(problem, offers),
+        )
+        self._barred |= runner.condemned
+        return found

@@ -1,8 +1,10 @@
 """What the child process does with its device."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
+from importlib import import_module
 
 from ..kernels.launch import WORKSPACE
 from ..kernels.problem import Problem
@@ -36,6 +38,11 @@ class Workbench:
     @cached_property
     def stopwatch(self) -> Stopwatch:
         return Stopwatch(self.runtime)
+
+    def import_torch(self) -> None:
+        """Ahead of its first candidate, whose failure it is if this fails."""
+        with suppress(Exception):
+            import_module("torch")
 
     def prepare(self, problem: Problem, rigour: Rigour = Rigour.EXACT) -> None:
         """Fill the operands and run the reference, which is no candidate's work."""

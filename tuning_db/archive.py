@@ -186,6 +186,9 @@ def _merging(connection: Connection, lines: Iterator[tuple[Table, Rows]]) -> Ite
             _add_portable(connection, table, rows)
         elif table is schema.builds:
             results.add_builds(connection, [Build(*row[2:]) for row in rows], "import")
+        elif table is schema.ranges:
+            for *_, device, key in rows:
+                results.add_range(connection, device, key, "import")
         columns = table.columns.keys()
         for row in (SimpleNamespace(**dict(zip(columns, values, strict=True))) for values in rows):
             if table is schema.problems:

@@ -23,7 +23,7 @@ from ..kernels.instance import Instance
 from . import decisions, fleet
 from .database import MAX_PARAMETERS, Database, exclude_others, parts, plain_rows, upsert
 from .results import BUILD_COLUMNS, by_id, read_instance, read_origin
-from .schema import batches, builds, checkpoints, instances, measurements, models, origins, problems
+from .schema import batches, builds, checkpoints, instances, measurements, models, origins, problems, ranges
 
 READ_ROWS = 20_000  # in one statement, which bounds the Python objects alive at once
 MERGE_ROWS = 200_000
@@ -48,6 +48,7 @@ _ROWS = select(
 _PLAIN, _HASHES = [name for name, *_ in ROW.descr[:-2]], ("code_hash", "launch_hash", "source_hash")
 _STORED = np.dtype([*ROW.descr[:-2], *((name, object) for name in _HASHES)])
 _BUILDS = select(*[builds.c[name] for name in BUILD_COLUMNS]).where(builds.c.batch_id.in_(bindparam("batches")))
+_RANGES = select(ranges.c.device, ranges.c.id, ranges.c.key).where(ranges.c.batch_id.in_(bindparam("batches")))
 _PROBLEMS = select(problems).where(problems.c.id.in_(bindparam("ids")))
 _MODELS = select(models.c.device, models.c.op, models.c.digest)
 
@@ -145,7 +146,8 @@ class Follower:
         for instance, index, source_hash, code_hash, release in (each for each in measured if each[2]):
             name, origin = self._instances[instance].id, self._origins[index]
             built.add(Build(name, source_hash, origin.node_toolchain, code_hash, origin.node, release))
-        return Results(rows, named, self._instances, self._origins, built)
+        tuned = [(device, number, key) for device, number, key in plain_rows(connection, _RANGES, wanted)]
+        return Results(rows, named, self._instances, self._origins, built, tuned)
 
 
 def rows_since_checkpoint(connection: Connection) -> int:

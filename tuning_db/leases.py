@@ -27,7 +27,7 @@ from sqlalchemy import (
     update,
 )
 
-from ..dispatcher.records import Ending, Lease, Worker, read_key
+from ..dispatcher.records import Ending, Lease, Worker, read_job_key
 from ..dispatcher.refusals import Forbidden, LeaseLost
 from ..dispatcher.selection import VENDOR_LIBRARY
 from ..kernels.instance import OWN_LIBRARY
@@ -117,7 +117,7 @@ def claim(connection: Connection, worker: Worker, lease_s: float, only: Sequence
         for among in [{}] if only is None else [{"only": part} for part in parts(only)]:
             offer, given = _AMONG if among else _ANY, {**asker, **among, "under": toolchain}
             while (row := connection.execute(offer.claim, given | holder).first()) is not None:
-                if read_key(row.key):
+                if read_job_key(row.key):
                     return Lease(job=read_job(row), fence=fence, lease_s=lease_s)
                 # Left at the head of the queue, it would stop every job behind it.
                 parked = {"state": "parked", "expires_at": None, "reason": "the service could not read its problem"}

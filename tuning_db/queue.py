@@ -21,7 +21,7 @@ from sqlalchemy import (
     update,
 )
 
-from ..dispatcher.records import Job, JobState, QueueStatus, WorkerStatus, read_key
+from ..dispatcher.records import Job, JobState, QueueStatus, WorkerStatus, read_job_key
 from . import fleet
 from .database import Now, parts, upsert
 from .results import by_id, read_date
@@ -32,6 +32,7 @@ class Need(NamedTuple):
     calls: int
     stake_us: float  # of all those calls
     outdated: bool = False  # some of its results no longer hold
+    layer: str = ""
 
 
 def read_job(row: Any) -> Job:
@@ -40,7 +41,7 @@ def read_job(row: Any) -> Job:
 
 
 def _read_jobs(rows: Iterable[Any]) -> list[Job]:
-    return [read_job(row) for row in rows if read_key(row.key)]
+    return [read_job(row) for row in rows if read_job_key(row.key)]
 
 
 # The worker that did the job has other providers now. Spelt out, since an upsert cannot correlate its table.

@@ -27,7 +27,7 @@ from ..dispatcher.results import Origin, noise_of
 from ..kernels.instance import Instance, content_id
 from ..kernels.measurement import Measurement
 from .database import Now, copy_in, exclude_others, parts, plain_rows, upsert
-from .schema import batches, builds, instances, measurements, origins, problems, revocations
+from .schema import batches, builds, instances, measurements, origins, problems, ranges, revocations
 
 BATCH_ROWS = 10_000
 REMEMBERED_IDS = 50_000
@@ -220,6 +220,14 @@ def add_builds(connection: Connection, found: Collection[Build], source: str) ->
         batch, _ = connection.execute(_NEW_BATCH, {"key": None, "source": source, "size": len(new)}).one()
         copy_in(connection, builds, ["batch_id", *BUILD_COLUMNS], [(batch, *build) for build in sorted(new)])
     return len(new)
+
+
+def add_range(connection: Connection, device: str, key: str, source: str, report: str | None = None) -> None:
+    """Say that a range has been tuned, at the sizes that its key lists. A repeat of a worker's `report` is skipped."""
+    stored = select(batches.c.id).filter_by(key=report) if report else select(ranges).filter_by(device=device, key=key)
+    if connection.execute(stored).first() is None:
+        batch, _ = connection.execute(_NEW_BATCH, {"key": report, "source": source, "size": 1}).one()
+        connection.execute(insert(ranges).values(batch_id=batch, device=device, key=key))
 
 
 def details(connection: Connection, ids: Iterable[int]) -> dict[int, str]:

@@ -140,6 +140,17 @@ builds = Table(
     Index("builds_batch", "batch_id"),
 )
 
+# The ranges that have been tuned, each key with the sizes that were timed. Their batch holds no measurements.
+ranges = Table(
+    "ranges",
+    metadata,
+    _id(),
+    _required("batch_id", BigInteger),
+    _required("device", Text),
+    _required("key", Text),
+    Index("ranges_batch", "batch_id"),
+)
+
 # The fleet and its queue.
 
 # What a worker builds its kernels with.
@@ -220,7 +231,9 @@ jobs = Table(
     _added("followup"),  # what its results still need: "baseline" or "recheck"
     _added("compared", Boolean),  # its holder has the vendor's default
     _added("doubted", Boolean),  # its holder has reported something for another node to check
+    _added("layer"),  # what the jobs of one layer's sizes and ranges share
     UniqueConstraint("device", "key", "toolchain"),
+    Index("jobs_layer", "layer"),
     CheckConstraint("state IN ('queued', 'running', 'done', 'parked')", name="state"),
     CheckConstraint("state <> 'running' OR (fence IS NOT NULL AND expires_at IS NOT NULL)", name="lease"),
     _partial("jobs_urgent", "device", "toolchain", text("requested DESC"), text("stake_us DESC"), "id", where=QUEUED),

@@ -26,7 +26,8 @@ from ...dispatcher.refusals import NotFound
 from ...dispatcher.snapshot import Snapshot
 from ...dispatcher.standing import barred
 from ...kernels.device import parse_device
-from ...kernels.problem import Problem, parse_key
+from ...kernels.problem import parse_key
+from ...kernels.ranges import Tunable
 from ...tuning_db import decisions, queue
 from ..guard import TheService
 from ..tuned import tuned_keys
@@ -112,7 +113,7 @@ def device_page(
     known, results = parse_device(device), view.results
     with service.database.read() as connection:
         heaviest = queue.heaviest(connection, device, WEIGHED_JOBS)
-    calls: Counter[Problem] = Counter()
+    calls: Counter[Tunable] = Counter()
     for job in heaviest:
         calls[job.problem] += job.calls
     ranked = standings(results, known, calls)

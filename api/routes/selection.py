@@ -14,11 +14,11 @@ from pydantic_core import from_json
 
 from ...client import wire
 from ...dispatcher.ranking import Source
-from ...dispatcher.records import MAX_BATCH, AnyProblem, DeviceName, Filters, ProblemKey, SnapshotName
+from ...dispatcher.records import MAX_BATCH, AnyProblem, DeviceName, Filters, SnapshotName, TunableKey
 from ...kernels.device import parse_device
 from ...kernels.errors import FieldError
 from ...kernels.instance import Trait
-from ...kernels.problem import make_problem, operations, unknown_operation
+from ...kernels.problem import Problem, make_problem, operations, unknown_operation
 from .. import errors
 from ..answers import Answer
 from ..bodies import parse_json
@@ -172,7 +172,7 @@ async def snapshot(
     service: TheService,
     device: Annotated[DeviceName, Query()],
     name: Annotated[SnapshotName | None, Query(description="Default: the promoted one, else `live`")] = None,
-    problem: Annotated[ProblemKey | None, Query(description="Leave out all other problems' results")] = None,
+    problem: Annotated[TunableKey | None, Query(description="Leave out all other problems' results")] = None,
     if_none_match: Annotated[str | None, Header()] = None,
 ) -> Response:
     """All that selection on one device needs, as data, for `Dispatcher.load`."""
@@ -185,4 +185,7 @@ async def snapshot(
 @reads.post("/v1/misses", status_code=204)
 async def report_misses(service: TheService, misses: wire.Misses) -> None:
     """Count calls that a dispatcher answered without a measurement."""
-    service.report_misses(misses.device, misses.calls, misses.toolchain)
+    calls = {problem: count for problem, count in misses.calls.items() if isinstance(problem, Problem)}
+    if len(calls) < len(misses.calls):
+        raise FieldError("demands", "a miss is of one problem; a range is submitted to /v1/jobs")
+    service.report_misses(misses.device, calls, misses.toolchain)

@@ -21,7 +21,8 @@ from ...dispatcher.records import (
     Stored,
     Worker,
     WorkerStatus,
-    read_problem,
+    read_range,
+    read_tunable,
     storable,
 )
 from ...dispatcher.refusals import Conflict, Forbidden
@@ -30,7 +31,7 @@ from ...dispatcher.selection import is_vendor
 from ...kernels.device import parse_device
 from ...kernels.instance import OWN_LIBRARY
 from ...kernels.measurement import Measurement
-from ...kernels.problem import Problem
+from ...kernels.ranges import ProblemRange, Tunable
 from ...tuning_db import fleet, leases, queue, results
 from ...tuning_db.database import Database
 from .. import scrutiny
@@ -52,7 +53,7 @@ class JobCalls(Core):
     def submit(
         self,
         device: str,
-        calls: Mapping[Problem, int],
+        calls: Mapping[Tunable, int],
         *,
         retune: bool = False,
         exhaustive: bool = False,
@@ -122,7 +123,7 @@ class JobCalls(Core):
                 # A report that was refused ended its lease, and its repeat must get the same answer.
                 refusal = scrutiny.impossible([result.plain(node="this node") for result in report.results])
                 raise Conflict(refusal) if refusal else leases.lost(job)
-            _check_belongs(report.results, held.device, read_problem(held.key))
+            _check_belongs(report.results, held.device, read_tunable(held.key))
             taken = [upgraded(result.plain(node=held.node, date=result.date or now)) for result in report.results]
             if refusal := scrutiny.impossible(taken):
                 leases.finish(connection, job, report.fence, "declined", storable(refusal), self.settings.max_attempts)
@@ -147,25 +148,37 @@ class JobCalls(Core):
         compared = not held.compared and any(is_vendor(m.instance) for m in taken)
         leases.note(connection, job, compared=compared, doubted=bool(doubts))
 
-    def finish(self, lease: Lease, ending: Ending = "done", reason: str = "") -> None:
-        self.end(lease.job.id, wire.Finish(fence=lease.fence, ending=ending, reason=storable(reason)))
+    def finish(self, lease: Lease, ending: Ending = "done", reason: str = "", tuned: str | None = None) -> None:
+        self.end(lease.job.id, wire.Finish(fence=lease.fence, ending=ending, reason=storable(reason), tuned=tuned))
 
     def end(self, job: int, finish: wire.Finish) -> None:
+        if finish.tuned is not None and finish.ending == "done":
+            self._store_range(job, finish.fence, finish.tuned)
         # First, so that whoever sees the job done gets its result, and a late miss does not queue it again.
         if self.replica.following:
             self.replica.catch_up()
         with self.database.write() as connection:
             leases.finish(connection, job, finish.fence, finish.ending, finish.reason, self.settings.max_attempts)
 
+    def _store_range(self, job: int, fence: str, key: str) -> None:
+        with self.database.write() as connection:
+            if (held := leases.extend(connection, job, fence, self.settings.lease_s)) is None:
+                return  # a repeat, or a lost lease, which ending it tells apart
+            tuned, asked = read_range(key), read_range(held.key)
+            if tuned is None or asked is None or tuned.bounds != asked.bounds:
+                raise Forbidden(f"{key} is not the range of this job, which is {held.key}")
+            results.add_range(connection, held.device, key, f"job {job}", f"{job}:{fence}:range")
+
     def workers(self) -> list[WorkerStatus]:
         with self.database.read() as connection:
             return fleet.listing(connection)
 
 
-def _check_belongs(reported: Sequence[Result], device: str, problem: Problem) -> None:
+def _check_belongs(reported: Sequence[Result], device: str, problem: Tunable) -> None:
     for index, result in enumerate(reported):
         # Another library's instance spans specialisations, so the recheck of a claim against it may be of another.
         spans = result.instance.library != OWN_LIBRARY and result.problem.op == problem.op
         probe = result.stage == "probe" and (spans or result.problem.specialisation == problem.specialisation)
-        if result.device != device or result.instance.op != problem.op or not (probe or result.problem == problem):
+        timed = result.problem in problem if isinstance(problem, ProblemRange) else result.problem == problem
+        if result.device != device or result.instance.op != problem.op or not (probe or timed):
             raise Forbidden(f"result {index} is not of this job, which is {problem} on {device}")

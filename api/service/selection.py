@@ -7,6 +7,7 @@ from typing import Any
 from ...dispatcher.records import LIVE, Filters, Served, write_problem
 from ...kernels.device import parse_device
 from ...kernels.problem import Problem, operations
+from ...kernels.ranges import Tunable
 from .core import Core
 
 
@@ -24,7 +25,7 @@ class SelectionCalls(Core):
         device: str,
         name: str | None = None,
         etag: str | None = None,
-        problem: Problem | None = None,
+        problem: Tunable | None = None,
         *,
         predicting: bool = True,
     ) -> Served | None:

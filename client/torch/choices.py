@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from ...dispatcher.selection import Alternative, NoInstance, Selection, is_vendor, select
+from ...dispatcher.selection import TIMED_HERE, Alternative, NoInstance, Selection, is_vendor, select
 from ...kernels.cache import CodeCache
 from ...kernels.errors import TilepickError
 from ...kernels.instance import Instance
@@ -95,11 +95,11 @@ class Chooser:
         return [Alternative(best.instance, best.time_us), *best.alternatives] if best else []
 
     def choose(self, selection: Selection | None) -> Choice:
-        if selection is None or not selection.verified or not (selection.source == "measured" or self._predicted):
+        if selection is None or not selection.verified or not (selection.source in TIMED_HERE or self._predicted):
             return Choice(selection, reason=UNTUNED)
         # A dispatcher that is limited to one library answers with its best, even where PyTorch beat it.
         if is_vendor(selection.instance) or selection.evidence.get("gain_over_vendor", 1) < 1:
-            return Choice(selection, reason=PYTORCH_WON if selection.source == "measured" else UNTUNED)
+            return Choice(selection, reason=PYTORCH_WON if selection.source in TIMED_HERE else UNTUNED)
         if not (selection.beats_baseline or self._predicted):
             return Choice(selection, reason=UNCOMPARED)
         try:

@@ -197,3 +197,22 @@ def prepare_basis(described: Floats, sizes: Floats, extra_rows: int = 0) -> tupl
         logarithm(to_sum(exp(to_squares(basis, squares), squares), cost), cost)
 
     return rows, fill
+
+
+def stepped(instances: Sequence[Named], spec: Problem, device: Device) -> Callable[[Sequence[Problem]], Floats]:
+    """A call that gives each instance's analytical time on each of some problems, with all the steps that M makes."""
+    described, hints = columns(instances, spec, device), [_hints(each, spec, device) for each in instances]
+    block_m, empty_cost = described[0], np.array([each.empty_cost for each in hints])
+    heights = block_m * [each.cluster_m for each in hints]
+
+    def times_us(problems: Sequence[Problem]) -> Floats:
+        extents = np.array([problem.extents for problem in problems], np.float32)
+        sizes, m = np.repeat(extents, len(instances), axis=0).T, extents[:, 1:2]
+        sizes[1] = (np.ceil(m / heights) * heights).ravel()
+        basis, fill = prepare_basis(np.tile(described, len(problems)), sizes)
+        fill()
+        whole_us = np.exp(basis[len(BASIS)] / 2).reshape(len(problems), -1)
+        found: Floats = whole_us * (1 + empty_cost * (-m % block_m) / block_m)
+        return found
+
+    return times_us

@@ -36,6 +36,7 @@ class _Entry(Record):
     closes_batch: bool = False
     ending: Ending | None = None
     reason: Detail = ""
+    tuned: str | None = None
 
 
 class Spool:
@@ -71,9 +72,9 @@ class Spool:
             if len(self._open) >= BATCH_RESULTS:
                 self._write(_Entry(closes_batch=True))
 
-    def end(self, ending: Ending, reason: str = "") -> None:
+    def end(self, ending: Ending, reason: str = "", tuned: str | None = None) -> None:
         with self._lock:
-            self._write(_Entry(ending=ending, reason=reason))
+            self._write(_Entry(ending=ending, reason=reason, tuned=tuned))
 
     def send_results(self, service: Backend) -> bool:
         """Report what has come so far, and say whether there was anything."""
@@ -97,7 +98,7 @@ class Spool:
         assert self.lease is not None and self.ending is not None
         while self.send_results(service):
             pass
-        service.finish(self.lease, *self.ending)
+        service.finish(self.lease, *self.ending, self._tuned)
         self.clear()
 
     def clear(self) -> None:
@@ -113,6 +114,7 @@ class Spool:
     def _forget(self) -> None:
         self.lease: Lease | None = None
         self.ending: tuple[Ending, str] | None = None
+        self._tuned: str | None = None
         self._open: list[Result] = []
         self._batches: deque[tuple[int, list[Result]]] = deque()
         self._closed = 0
@@ -134,7 +136,7 @@ class Spool:
             self._closed += 1
             self._open = []
         if entry.ending:
-            self.ending = (entry.ending, entry.reason)
+            self.ending, self._tuned = (entry.ending, entry.reason), entry.tuned
 
     def _recover(self, path: Path) -> None:
         self._file.seek(0)

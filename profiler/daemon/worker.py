@@ -18,7 +18,7 @@ from ...dispatcher.storage import load_snapshot
 from ...kernels.cache import CacheUnusable
 from ...kernels.errors import TilepickError
 from ...kernels.measurement import Measurement
-from ...kernels.problem import Problem
+from ...kernels.ranges import ProblemRange, Sizes, Tunable
 from ...kernels.toolchain.compiler import MissingCompiler
 from ...kernels.toolchain.manifest import DamagedBundle
 from ..errors import DeviceBusy, NodeFault, NotInstalled, Stopped
@@ -36,7 +36,7 @@ class Station(Protocol):
     def check(self) -> None: ...
 
     def tune(
-        self, problem: Problem, snapshot: Snapshot, exhaustive: bool, stop: threading.Event
+        self, problem: Tunable, snapshot: Snapshot, exhaustive: bool, stop: threading.Event
     ) -> Generator[Sequence[Measurement], None, None]:
         """Results in groups that belong together. Raises Stopped soon after `stop` is set."""
 
@@ -187,8 +187,9 @@ class DeviceWorker:
         try:
             self._spool.begin(lease)
             with closing(Reporter(self._service, self._spool, self._abandon, self._pace.gather_s)):
-                ending, reason = self._attempt(lease.job)
-                self._spool.end(ending, reason)
+                timed: set[Sizes] = set()
+                ending, reason = self._attempt(lease.job, timed)
+                self._spool.end(ending, reason, _listed(lease.job.problem, timed) if ending == "done" else None)
         except OSError as error:
             # The spool cannot say how the job ended, and a lease that ran out would cost the job an attempt.
             self._become("faulted", str(error))
@@ -202,9 +203,9 @@ class DeviceWorker:
         level = logging.WARNING if ending in ("failed", "declined") else logging.INFO
         self._log(level, text, job=lease.job.id, ending=ending)
 
-    def _attempt(self, job: Job) -> tuple[Ending, str]:
+    def _attempt(self, job: Job, timed: set[Sizes]) -> tuple[Ending, str]:
         try:
-            return self._tune(job)
+            return self._tune(job, timed)
         except Stopped:
             return "released", "the daemon is stopping" if self._stopping.is_set() else "the service took it back"
         except Unavailable as error:
@@ -228,7 +229,7 @@ class DeviceWorker:
             self._station.close()
             return "failed", f"{type(error).__name__}: {error}"
 
-    def _tune(self, job: Job) -> tuple[Ending, str]:
+    def _tune(self, job: Job, sizes_timed: set[Sizes]) -> tuple[Ending, str]:
         served = self._service.snapshot(job.device, "live", problem=job.problem)
         snapshot = load_snapshot(served.content) if served else Snapshot()
         timed, complaint = False, "no instance is installed for it"
@@ -238,6 +239,9 @@ class DeviceWorker:
                 if self._abandon.is_set():
                     raise Stopped
                 self._spool.add(group)
+                if isinstance(job.problem, ProblemRange):
+                    finals = {result.problem for result in group if result.stage == "final"}
+                    sizes_timed.update(filter(None, map(job.problem.sizes_of, finals)))
                 for result in group:
                     timed |= result.time_us is not None
                     if result.outcome != "ok":
@@ -281,3 +285,10 @@ class DeviceWorker:
 
     def _log(self, level: int, text: str, **fields: object) -> None:
         log.log(level, "%s: %s", self.identity.name, text, extra={"worker": self.identity.name, **fields})
+
+
+def _listed(job: Tunable, timed: set[Sizes]) -> str | None:
+    """A range's key with the sizes that were timed."""
+    if not isinstance(job, ProblemRange):
+        return None
+    return job.with_axes([sorted(set(sizes)) for sizes in zip(*job.bounds.points(), *timed, strict=True)]).key

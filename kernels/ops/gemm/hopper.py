@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from ...arithmetic import maximum
 from ...cached import cached
+from ...cost_hints import CostHints
 from ...device import Device
 from ...dtypes import DTYPES
 from ...families.hopper import Hopper, matrix_map
@@ -54,6 +55,11 @@ class HopperGemm(GemmContraction, Hopper):
     @cached
     def _trims(self) -> bool:
         return self.k_major[0] and self.cluster_n == 1 and not self._deep[0]
+
+    @property
+    def cost_hints(self) -> CostHints:
+        # TMA fills the rows past the end of A more slowly than it reads rows.
+        return super().cost_hints._replace(empty_cost=0 if self._trims else 0.5)
 
     def members(self) -> Mapping[str, Trait]:
         members = {**super().members(), "a_deep": self._deep[0], "b_deep": self._deep[1], "a_trims": self._trims}

@@ -1,4 +1,4 @@
-"""Logical ids and evidence keys; which nodes have tried a job, and what they have installed."""
+"""Logical ids and evidence keys; which nodes have tried a job, and what they have installed; ranges."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -21,6 +21,8 @@ def upgrade() -> None:
             op.add_column(table, sa.Column(name, sa.Text(), nullable=False, server_default=""))
     for name in ("compared", "doubted"):
         op.add_column("jobs", sa.Column(name, sa.Boolean(), nullable=False, server_default=sa.false()))
+    op.add_column("jobs", sa.Column("layer", sa.Text(), nullable=False, server_default=""))
+    op.create_index("jobs_layer", "jobs", ["layer"])
     for name, columns, where in (
         ("jobs_parked", ["device"], "state = 'parked'"),
         ("jobs_followup", ["device", "followup"], "state = 'done' AND followup <> ''"),
@@ -38,6 +40,15 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id", name="builds_pk"),
     )
     op.create_index("builds_batch", "builds", ["batch_id"])
+    op.create_table(
+        "ranges",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("batch_id", sa.BigInteger(), nullable=False),
+        sa.Column("device", sa.Text(), nullable=False),
+        sa.Column("key", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("id", name="ranges_pk"),
+    )
+    op.create_index("ranges_batch", "ranges", ["batch_id"])
     op.create_table(
         "library_versions",
         sa.Column("device", sa.Text(), nullable=False),
