@@ -92,6 +92,17 @@ _SIDE_32 = (
     Tiling(256, 256, 64, 2, 4, "interleaved", 2),
 )
 
+# Four waves have 512 registers each. Block scales need eight, since they cannot reach the accumulation registers.
+_CDNA_PHASED = (
+    Tiling(128, 128, 128, 2, 2, "phased", 1, _FEW),
+    Tiling(128, 256, 128, 2, 4, "phased", 1, (1, 2)),
+    Tiling(256, 128, 128, 4, 2, "phased", 1, (1, 2)),
+    Tiling(192, 256, 128, 2, 4, "phased", 1),
+    Tiling(256, 192, 128, 2, 2, "phased", 1),
+    Tiling(224, 256, 128, 1, 4, "phased", 1),
+    Tiling(256, 256, 128, 2, 2, "phased", 1, (1, 2)),
+)
+
 # A wave of 32 lanes has 256 registers, which hold a quarter of what a CDNA wave's can.
 _RDNA_SKINNY = (
     Tiling(16, 32, 256, 1, 2, "interleaved", 2, _SOME),
@@ -144,6 +155,18 @@ def _tilings(generation: str, side: int, dtype: str) -> tuple[Tiling, ...]:
     return tilings
 
 
+def _phased_tilings(generation: str, side: int, dtype: str) -> tuple[Tiling, ...]:
+    if side == 32 or dtype == "fp32" or generation == "rdna3":
+        return ()
+    if generation == "rdna4":
+        return tuple(Tiling(128, 128, 128, warps_m, 4, "phased", 1, _FEW) for warps_m in (2, 4))
+    if generation != "cdna4":
+        return _CDNA_PHASED
+    # Loads into LDS leave the registers for eight waves on the largest tile.
+    *smaller, largest = _CDNA_PHASED
+    return (*_CDNA_PHASED, *(each._replace(stages=2) for each in (*smaller, largest._replace(warps_n=4))))
+
+
 def _transposed_results(generation: str, dtype: str) -> int | None:
     """See Atom. Transposing an 8-bit type takes the most registers, and CDNA has the most to spare."""
     if generation.startswith("rdna"):
@@ -167,4 +190,5 @@ def amd_atoms(target: Target, dtype: str) -> Iterator[Atom]:
                 lanes=target.wave_size,
                 tilings=_tilings(name, side, dtype),
                 transposed_results=_transposed_results(name, dtype),
+                phased_tilings=_phased_tilings(name, side, dtype),
             )

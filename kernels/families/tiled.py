@@ -26,10 +26,12 @@ PIPELINES = {
     "prefetch": ("pipelines/prefetch.hpp", "PrefetchPipeline"),
     "async": ("pipelines/async.hpp", "AsyncPipeline"),
     "interleaved": ("pipelines/interleaved.hpp", "InterleavedPipeline"),
+    "phased": ("pipelines/phased.hpp", "PhasedPipeline"),
 }
 
 MAX_WORKSPACE_BYTES = 1 << 30
 CHIPLETS = 8
+BUFFER_BYTES = 1 << 31  # that AMD's buffer loads reach from one address
 
 
 def _schedules(tiling: Tiling, target: Target) -> list[tuple[int, int]]:
@@ -108,7 +110,7 @@ class Tiled(Contraction):
 
     @classmethod
     def tilings(cls, atom: Atom) -> Sequence[Tiling]:
-        return atom.tilings
+        return (*atom.tilings, *atom.phased_tilings)
 
     @classmethod
     def space(cls, spec: Any, target: Target, **traits: Any) -> Iterator[Self]:
@@ -147,14 +149,33 @@ class Tiled(Contraction):
         return None
 
     def rules(self) -> Mapping[str, bool]:
-        return {"the stages fit in shared memory": self.shared_bytes <= self.target.shared_bytes}
+        return {
+            "the stages fit in shared memory": self.shared_bytes <= self.target.shared_bytes,
+            "the phased pipeline takes weights as they are stored": not (self.phased and self.dequantised),
+        }
+
+    @property
+    def phased(self) -> bool:
+        return self.pipeline == "phased"
+
+    def buffer_limit(self, elements: int, columns: int, by_block: bool) -> str | None:
+        """For a tile whose operands each span that many elements at most, of an output of that many columns."""
+        if self.phased and elements * DTYPES[self.dtype].bytes >= BUFFER_BYTES:
+            return "its buffer loads reach 2 GiB from a tile's first row"
+        if self.phased and by_block and self.fused.gated and columns % SCALE_BLOCK:
+            return f"it needs a gate's halves to be whole blocks of {SCALE_BLOCK} columns"
+        return None
 
     def block_scale_rules(self) -> Mapping[str, bool]:
         """For operands whose scales change along K."""
         results = self.block_m * self.block_n // self.threads
         # Under a gate each result has a scale of its own, which takes as many registers as transposing does.
         most = (self.fused.gated and self.atom_type.transposed_results) or 64
+        if self.phased:  # which holds a whole step of fragments, and with one stage another on its way
+            most = self.target.wave_size + 32 * (self.stages - 1)
+        wave_columns = self.block_n * self.warps_m // self.warps
         return {
+            "a wave's columns share a scale": not self.phased or gcd(SCALE_BLOCK, self.columns) % wave_columns == 0,
             "a step lies inside one block of scales": SCALE_BLOCK % self.block_k == 0,
             "registers are left for the scaled sums": self.threads == 1 or results <= most,
         }
@@ -171,7 +192,7 @@ class Tiled(Contraction):
     def transposes_operands(self) -> bool:
         """Whether it can take operands whose lines run along M or N."""
         atom, results = self.atom_type, self.block_m * self.block_n // self.threads
-        return atom.transposes and results <= (atom.transposed_results or results)
+        return atom.transposes and not self.phased and results <= (atom.transposed_results or results)
 
     @property
     def threads(self) -> int:

@@ -35,3 +35,5 @@ class Atom:
     # Where transposing such operands takes registers, the most results that a lane can hold beside them.
     transposed_results: int | None = None
     speed: float = 1.0  # its share of the target's peak
+    # Those of pipelines/phased.hpp, which reads only matrices whose rows run along K.
+    phased_tilings: Sequence[Tiling] = ()

@@ -83,6 +83,35 @@ def test_mistakes_are_caught(mistake):
             run(kernel, which)
 
 
+# Each wave loads two halves into LDS, and reads what the other wave loaded first.
+WAITS = {
+    "no wait": ("barrier_among_loads(); read(); await_loads<0>();", "race"),
+    "too lax a wait": ("await_loads<2>(); barrier_among_loads(); read(); await_loads<0>();", "race"),
+    "a wait after the barrier": ("barrier_among_loads(); await_loads<0>(); read();", "race"),
+    "a load left in flight": ("await_loads<1>(); barrier_among_loads(); read();", "never waited for"),
+    "none": ("await_loads<1>(); barrier_among_loads(); read(); await_loads<0>();", None),
+}
+
+
+@pytest.mark.parametrize("mistake", WAITS)
+def test_mistakes_with_loads_into_lds_are_caught(mistake):
+    cases = " ".join(f"if (g.which == {at}) {{ {code} }}" for at, (code, _) in enumerate(WAITS.values()))
+    body = f"""int t = thread_id(); auto read = [&] {{ ((int*)g.data)[1024 + t] = ((int*)shared)[4 * (t ^ 64)]; }};
+    for (int half = 0; half < 2; ++half)
+      Buffer{{g.data}}.load_into_shared(shared + half * 2048 + t / 64 * 1024,
+                                        t == 5 ? Buffer::NOWHERE : 16 * t, half * 2048);
+    {cases}"""
+    kernel = snippet("gfx950", body, waves=2, header="arch/buffer.hpp")
+    which, complaint = list(WAITS).index(mistake), WAITS[mistake][1]
+    data = np.arange(2048, dtype=np.int32).tobytes()
+    if complaint is None:
+        wanted = [0 if t ^ 64 == 5 else 4 * (t ^ 64) for t in range(128)]
+        assert np.frombuffer(run(kernel, which, data), np.int32)[1024:1152].tolist() == wanted
+    else:
+        with pytest.raises(DeviceError, match=complaint):
+            run(kernel, which, data)
+
+
 # The first wave hands a word to the second.
 HANDOVERS = {
     "no wait": ("if (t == 0) { *word = 7; ready.arrive(); } if (t == 32) *out = *word;", "race"),

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
+from ...arithmetic import maximum
 from ...families.tiled import Tiled
 from .problem import Gemm
 from .tile import GemmContraction
@@ -22,4 +23,10 @@ class TiledGemm(GemmContraction, Tiled):
         }
 
     def limit(self, problem: Gemm) -> str | None:
-        return (self.misaligned(problem) if self.aligned else None) or super().limit(problem)
+        reason = self.misaligned(problem) if self.aligned else None
+        if self.phased:
+            a, b, _ = problem.matrices
+            scales = problem.m * (problem.k // 32 + 4) if self.spec.scale_a_transposed else 0
+            elements = maximum(self.block_m * a.ld + problem.k, self.block_n * b.ld + problem.k, scales)
+            reason = reason or self.buffer_limit(elements, problem.columns, self.by_block)
+        return reason or super().limit(problem)

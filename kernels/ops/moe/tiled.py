@@ -90,7 +90,10 @@ class TiledMoe(Tiled):
         if self.tiles(problem) * max(self.threads, 2) >= 1 << 32:
             return "the grid would be too large"
         reason = self.dequantised and weights_limit(self.dequantised, 2 * problem.intermediate, problem.hidden)
-        return reason or self.shared.limit(problem)
+        # The first product gathers its rows from all of x, unless they have been quantised.
+        rows = maximum(self.block_m, self.block_n, 0 if self.quantises else problem.tokens)
+        elements = maximum(rows * problem.hidden, max(self.block_m, self.block_n) * problem.intermediate)
+        return reason or self.buffer_limit(elements, problem.intermediate, self.quantises) or self.shared.limit(problem)
 
     def _arrays(self, problem: Moe) -> dict[str, int]:
         pairs, hidden, intermediate = problem.pairs, problem.hidden, problem.intermediate

@@ -3,6 +3,9 @@
 
 #define TP_HIP 1
 #define TP_DEVICE __attribute__((device, always_inline)) inline
+#if defined(__gfx950__) && defined(__AMDGCN__)
+#define TP_HIP_PAIRS 1  // one instruction rounds two numbers to 16 bits
+#endif
 
 #define TP_KERNEL(entry, threads, resident, shared_bytes)                                                  \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void tilepick_##entry( \
@@ -50,6 +53,16 @@ TP_DEVICE Words load_or_zeros(const void* address, bool wanted) {
   using Global = const __attribute__((address_space(1))) Words*;
   return *(wanted ? (Global)address : (Global)&zero_words);
 }
+
+#ifdef TP_HIP_PAIRS
+template <bool Bfloat> TP_DEVICE unsigned round_pair(float low, float high) {
+  using Floats = float __attribute__((ext_vector_type(2)));
+  using Bfloats = __bf16 __attribute__((ext_vector_type(2)));
+  using Halves = _Float16 __attribute__((ext_vector_type(2)));
+  if constexpr (Bfloat) return __builtin_bit_cast(unsigned, __builtin_convertvector((Floats{low, high}), Bfloats));
+  else return __builtin_bit_cast(unsigned, __builtin_convertvector((Floats{low, high}), Halves));
+}
+#endif
 
 TP_DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 TP_DEVICE float fast_log2(float x) { return __builtin_amdgcn_logf(x); }

@@ -1,4 +1,4 @@
-// Storing and rounding whole vectors, for which CUDA has instructions of its own.
+// Storing and rounding whole vectors, for which some GPUs have instructions of their own.
 #pragma once
 #include "arch/types.hpp"
 
@@ -30,7 +30,7 @@ template <class T, int N> TP_DEVICE Vector<T, N> narrow(const Vector<f32, N>& x)
     }
   }
 #endif
-#ifdef TP_CUDA_PAIRS
+#if defined(TP_CUDA_PAIRS) || defined(TP_HIP_PAIRS)
   if constexpr (sizeof(T) == 2 && N % 2 == 0) {
     Vector<u32, N / 2> pairs;
     TP_UNROLL

@@ -65,10 +65,13 @@ template <class Traits, class Arguments, class Rows = StridedRows, class Factors
     write(row, column, finish(row, column, sums, partners));
   }
 
-  // The block factor of a column of the product, whose right half is the partners under a gate.
+  // Where a column of the tile lies in the whole product. Under a gate, the tile's right half is the partners.
+  template <int Columns> TP_DEVICE i64 product_column(int column) const {
+    return first_column + column + (GATED && column >= Columns / 2 ? end_column - Columns / 2 : 0);
+  }
+
   template <int Columns> TP_DEVICE f32 block_factor(int row, int column, i64 k) const {
-    if (GATED && column >= Columns / 2) return factors.block(row, first_column + column - Columns / 2 + end_column, k);
-    return factors.block(row, first_column + column, k);
+    return factors.block(row, product_column<Columns>(column), k);
   }
 };
 

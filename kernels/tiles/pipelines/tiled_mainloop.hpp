@@ -35,9 +35,9 @@ template <class Traits, class Work> TP_DEVICE void contract(const Work& work, co
   if constexpr (Traits::split) slice = even_slice(slice.count, block_id(1), arguments.split_k);
 
   Sums product;
-  auto run = [&](auto consume) {
+  auto run = [&](auto&&... consumer) {
     i64 k = i64(slice.first) * Traits::block_k;
-    Traits::Pipeline::template run<Traits>(work.a(), work.b(), k, slice.count, shared, consume);
+    Traits::Pipeline::template run<Traits>(work.a(), work.b(), k, slice.count, shared, consumer...);
   };
   auto store = [&](const auto& sums) {
     launch_dependents();
@@ -51,7 +51,16 @@ template <class Traits, class Work> TP_DEVICE void contract(const Work& work, co
     }
   };
 
-  if constexpr (Output::BY_BLOCK) {
+  // Such a pipeline places the matrix instructions itself; see phased.hpp.
+  constexpr bool MULTIPLIES = requires { Traits::Pipeline::MULTIPLIES; };
+  if constexpr (MULTIPLIES && Output::BY_BLOCK) {
+    Totals<Sums> totals;
+    run(product, totals, work.output());
+    store(totals.acc);
+  } else if constexpr (MULTIPLIES) {
+    run(product);
+    store(product.acc);
+  } else if constexpr (Output::BY_BLOCK) {
     static_assert(128 % Traits::block_k == 0);
     Totals<Sums> totals;
     Output output = work.output();

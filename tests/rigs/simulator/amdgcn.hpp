@@ -97,6 +97,37 @@ SIM_WMMA_IU8(i32_16x16x16_iu8_w32_gfx12, wmma_rdna4)
 #define __builtin_amdgcn_logf(x) __builtin_log2f(x)
 #define __builtin_amdgcn_rcpf(x) (1.f / (x))
 
+// Raw buffers. Only the lane's own offset is checked against the range.
+struct __amdgpu_buffer_rsrc_t {
+  const char* base;
+  unsigned bytes;
+};
+
+namespace sim {
+
+template <class T> SIM_INLINE T load_buffer(__amdgpu_buffer_rsrc_t buffer, unsigned own, unsigned common) {
+  if (own >= buffer.bytes) return T{};
+  if (own + (size)common >= buffer.bytes) fault("out of bounds: a buffer's range would depend on the common offset");
+  return *reinterpret_cast<const T*>(buffer.base + own + common);
+}
+
+// Each is a group of its own, which lands only when a wait demands it. Loads into registers are not counted: the
+// compiler waits for those itself, and they make a real wait stricter.
+SIM_INLINE void load_into_lds(__amdgpu_buffer_rsrc_t buffer, char* to, int bytes, unsigned own, unsigned common) {
+  copy_async(to + thread() % SIM_WAVE_SIZE * bytes, buffer.base + own + common, bytes, own < buffer.bytes ? bytes : 0);
+  commit_copies();
+}
+
+}  // namespace sim
+
+#define __builtin_amdgcn_make_buffer_rsrc(base, stride, bytes, format) \
+  __amdgpu_buffer_rsrc_t { (const char*)base, bytes }
+#define __builtin_amdgcn_raw_buffer_load_b32(buffer, own, common, cache) sim::load_buffer<unsigned>(buffer, own, common)
+#define __builtin_amdgcn_raw_buffer_load_b128(buffer, own, common, cache) sim::load_buffer<Words>(buffer, own, common)
+#define __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, to, bytes, own, common, offset, cache) \
+  sim::load_into_lds(buffer, (char*)to, bytes, own, common)
+#define __builtin_amdgcn_s_waitcnt(counts) sim::await_copies((counts) & 15 | (counts) >> 14 << 4)
+
 // These order or hint, and change no value.
 #define __builtin_amdgcn_fence(...) (void)0
 #define __builtin_amdgcn_sched_barrier(mask) (void)0

@@ -82,6 +82,7 @@ float element(const void* registers, int index, Format format);
 void start_hopper_block();
 void end_hopper_block();
 void start_block();
+void end_block();
 void start_lane();
 void end_lane();
 void count_conflicts();

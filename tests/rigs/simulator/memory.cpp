@@ -164,6 +164,12 @@ void start_block() {
   for (int thread = 0; thread < shape.threads; thread++) queues[thread].copies.count = 0, handed_over[thread] = -1;
 }
 
+// A load that is still in flight could land in the epilogue's shared memory.
+void end_block() {
+  for (current_thread = 0; current_thread < shape.threads && shape.banks != Banks::nvidia; current_thread++)
+    if (queues[current_thread].copies.count) fault("race: a load into shared memory is never waited for");
+}
+
 void start_lane() { cursor = 0; }
 void end_lane() { record_pending(); }
 

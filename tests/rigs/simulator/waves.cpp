@@ -114,6 +114,7 @@ void run_block() {
       if (fibers[thread].state == State::at_barrier) fibers[thread].state = State::ready, waiting = true;
   }
   end_hopper_block();
+  end_block();
 }
 
 void run_grid() {

@@ -57,7 +57,11 @@ template <class T, int Side> struct MatrixCore : SynchronousAtom, LaneMap<Side> 
 
   static TP_DEVICE void multiply(Accumulator& c, const Fragment& a, const Fragment& b) {
     TP_UNROLL
-    for (int i = 0; i < ISSUES; ++i) c = Instruction<T, Side>::issue(b.parts[i], a.parts[i], c);
+    for (int i = 0; i < ISSUES; ++i) multiply_part(c, a, b, i);
+  }
+  // One of its ISSUES instructions.
+  static TP_DEVICE void multiply_part(Accumulator& c, const Fragment& a, const Fragment& b, int i) {
+    c = Instruction<T, Side>::issue(b.parts[i], a.parts[i], c);
   }
 
  private:
