@@ -46,6 +46,8 @@ class Problem(BaseModel):
     compiled: ClassVar[tuple[str, ...]]
     # The sizes that differ from one call of a layer to the next, which may be tuned as a range; see ranges.py.
     ranging: ClassVar[tuple[str, ...]] = ()
+    # The sizes that no library's kernel needs to be a multiple of anything, whichever sizes it has been timed on.
+    unaligned: ClassVar[tuple[str, ...]] = ()
 
     def model_post_init(self, context: Any, /) -> None:
         if changes := self.canonical():

@@ -123,7 +123,7 @@ class Coverage:
         for name in type(problem).model_fields:
             value = problem.__dict__[name]
             if name in given or type(value) is int:
-                low = value % MAX_MULTIPLE if type(value) is int else 0
+                low = 1 if name in problem.unaligned else value % MAX_MULTIPLE if type(value) is int else 0
                 bits |= (low << 1 | (name in given)) << _LANE * self._numbers.setdefault(name, len(self._numbers) + 1)
         records = self._fields.setdefault(example.scope, {})
         self._problems[example.protocol] += 1

@@ -56,6 +56,7 @@ UNUSED_AXIS = Axis(1, 1, 1, 0, 1)
 class Conv(BuiltIn):
     op: ClassVar[str] = "conv"
     ranging: ClassVar[tuple[str, ...]] = ("n",)
+    unaligned: ClassVar[tuple[str, ...]] = ("d", "h", "w")
     compiled: ClassVar[tuple[str, ...]] = (
         "direction", "dims", "dtype", "out_dtype", "layout", "filter_layout", "out_layout", "epilogue",
         "cast_in", "cast_filter", "cast_out", "overhang",
