@@ -1,8 +1,10 @@
 """tilepick export."""
 
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from typing import IO, Annotated, Any, NamedTuple
@@ -15,6 +17,7 @@ from ..dispatcher.ranking import rankings
 from ..dispatcher.records import MeasurementQuery
 from ..dispatcher.results import Origin
 from ..dispatcher.snapshot import Snapshot
+from ..formats.reading import read_signatures
 from ..formats.writing import LIST_WRITERS, RESULTS_WRITERS, Choices, Export, ListWriter, ResultsWriter
 from ..kernels.device import parse_device
 from ..kernels.errors import FieldError, TilepickError
@@ -31,17 +34,24 @@ from .workload import Workload, read_workload
 FORMATS = (*RESULTS_WRITERS, *LIST_WRITERS, "database")
 
 
+class _Selection(NamedTuple):
+    workload: Workload
+    aiter_table: str | None
+    files: list[Path]
+
+
 @wraps(read_workload)
-def _selection(**options: Any) -> tuple[Workload, str | None]:
+def _selection(**options: Any) -> _Selection:
     """--aiter-table also says which table to write."""
-    return read_workload(**options), options["aiter_table"]
+    files = [Path(source) for source in options["sources"] or [] if os.path.isfile(source)]  # noqa: PTH113 (long keys)
+    return _Selection(read_workload(**options), options["aiter_table"], files)
 
 
 @option_group("selection", _selection)
 @takes_service
 def export(
     service: Backend,
-    selection: tuple[Workload, str | None],
+    selection: _Selection,
     kind: Annotated[str, typer.Option("--format", help=", ".join(FORMATS))] = "database",
     out: Annotated[
         Path | None, typer.Option("--out", "-o", help="A file, or a folder for files under the tool's own names.")
@@ -63,9 +73,10 @@ def export(
     """Write a library's winners as that library reads them, or a list of what its tuner should do next.
 
     A workload narrows the results to its problems. The untuned lists take one too, or else the service's misses.
-    `database` is everything, for `tilepick import` elsewhere. Without --out, the file is printed.
+    `database` is everything, for `tilepick import` elsewhere. Without --out, or with --out -, the file is printed.
     """
-    workload, aiter_table = selection
+    workload, aiter_table, files = selection
+    out = None if out == Path("-") else out
     if kind == "database":
         if device or workload:
             raise TilepickError("a database is exported whole: leave out --device and the workload")
@@ -75,7 +86,8 @@ def export(
     if aiter_configs and not any(aiter_configs.glob("*tuned*.csv")):
         raise FieldError("aiter_configs", "holds none of aiter's tables: name its folder aiter/configs")
     revoked = frozenset(each.name for each in service.revocations() if each.kind == "instance")
-    choices = Choices(aiter_table, release, aiter_configs, revoked)
+    signatures = {key: problem for file in files for key, problem in read_signatures(file).items()}
+    choices = Choices(aiter_table, release, aiter_configs, revoked, signatures)
     if kind in RESULTS_WRITERS:
         made = _results(service, RESULTS_WRITERS[kind], device, workload, choices)
     elif kind in LIST_WRITERS:
@@ -92,6 +104,7 @@ def _results(
     names = [status.name for status in service.devices()] if chosen is None else Snapshot.tables_of(chosen)
     ranked: list[Measurement] = []
     newest: list[Measurement] = []
+    untimed: list[Measurement] = []
     for name in sorted(names, key=lambda name: not parse_device(name).model):  # a model's own before its family's
         queries = [MeasurementQuery(device=name, library=each, outcome="ok") for each in writer.libraries or [None]]
         found = [result for query in queries for result in service.measurements(query) if result.time_us]
@@ -99,7 +112,10 @@ def _results(
             best_first, newest_first = _order(fetch_snapshot(service, name, predicting=False), name, found)
             ranked += best_first
             newest += newest_first
-    made = writer.write(ranked, newest, choices)
+        for library in writer.libraries if writer.unranked else ():
+            found = list(service.measurements(MeasurementQuery(device=name, library=library, outcome="unsupported")))
+            untimed += [result for result in found if not workload or result.problem in workload]
+    made = writer.write(ranked, newest, replace(choices, imported=untimed))
     if not made.files:
         where = f" for {chosen.name}" if chosen else ""
         raise TilepickError("; ".join([f"no result{where} fits this format: {writer.missing}", *made.notes]))
@@ -133,11 +149,17 @@ def _order(snapshot: Snapshot, name: str, found: Sequence[Measurement]) -> tuple
 
 def _untuned(service: Backend, writer: ListWriter, name: str, workload: Workload, choices: Choices) -> Export:
     device, snapshot = parse_device(name), fetch_snapshot(service, name)
+    recorded = set(choices.signatures.values())
     calls = {
         problem: count
         for problem, count in (workload or sampled(fetch_misses(service, name))).items()
-        if all(ranking.protocol != writer.protocol for ranking in rankings(snapshot, device, problem))
+        if (problem in recorded and writer.by_signature)
+        or all(ranking.protocol != writer.protocol for ranking in rankings(snapshot, device, problem))
     }
+    if recorded and writer.by_signature:
+        queries = [MeasurementQuery(device=table, outcome="ok") for table in Snapshot.tables_of(device)]
+        found = (result for query in queries for result in service.measurements(query))
+        choices = replace(choices, imported=[result for result in found if result.protocol == writer.protocol])
     # What another library has measured is still all to gain for this one.
     urgent = sorted(standings(snapshot, device, calls), key=lambda standing: -standing.calls * standing.time_us)
     made = writer.write([largest(standing.problem) for standing in urgent], device.arch, choices)

@@ -9,6 +9,7 @@ from ..client.backend import Backend
 from ..dispatcher.comparisons import Comparison, Winner
 from ..dispatcher.records import LIVE
 from ..kernels.files import write_whole
+from .answers import choose_device
 from .connection import takes_service
 from .listing import print_values, show
 from .options import DeviceName, Json
@@ -52,14 +53,16 @@ def rollback(service: Backend) -> None:
 def save(
     service: Backend,
     out: Path,
-    device: Annotated[str, typer.Option(help="The device whose questions it is to answer.")],
+    device: Annotated[
+        str | None, typer.Option(help="Whose questions it is to answer. Default: this machine's.")
+    ] = None,
     name: Annotated[str | None, typer.Option(help="Default: the one that is served.")] = None,
 ) -> None:
     """Write a snapshot to a file, for Dispatcher.load."""
-    served = service.snapshot(device, name)
+    served = service.snapshot(chosen := choose_device(device), name)
     assert served is not None
     write_whole(out, served.content)
-    print(f"Wrote {out}.")
+    print(f"Wrote {out} for {chosen}.")
 
 
 @app.command()

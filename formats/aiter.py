@@ -1,7 +1,9 @@
 """aiter's tuned GEMM tables of every generation, and the lines that it logs on a miss."""
 
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ..kernels.instance import Instance, Trait, foreign_instance
 from ..kernels.measurement import Measurement
@@ -14,6 +16,8 @@ from .table import Row, find_header, read_rows
 
 LIBRARY = "aiter"
 ERROR_LIMIT = 0.05  # its tuners' default
+_PINNED = "its table names it with no time: "
+_RIVAL = "rival"  # an earlier row of the same file has the same problem and back end
 _MAX_EXPONENT = 20
 _RESPELLED = {name: name.replace("_", "") for name in ("kernel_name", "kernel_id", "split_k", "scale_ab", "out_dtype")}
 _DIGITS = r"(\d{1,4})"
@@ -36,8 +40,12 @@ def _columns(source: Source) -> tuple[str, ...]:
 
 
 def _recognise(source: Source) -> bool:
-    columns = set(_columns(source))
-    return bool(columns & {"us", "soltimes"}) and bool(columns & {"kernelname", "kernelid", "solidx", "splitk"})
+    return names_kernels(source) and not {"us", "soltimes"}.isdisjoint(_columns(source))
+
+
+def names_kernels(source: Source) -> bool:
+    """Whether it has the columns of a tuned table, with or without the time."""
+    return not {"kernelname", "kernelid", "solidx", "splitk"}.isdisjoint(_columns(source))
 
 
 def _table(source: Source) -> Table:
@@ -82,7 +90,7 @@ def row_sizes(row: Row) -> dict[str, int]:
 
 
 def _read(source: Source) -> Iterator[Measurement]:
-    table = None
+    table, seen = None, set()
     for row in read_rows(source, *"mnk"):
         table = table or _table(source)
         row.cells = {_RESPELLED.get(name, name): cell for name, cell in row.cells.items()}
@@ -100,24 +108,50 @@ def _read(source: Source) -> Iterator[Measurement]:
                 "error": str(error),
                 "named": "yes" if row.text("kernelname") else "",
             }
-            yield imported(
+            time_us = unit * row.number("us", "soltimes")
+            instance = row_instance(row, table)
+            if time_us > 0 and error <= ERROR_LIMIT:
+                scope = hash((device, problem.key, instance.traits["libtype"]))
+                cells |= {_RIVAL: "yes"} if scope in seen else {}
+                seen.add(scope)
+            result = imported(
                 device,
                 problem,
-                row_instance(row, table),
+                instance,
                 LIBRARY,
-                unit * row.number("us", "soltimes"),
+                time_us,
                 wrong="" if error <= ERROR_LIMIT else f"its error ratio of {error:g} is over {ERROR_LIMIT}",
                 cells=cells,
             )
+            if time_us == 0 and error <= ERROR_LIMIT:
+                source.report.note("a row with a time of 0 was chosen by hand: it is exported, but never ranked")
+                result = replace(result, detail=f"{_PINNED}{json.dumps(cells)}")
+            yield result
+
+
+def latest_choices(ranked: Sequence[Measurement], newest: Sequence[Measurement]) -> list[Measurement]:
+    """A later table replaces a back end's earlier kernel for a problem, which has lost there or no longer exists."""
+    kept, closed = set(), set()
+    for result in newest:
+        scope = result.device, result.problem, result.instance.traits.get("libtype")
+        if result.instance.library == LIBRARY and scope not in closed:
+            kept.add(id(result))
+            if _RIVAL not in cells_of(result):
+                closed.add(scope)
+    return [result for result in ranked if id(result) in kept]
+
+
+def is_pinned(result: Measurement) -> bool:
+    return result.detail.startswith(_PINNED)
 
 
 def tuned_row(table: Table, winner: Measurement) -> dict[str, object] | None:
     """None if the table has no key for the winner's problem, which is so for a type that the GPU lacks."""
     arch, units = winner.device.split("-")[:2]
     key = table.cells(winner.problem, lambda dtype: values.native(dtype, arch))
-    if key is None or winner.time_us is None:
+    if key is None:
         return None
-    cells = cells_of(winner)
+    cells, time_us = cells_of(winner), winner.time_us or 0
     index, error = cells.get("index", "0"), cells.get("error", "0")
     row = {
         **key,
@@ -127,10 +161,10 @@ def tuned_row(table: Table, winner: Measurement) -> dict[str, object] | None:
         "kernelId": index,
         "solidx": index,
         "splitK": cells.get("splitK", "0"),
-        "us": f"{winner.time_us:.10g}",
+        "us": f"{time_us:.10g}",
         "kernelName": winner.instance.name if cells.get("named") else "",
-        "tflops": round(winner.problem.flops / winner.time_us / 1e6, 2),
-        "bw": round(winner.problem.traffic_bytes / winner.time_us / 1e3, 2),
+        "tflops": time_us and round(winner.problem.flops / time_us / 1e6, 2),
+        "bw": time_us and round(winner.problem.traffic_bytes / time_us / 1e3, 2),
         "errRatio": error,
         "err_ratio": error,
     }

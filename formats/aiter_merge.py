@@ -16,6 +16,7 @@ Cells = Mapping[str, object]
 
 # How aiter itself completes a table from before it had the column `gfx`.
 _ARCHITECTURES = {"80": "gfx942", "304": "gfx942", "256": "gfx950"}
+_UNTIMED_US = 1e300  # a row of ours with no time gives way to any of aiter's but a failure
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +82,7 @@ def merge(
     for cells, _ in ranked:
         winners.setdefault(row_key(table, cells), cells)
     judged = {(row_key(table, cells), instance_id) for cells, instance_id in ranked}
-    times_us = {key: float(str(cells["us"])) for key, cells in winners.items()}
+    times_us = {key: float(str(cells["us"])) or _UNTIMED_US for key, cells in winners.items()}
     for row in shipped:
         key = row_key(table, row.cells)
         faster = key not in winners or row.time_us < times_us[key]

@@ -111,7 +111,9 @@ def input_types(words: Sequence[str], native: Native) -> dict[str, str]:
 
 
 def parse_command(words: Sequence[str], native: Native) -> Problem:
-    """The problem of a grouped GEMM or a convolution, whose output does not describe it."""
+    """The problem of a run whose output does not describe it: a grouped GEMM, a convolution, or a filtered log."""
+    if words[0] in TYPES and not words[0].startswith("grouped"):
+        return _parse_gemm(words, native)
     if words[0] == "grouped_conv_fwd":
         return _parse_conv([values.integer("argument", word) for word in words[1:]], native)
     if words[0] != "grouped_gemm" or len(words) < 13:
@@ -125,6 +127,22 @@ def parse_command(words: Sequence[str], native: Native) -> Problem:
     load = "even" if max(rows) * len(rows) <= 2 * sum(rows) else "skewed"
     fields = {"groups": len(rows), "m": sum(rows), "n": n, "k": k, "layout": layout, "load": load}
     return make_problem("grouped_gemm", {**fields, **input_types(words, native)})
+
+
+def verifies(words: Sequence[str]) -> bool:
+    return words[5 if words[0] == "grouped_conv_fwd" else 3 :][:1] != ["0"]
+
+
+def _parse_gemm(words: Sequence[str], native: Native) -> Problem:
+    names = ["m", "n", "k", "lda", "ldb", "ldc"]
+    names += ["stride_a", "stride_b", "stride_c", "batch"] if words[0] == "batched_gemm" else []
+    if len(words) < 7 + len(names) or words[2] not in ("0", "1", "2", "3"):
+        raise RowError(f"{words[0]}'s command is cut short, or has no such layout")
+    sizes = {name: values.integer(name, word) for name, word in zip(names, words[7:], strict=False)}
+    if words[0] == "gemm_universal" and sizes["n"] % 8 and not sizes["m"] % 8:
+        raise RowError("gemm_universal may have swapped M and N: keep the run's first lines")
+    given = {name: size for name, size in sizes.items() if size >= 0}  # -1 is packed
+    return make_problem("gemm", {**given, "layout": _LAYOUTS[int(words[2])], **input_types(words, native)})
 
 
 def _parse_conv(numbers: list[int], native: Native) -> Problem:

@@ -12,7 +12,7 @@ from ..kernels.instance import Instance
 from ..kernels.measurement import Measurement
 from ..kernels.problem import Problem, make_problem
 from . import values
-from .ck_commands import TYPES, input_types, parse_command
+from .ck_commands import TYPES, input_types, parse_command, verifies
 from .ck_instances import ck_instance
 from .format import Format, imported
 from .report import RowError
@@ -53,6 +53,7 @@ class Run:
     timings: list[Timing] = field(default_factory=list)
     names: Counter[str] = field(default_factory=Counter)
     splits: set[int | None] = field(default_factory=set)
+    unread: list[int] = field(default_factory=list)  # lines
     found: int = 0
     best: str = ""
     failure_pending: bool = False
@@ -67,6 +68,8 @@ class Run:
             timing.failed = self.failure_pending and split_k is not None
             self.timings.append(timing)
             self.failure_pending = False
+        elif "Perf:" in line and "TFlops" in line:
+            self.unread.append(number)
         elif "does not support" in line and (unsupported := _UNSUPPORTED.search(line)):
             self.names[unsupported[1]] += 1
             if unsupported[2]:
@@ -89,6 +92,8 @@ class Run:
 
     def checked(self, timing: Timing) -> bool:
         """False where the output ends between an instance's time and its verdict."""
+        if self.command and not verifies(self.command):
+            return True
         return bool(self.best) or timing.failed or timing.split_k is not None or timing is not self.timings[-1]
 
     def instances(self, op: str) -> Iterator[tuple[Timing, Instance]]:
@@ -180,7 +185,8 @@ def _types(source: Source, run: Run, sizes: dict[str, Any]) -> tuple[str, ...]:
 
 def _problem(source: Source, run: Run) -> Problem:
     operation = run.command[0] if run.command else ""
-    if operation and (operation.startswith("grouped") or operation not in TYPES):
+    described = run.tensors or _BEST_SIZES.search(run.best)
+    if operation and (operation.startswith("grouped") or operation not in TYPES or not described):
         return parse_command(run.command, source.native)
     fields = _geometry(run)
     if min(fields.get("batch", 1), fields["m"], fields["n"], fields["k"]) < 1:
@@ -194,9 +200,11 @@ def _problem(source: Source, run: Run) -> Problem:
 def _read(source: Source) -> Iterator[Measurement]:
     device = source.device()
     for run in runs(source.lines()):
+        for number in run.unread:
+            source.report.leave(number, "looks like a Perf line but is not understood")
         if not run.timings:
             continue
-        if not run.tensors and not run.command:
+        if not run.tensors and (not run.command or (verifies(run.command) and not run.best)):
             source.report.note("the log was filtered, so a failed verification may be missing from it")
         try:
             problem = _problem(source, run)

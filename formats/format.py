@@ -83,7 +83,7 @@ imported = partial(measured, "import")
 
 def cells_of(measurement: Measurement) -> dict[str, str]:
     try:
-        cells = json.loads(measurement.detail)
+        cells = json.loads(measurement.detail[measurement.detail.find("{") :])
     except ValueError:
         return {}
     return {name: str(cell) for name, cell in cells.items()} if isinstance(cells, dict) else {}

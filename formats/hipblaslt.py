@@ -18,10 +18,16 @@ from .table import SEPARATORS, Numbers, split
 LIBRARY = "hipblaslt"
 _RELEASE = re.compile(r"git version: *([\w.+-]{1,64})", re.IGNORECASE)
 _HEADER = re.compile(rf"\btransA\"? *([{SEPARATORS}]) *\"?transB\b", re.IGNORECASE)
+_ROW = re.compile(rf"\s*[NTC] *[{SEPARATORS}] *[NTC] *[{SEPARATORS}]")  # even one that is cut short
 _ANNOTATION = re.compile(r"\s*--(Solution index|Solution name):\s*(\S+)")
 _CHECKS = ("cpu-gflops", "cpu-us", "norm_error", "atol", "rtol")
 # The limits of hipBLASLt's own tests, by output type. The benchmark prints the error and does not judge it.
 _NORM_LIMITS = {"fp64": 1e-12, "fp32": 1e-5, "fp16": 0.01, "bf16": 0.1, "fp8": 0.125, "bf8": 0.25, "int32": 1e-4}
+
+
+def _column(name: str) -> str:
+    """The first release with tuning files misspelt one."""
+    return name.lower().replace("soulution", "solution")
 
 
 def solution(release: str, arch: str, index: int, name: str = "") -> Instance:
@@ -51,7 +57,7 @@ class Entry:
 
     @property
     def cells(self) -> dict[str, str]:
-        return {name.lower(): cell for name, cell in self.pairs()}
+        return {_column(name): cell for name, cell in self.pairs()}
 
     def instance(self, arch: str) -> Instance:
         cells = self.cells
@@ -103,7 +109,7 @@ def entries(lines: Iterable[tuple[int, str]]) -> Iterator[Entry]:
         elif found := _HEADER.search(line):
             separator = found[1]
             header = _cells(re.sub(r"^\s*\[\d+\]:", "", line), separator)
-        elif header and line.count(separator) > 4 and (row := _cells(line, separator)):
+        elif (_ROW.match(line) or (header and line.count(separator) > 4)) and (row := _cells(line, separator)):
             if entry:
                 yield entry
             entry, repeated = None if repeated else Entry(number, release, header, row), False
@@ -144,7 +150,7 @@ def _read(source: Source) -> Iterator[Measurement]:
 
 def release_of(measurement: Measurement) -> str:
     """The release whose override file can hold this result; nothing if none can."""
-    exportable = measurement.instance.library == LIBRARY and "solution_index" in map(str.lower, cells_of(measurement))
+    exportable = measurement.instance.library == LIBRARY and "solution_index" in map(_column, cells_of(measurement))
     return str(measurement.instance.traits.get("release", "")) if exportable else ""
 
 

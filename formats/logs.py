@@ -8,7 +8,21 @@ from .format import Call, Format, call
 from .source import Source
 
 KINDS = (blas_logs.COMMAND, blas_logs.PROFILE, miopen.COMMAND, aiter.MISS)
-_MARKS = ("-bench", "function:", "MIOpenDriver", "shape is")  # far quicker to look for than the patterns
+# Far quicker to look for than the patterns.
+_MARKS = ("-bench", "function", "MIOpenDriver", "shape is", "tuned config", "[fused_moe]", "blas", "TunableOp_")
+# A line that has one of these is a tool's record of a call, so it is never passed over in silence.
+_RESEMBLANCES = {
+    re.compile(pattern): reason
+    for pattern, reason in {
+        r"shape is\W{0,3}[BM]\b|not found tuned config|\[fused_moe\] .{0,300} for \(": "a line of aiter's",
+        r"(?:hipblaslt|rocblas)-bench\S{0,4}\s+[^\w\s]{1,2}\w": "a bench command",
+        r"MIOpenDriver\S{0,4}\s+\w+\s+[^\w\s]{1,2}\w": "an MIOpenDriver command",
+        r"rocblas_function\b|\bfunction\W{1,4}matmul": "a BLAS profile's entry",
+        r"\brocblas_[hsdcz]?gemm\w*,": "rocBLAS's trace, which ROCBLAS_LAYER=2 or 4 replaces,",
+        r"\]\[(?:rocblaslt_matmul|hipblasLtMatmul)\]": "hipBLASLt's trace, which HIPBLASLT_LOG_MASK=32 or 64 replaces,",
+        r"TunableOp_\w+[,(]": "a row of TunableOp's, outside its own file,",
+    }.items()
+}
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -54,6 +68,11 @@ def _read(source: Source) -> Iterator[Call]:
                     repeats = _repeats(source, text[: match.start()])
                     yield from [call(problem, repeats * count) for problem, count in kind.read(source, match)]
                 break
+        else:
+            if what := next((what for pattern, what in _RESEMBLANCES.items() if pattern.search(text)), None):
+                source.report.leave(number, f"looks like {what} but is not understood")
+    if source.report.left and not titles:
+        titles["log"] = None
     source.report.format = ", ".join(titles)
 
 

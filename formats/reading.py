@@ -89,6 +89,8 @@ class Results:
                 if kind is logs.FORMAT and not any(line.pattern.search(source.head_text) for line in logs.KINDS):
                     raise _unknown(source)
                 advice = "give it to tune or coverage"
+                if kind is shapes.FORMAT and aiter.names_kernels(source):
+                    raise source.error("is a tuned table of aiter's with no column `us`, so it has no times to import")
                 if kind is shapes.FORMAT:
                     advice += ". To import timings, name their columns instance and time_us (in microseconds)"
                 raise source.error(f"is read as a workload only ({kind.title}): {advice}")
@@ -133,6 +135,13 @@ def read_workload(file: File, options: Options = _NO_OPTIONS, *, name: str = "")
                 report.taken += 1
         _check_taken(source)
     return Workload(calls, report)
+
+
+def read_signatures(file: Path) -> tunableop.Signatures:
+    """Those that TunableOp recorded, if this is one of its files."""
+    with _open(file, str(file)) as stream:
+        source = Source(stream, Report(str(file)), _NO_OPTIONS, of_results=False)
+        return tunableop.recorded(source) if _recognise(source) in (tunableop.RESULTS, tunableop.UNTUNED) else {}
 
 
 def _name(file: File) -> str:

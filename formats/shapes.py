@@ -19,9 +19,16 @@ _CALLS = ("calls", "call_count", "count")
 _BATCH = ("batch", "b", "batch_count", "batch_size")
 _TRANSPOSES = (("transa", "trans_a", "a_t"), ("transb", "trans_b", "b_t"))
 _DTYPE = ("dtype", "data_type", "datatype", "precision")
+# Of each operand, as the table has them: with transposes, its A is our B.
+_OPERAND_TYPES = {
+    "a": ("a_type", "type_a", "a_dtype", "dtype_a"),
+    "b": ("b_dtype", "b_type", "type_b", "dtype_b"),
+    "c": ("out_dtype", "d_type", "type_d", "c_type", "type_c", "c_dtype", "dtype_c", "out_type", "output_type"),
+}
 _AITER = ("bias", "outdtype", "scaleab", "bpreshuffle", "q_dtype_w", "w_scale_block")
 _STRIDES = ("lda", "ldb", "ldc", "stride_a", "stride_b", "stride_c")
-_KNOWN = {"", *Gemm.model_fields, *_CALLS, *_BATCH, *_TRANSPOSES[0], *_TRANSPOSES[1], *_DTYPE, *_AITER}
+_KNOWN = {"", *Gemm.model_fields, *_CALLS, *_BATCH, *_TRANSPOSES[0], *_TRANSPOSES[1], *_DTYPE, *_AITER, "ldd"}
+_KNOWN.update(*_OPERAND_TYPES.values())
 
 
 def _aiter_table(source: Source, columns: tuple[str, ...]) -> Table | None:
@@ -33,16 +40,27 @@ def _aiter_table(source: Source, columns: tuple[str, ...]) -> Table | None:
     return TABLES["bf16"] if set(columns) & {"outdtype", "scaleab", "bpreshuffle"} else None
 
 
+def _dtype(source: Source, name: str, text: str) -> str:
+    # Transformer Engine has one name for the OCP and the FNUZ type.
+    bare = {"float8e4m3": "fp8", "float8e5m2": "bf8"}.get(text.lower())
+    return source.native(bare) if bare else values.dtype(name, text)
+
+
 def _problem(source: Source, row: Row) -> Problem:
-    if not row.text(*_DTYPE) and not source.options.dtype:
+    stated = row.text(*_OPERAND_TYPES["a"], *_DTYPE)
+    if not stated and not source.options.dtype:
+        if typed := [name for name in row.cells if "type" in name and name not in _KNOWN]:
+            raise source.error(f"the column {typed[0][:40]!r} may be the type: name it dtype, or give --dtype")
         source.report.note(f"names no type, so it is read as {DEFAULT_DTYPE}; --dtype changes that")
-    dtype = values.dtype("dtype", row.text(*_DTYPE) or source.options.dtype or DEFAULT_DTYPE)
+    dtype = _dtype(source, "dtype", stated or source.options.dtype or DEFAULT_DTYPE)
     fields: dict[str, Any] = {name: row.integer(name) for name in "mnk"}
     fields |= {name: row.integer(name) for name in _STRIDES if row.text(name)}
+    fields |= {"ldc": row.integer("ldd")} if row.text("ldd") else {}
     fields["batch"] = row.integer(*_BATCH, default=1)
     fields["epilogue"] = row.text("epilogue").lower() or ("bias" if row.flag("bias") else "")
     fields |= {name: row.text(name).lower() for name in ("scale_a", "scale_b") if row.text(name)}
-    types = {name: values.dtype(name, row.text(name)) for name in ("b_dtype", "out_dtype") if row.text(name)}
+    others = (_OPERAND_TYPES[operand] for operand in "bc")
+    types = {names[0]: _dtype(source, names[0], row.text(*names)) for names in others if row.text(*names)}
     if any(row.text(*names) for names in _TRANSPOSES):
         source.report.note("has transposes, so it is read as column-major BLAS calls, whose m is our n")
         transposes = "".join(_transpose(row, names) for names in _TRANSPOSES)

@@ -24,6 +24,7 @@ MAX_LINE = 1 << 20
 MAX_IDLE_LINES = 1_100_000
 LINES_A_RESULT = 100
 _PROGRESS_LINES = 2048
+_SPACES = str.maketrans("\u00a0\u2007\u2009\u202f\u3000", " " * 5, "\u200b")
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
@@ -77,7 +78,8 @@ class Source:
                         raise self.error(f"has over {MAX_IDLE_LINES:,} lines that hold no result: leave them out")
                     if progress:
                         progress(stream.tell())
-                yield line.rstrip("\n")
+                # Text that was copied from a web page or a chat has other spaces in it.
+                yield (line if line.isascii() else line.translate(_SPACES)).rstrip("\n")
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             raise self.error(f"is damaged or cut short: {error}") from None
         finally:

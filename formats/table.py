@@ -14,7 +14,7 @@ from .source import Source
 
 SEPARATORS = ",;\t|"
 _TITLE_LINES = 50
-_GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{mark} '’\u00a0\u202f]\d{{3}})+") for mark in ".,"}  # noqa: RUF001
+_GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{mark} '’]\d{{3}})+") for mark in ".,"}  # noqa: RUF001
 _FRACTION = re.compile(r"[-+]?[\d.,]*\d([.,])(\d+)(e[-+]?\d+)?%?", re.IGNORECASE)
 _COMMENT = re.compile(r"\s*#(?![A-Z]+[!?/])")  # but not a spreadsheet's #N/A or #REF!
 _FORMULA = ("=", "+", "-", "@")
@@ -22,6 +22,8 @@ _FORMULA = ("=", "+", "-", "@")
 
 def split(line: str, separator: str) -> list[str]:
     """One line's cells. No table of these tools has a cell of several lines, so a stray quote spoils only its row."""
+    if separator == " ":  # columns that are lined up
+        return line.split()
     if '"' not in line:
         return [cell.strip() for cell in line.split(separator)]
     try:
@@ -50,6 +52,12 @@ def find_header(source: Source, *required: str) -> Header | None:
                 columns = tuple(map(column_name, split(line, separator)))
                 if set(required) <= set(columns):
                     return Header(number, separator, columns)
+        # Prose can name the columns too, so the next row has to fit.
+        columns = tuple(map(column_name, line.removeprefix("#").split()))
+        if set(required) <= set(columns):
+            rows = (row.split() for row in source.head[number : number + 4] if row.strip("-= "))
+            if len(cells := next(rows, [])) == len(columns) and cells[columns.index(required[0])].isdigit():
+                return Header(number, " ", columns)
     return None
 
 
@@ -141,8 +149,8 @@ def read_rows(source: Source, *required: str) -> Iterator[Row]:
         if not line.strip(blank) or number < header.line or (number > header.line and _COMMENT.match(line)):
             continue
         with source.row(number):
-            cells = split(line, header.separator)
-            if not any(cell.strip("-: ") for cell in cells):
+            cells = split(line.removeprefix("#") if number == header.line else line, header.separator)
+            if not any(cell.strip("-=: ") for cell in cells):
                 continue
             # Looking for one name first spares nearly every row the slower test.
             if number == header.line or (required[0] in line.lower() and _names_all(cells, required)):

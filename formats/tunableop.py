@@ -20,6 +20,8 @@ PROTOCOL = "tunableop"
 MAX_WORKSPACE_BYTES = (76 << 20) - 256
 # The two signatures, the solution, and its time in microseconds.
 Line = tuple[str, str, str, float]
+# PyTorch looks a call up by its text. A problem can have several, since the stride of a single row does not matter.
+Signatures = Mapping[tuple[str, str], Problem]
 
 _FIRST = re.compile(rf"""^[ "]*(?:Validator|\w{{1,40}}TunableOp_[\w:<>]+)[ "]*([{SEPARATORS}])""", re.MULTILINE | re.I)
 _OPERATION = re.compile(r"(Gemm|GemmAndBias|GemmStridedBatched|ScaledGemm)TunableOp_(.+)_[NT]{2}")
@@ -144,18 +146,39 @@ def _results(source: Source) -> Iterator[Measurement]:
             )
 
 
-def _workload(source: Source) -> Iterator[Call]:
+def _calls(source: Source) -> Iterator[tuple[tuple[str, str], Problem]]:
     for number, (operation, parameters, *_) in _rows(source):
         if operation.lower() != "validator":
             with source.row(number):
-                yield parse_signature(operation, parameters), 1
+                yield (operation, parameters), parse_signature(operation, parameters)
+
+
+def _workload(source: Source) -> Iterator[Call]:
+    return ((problem, 1) for _, problem in _calls(source))
+
+
+def recorded(source: Source) -> Signatures:
+    return dict(_calls(source))
+
+
+def signatures_of(problems: Iterable[Problem], recorded: Signatures) -> dict[Problem, list[tuple[str, str]]]:
+    """As they were recorded, or else as PyTorch would spell them; none for a problem that it cannot describe."""
+    found: dict[Problem, list[tuple[str, str]]] = {problem: [] for problem in problems}
+    for key, problem in recorded.items():
+        found.get(problem, []).append(key)
+    return {problem: keys or list(filter(None, [signature(problem)])) for problem, keys in found.items()}
+
+
+def signature_of_result(result: Measurement) -> tuple[str, str]:
+    cells = cells_of(result)
+    return cells.get("operation", ""), cells.get("parameters", "")
 
 
 def has_workspace_for(result: Measurement) -> bool:
     return result.workspace_bytes is not None and result.workspace_bytes <= MAX_WORKSPACE_BYTES
 
 
-def winning_rows(own: Iterable[Measurement], searched: Iterable[Measurement]) -> list[Line]:
+def winning_rows(own: Iterable[Measurement], searched: Iterable[Measurement], recorded: Signatures) -> list[Line]:
     """From TunableOp's results and those of our search of its hipBLASLt release, each with a problem's best first.
 
     The two are timed differently. So the search's winner replaces only a hipBLASLt solution, which took part in it.
@@ -181,9 +204,10 @@ def winning_rows(own: Iterable[Measurement], searched: Iterable[Measurement]) ->
     # Older builds leave the leading dimensions out, and put the transposes in a solution's name.
     short = any("_ld_" not in parameters for _, parameters in rows)
     lettered = any(re.match("Gemm_Hipblaslt_[NT]", solution) for _, _, solution, _ in rows.values())
-    for problem, result in found.items():
-        if problem not in tuned and (key := signature(problem)):
-            operation, parameters = key
+    # A problem that TunableOp has tuned may have been recorded under another signature too.
+    for problem, keys in signatures_of(found, recorded).items():
+        result = found[problem]
+        for operation, parameters in (key for key in keys if key in recorded or problem not in tuned):
             transposes = f"{operation[-2:]}_" if lettered else ""
             solution = f"Gemm_Hipblaslt_{transposes}{result.instance.traits['solution_index']}"
             add((operation, parameters.partition("_ld_")[0] if short else parameters), solution, result)

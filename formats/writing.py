@@ -41,6 +41,8 @@ class Choices:
     release: str | None = None  # part of the versions that the file is for; default: those of the newest results
     aiter_configs: Path | None = None  # default: those of the installed aiter
     revoked: frozenset[str] = frozenset()  # ids of instances
+    signatures: tunableop.Signatures = field(default_factory=dict)  # from the workload's files
+    imported: Sequence[Measurement] = ()  # the tool's own rows that a ranking does not show
 
 
 def _one_device(results: Sequence[Measurement]) -> None:
@@ -64,7 +66,11 @@ def _choose(releases: Sequence[str], choices: Choices, export: Export) -> str:
 
 def _aiter(ranked: Sequence[Measurement], newest: Sequence[Measurement], choices: Choices) -> Export:
     export, configs = Export(), choices.aiter_configs or aiter_merge.installed_configs()
-    results = [(cells_of(result).get("table"), result) for result in ranked if result.instance.library == aiter.LIBRARY]
+    timed = aiter.latest_choices(ranked, newest)
+    if replaced := sum(result.instance.library == aiter.LIBRARY for result in ranked) - len(timed):
+        export.notes.append(f"left out {replaced} results whose problem and libtype a table imported later has too")
+    pinned = [r for r in reversed(choices.imported) if aiter.is_pinned(r) and r.instance.id not in choices.revoked]
+    results = [(cells_of(result).get("table"), result) for result in (*timed, *pinned)]
     for table in [named_table(choices.aiter_table)] if choices.aiter_table else TABLES.values():
         held = [(aiter.tuned_row(table, result), result.instance.id) for name, result in results if name == table.name]
         ours = [(row, instance_id) for row, instance_id in held if row is not None]
@@ -108,7 +114,7 @@ def _tunableop(ranked: Sequence[Measurement], newest: Sequence[Measurement], cho
             f"left out hipblaslt-bench's winners of {len(unsafe)} problems, which may need more workspace than PyTorch "
             "gives: tune them again with --retune, with a hipblaslt-bench that obeys --workspace"
         )
-    rows = tunableop.winning_rows(own, fitting)
+    rows = tunableop.winning_rows(own, fitting, choices.signatures)
     tunableop.write_results(toolchain, rows, export.file("tunableop_results0.csv", len(rows)))
     return export
 
@@ -145,10 +151,11 @@ def _aiter_untuned(problems: Sequence[Problem], arch: str, choices: Choices) -> 
 
 def _tunableop_untuned(problems: Sequence[Problem], arch: str, choices: Choices) -> Export:
     export = Export()
-    signatures = {problem: tunableop.signature(problem) for problem in problems}
-    if rows := dict.fromkeys(filter(None, signatures.values())):
+    signatures = tunableop.signatures_of(problems, choices.signatures)
+    tuned = set(map(tunableop.signature_of_result, choices.imported))
+    if rows := dict.fromkeys(key for keys in signatures.values() for key in keys if key not in tuned):
         export.file("tunableop_untuned0.csv", len(rows)).writelines(",".join(row) + "\n" for row in rows)
-    if left := [problem for problem, signature in signatures.items() if signature is None]:
+    if left := [problem for problem, keys in signatures.items() if not keys]:
         export.notes.append(f"left out {len(left)} problems that TunableOp cannot describe, such as {left[0]}")
     return export
 
@@ -160,6 +167,7 @@ class ResultsWriter:
     write: Callable[[Sequence[Measurement], Sequence[Measurement], Choices], Export]
     libraries: tuple[str, ...]  # those whose results it can use; none stands for all
     missing: str
+    unranked: bool = False  # it also takes those that their tool did not time
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,10 +176,11 @@ class ListWriter:
 
     write: Callable[[Sequence[Problem], str, Choices], Export]
     protocol: str  # a problem with a result under this one is tuned already
+    by_signature: bool = False  # unless it was recorded under a signature that has none
 
 
 RESULTS_WRITERS = {
-    "aiter": ResultsWriter(_aiter, (aiter.LIBRARY,), "import a tuned CSV of aiter's first"),
+    "aiter": ResultsWriter(_aiter, (aiter.LIBRARY,), "import a tuned CSV of aiter's first", unranked=True),
     "tunableop": ResultsWriter(
         _tunableop,
         (hipblaslt.LIBRARY, "rocblas", "torch"),
@@ -184,5 +193,5 @@ RESULTS_WRITERS = {
 }
 LIST_WRITERS = {
     "aiter-untuned": ListWriter(_aiter_untuned, aiter.LIBRARY),
-    "tunableop-untuned": ListWriter(_tunableop_untuned, tunableop.PROTOCOL),
+    "tunableop-untuned": ListWriter(_tunableop_untuned, tunableop.PROTOCOL, by_signature=True),
 }

@@ -74,7 +74,7 @@ def test_a_file_of_winners_comes_back_unchanged(kind):
 
 def test_aiter_gets_one_winner_a_key_in_its_own_tables(folder):
     (folder / "slower").write_text(samples.AITER.replace("12.5625", "20").replace("9.25", "30").replace("_v3", "_v1"))
-    tilepick("import", "aiter", "slower", "aiter_bf16", "timings", *DEVICE)
+    tilepick("import", "slower", "aiter", "aiter_bf16", "timings", *DEVICE)
     assert "--aiter-table" in tilepick("export", "--format", "aiter", check=False).err
     tilepick("export", "--format", "aiter", "--out", "tables")
     for name, text in (("a8w8_tuned_gemm.csv", samples.AITER), ("bf16_tuned_gemm.csv", samples.AITER_BF16)):
