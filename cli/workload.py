@@ -55,9 +55,11 @@ def read_tunables(
     ] = False,
     engine: Annotated[str, typer.Option(help="For a config.json: whose calls to give.")] = "plain",
     tokens: Annotated[
-        str | None, typer.Option(metavar="N,N...", help="For a config.json: batch sizes. Default: 1, 2, 4 ... 8192.")
+        str | None, typer.Option(metavar="N,LOW..HIGH", help="For a config.json: tokens a step. Default: 1..8192.")
     ] = None,
-    kv_length: Annotated[int, typer.Option(min=1, help="For a config.json: the keys attended to in decode.")] = 4096,
+    kv_length: Annotated[
+        int, typer.Option(min=1, help="For a config.json: the most keys attended to in decode.")
+    ] = 4096,
     aiter_table: AiterTable = None,
     context: typer.Context = None,  # type: ignore[assignment]  # Typer knows it by this annotation
 ) -> Tunables:
@@ -131,10 +133,14 @@ def _device(parameters: dict[str, Any]) -> str:
     return f"{name}-1" if name in TARGETS else choose_device(name)
 
 
-def _tokens(text: str | None) -> tuple[int, ...]:
-    if text is not None and not re.fullmatch(r"[1-9][0-9]{0,9}(, *[1-9][0-9]{0,9})*", text):
-        raise FieldError("tokens", f"{text[:80]!r} is not a list of sizes, such as 1,16,2048")
-    return tuple(map(int, text.split(","))) if text else ()
+def _tokens(text: str | None) -> tuple[tuple[int, int], ...]:
+    steps = []
+    for part in text.split(",") if text is not None else ():
+        match = re.fullmatch(r" *([1-9][0-9]{0,9})(?:\.\.([1-9][0-9]{0,9}))?", part)
+        if match is None or int(match[1]) > int(match[2] or match[1]):
+            raise FieldError("tokens", f"{part[:80]!r} is no size or range, as in 1,16,2048 or 1..8192")
+        steps.append((int(match[1]), int(match[2] or match[1])))
+    return tuple(steps)
 
 
 def _read_file(path: Path, options: Options, settings: dict[str, str]) -> Tunables:

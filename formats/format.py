@@ -9,13 +9,14 @@ from functools import partial
 from ..kernels.instance import Instance
 from ..kernels.measurement import Measurement, Outcome, Stage
 from ..kernels.problem import Problem
+from ..kernels.ranges import Tunable
 from .report import RowError
 from .source import Source
 
 MAX_CALLS = 1 << 48
 MIN_TIME_US, MAX_TIME_US = 1e-6, 1e12
 
-Call = tuple[Problem, int]
+Call = tuple[Tunable, int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +36,7 @@ class LogLine:
     read: Callable[[Source, re.Match[str]], Iterable[Call]]
 
 
-def call(problem: Problem, count: int) -> Call:
+def call(problem: Tunable, count: int) -> Call:
     if not 1 <= count <= MAX_CALLS:
         raise RowError(f"the call count must be from 1 to {MAX_CALLS:,}")
     return problem, count

@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 from ..kernels.errors import FieldError
+from ..kernels.ranges import Tunable
 from .format import Call, Format
 from .models import checkpoints
 from .models.layers import Parallelism
@@ -12,7 +12,7 @@ from .models.problems import MAX_DECODE, Plain, Tokens
 from .report import RowError
 from .source import Source
 
-DEFAULT_TOKENS = tuple(1 << power for power in range(14))
+DEFAULT_TOKENS = ((1, 8192),)
 # By the name that --engine takes.
 ENGINES: dict[str, type[Plain]] = {"plain": Plain}
 _MARKS = ("model_type", "architectures", "hidden_size", "n_embd", "d_model", "text_config", "quantization_config")
@@ -37,7 +37,7 @@ def _read(source: Source) -> Iterator[Call]:
     steps = [
         Tokens(size, size) if isinstance(size, int) else Tokens(*size) for size in options.tokens or DEFAULT_TOKENS
     ]
-    calls: Counter[Any] = Counter()
+    calls: Counter[Tunable] = Counter()
     try:
         model = checkpoints.read_model(checkpoints.parse(_text(source)), source.path, options.dtype).shard(over)
         context = min(options.context, model.positions or options.context)
@@ -52,8 +52,8 @@ def _read(source: Source) -> Iterator[Call]:
     for note in model.notes:
         source.report.note(note)
     source.report.note(
-        f"one step each of {', '.join(map(str, steps))} tokens, on one GPU of {over.ranks}; "
-        f"up to {MAX_DECODE} sequences decode over {context:,} keys"
+        f"the calls of a step of {', '.join(map(str, steps))} tokens, on one GPU of {over.ranks}; "
+        f"up to {MAX_DECODE} sequences decode, with a cache of {context:,} keys"
     )
     yield from calls.items()
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from ..kernels.measurement import Measurement
-from ..kernels.problem import Problem
+from ..kernels.ranges import Tunable
 from . import (
     aiter,
     aiter_moe,
@@ -105,7 +105,7 @@ class Results:
 
 @dataclass(frozen=True, slots=True)
 class Workload:
-    calls: Counter[Problem]  # in the order of first appearance
+    calls: Counter[Tunable]  # in the order of first appearance
     report: Report
 
 
@@ -121,7 +121,7 @@ def read_workload(file: File, options: Options = _NO_OPTIONS, *, name: str = "")
     """
     path = locate(Path(file)) if isinstance(file, str | PathLike) else None
     report = Report(name or _name(path if path and path.parent == Path(str(file)) else file))
-    calls: Counter[Problem] = Counter()
+    calls: Counter[Tunable] = Counter()
     with _open(path or file, report.name) as stream:
         source = Source(stream, report, options, of_results=False, path=path)
         kind = _recognise(source)

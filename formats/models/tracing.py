@@ -174,6 +174,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         if not fields or _id(x) not in self.sources:
             return original.forward(*arguments, **options)
         layer = Norm(self.names[module], columns, **fields, residual=_id(x) in self.sums, rows=rows // TOKENS)
+        self.sums.discard(_id(x))  # a second norm of it has nothing left to add
         # A norm changes no layer's role, so its result keeps the sources of its input.
         result = self._mark(torch.empty_like(x), self._sources(x))
         self.calls.append(call := Call(layer, self._sources(x)))

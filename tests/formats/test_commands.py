@@ -163,6 +163,18 @@ def test_coverage_with_no_workload_ranks_the_misses():
     assert "gemm:m=8,n=64,k=64,dtype=bf16" in tilepick("coverage", *DEVICE).out
 
 
+def test_a_config_gives_ranges_and_a_list_for_another_tuner_their_powers_of_two():
+    def keys(*options):
+        report = json.loads(tilepick("coverage", "config", *options, *DEVICE, "--json").out)
+        return {each["problem"] for each in report["problems"]}
+
+    assert "gemm:m=1..8192,n=768,k=512,dtype=fp16" in keys()
+    assert {"gemm:m=3,n=768,k=512,dtype=fp16", "gemm:m=8..32,n=768,k=512,dtype=fp16"} <= keys("--tokens", "3,8..32")
+    assert "tokens" in tilepick("coverage", "config", "--tokens", "9..2", *DEVICE, check=False).err
+    listed = tilepick("export", "--format", "aiter-untuned", "config", *DEVICE).out.splitlines()
+    assert {int(row.split(",")[0]) for row in listed if ",768,512," in row} == {1 << power for power in range(14)}
+
+
 def test_a_config_takes_the_tensor_parallel_size():
     report = json.loads(tilepick("coverage", "config", "--tp", "2", "--tokens", "4", *DEVICE, "--json").out)
     assert any("hidden=512,intermediate=768," in each["problem"] for each in report["problems"])

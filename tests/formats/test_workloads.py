@@ -7,6 +7,7 @@ from rigs.samples import workload
 from tilepick.formats.report import FormatError
 from tilepick.formats.workload import write_workload
 from tilepick.kernels.problem import operations
+from tilepick.kernels.ranges import parse_tunable
 
 CONV = "conv:n=4,c=8,h=14,w=12,k=16,filter_h=3,stride_h=2,pad_h=1,groups=2,dtype=fp16"
 
@@ -104,6 +105,7 @@ def test_results_are_a_workload_too_and_need_no_device():
 
 def test_our_own_file_holds_any_operation():
     calls = {problem: 3 for kind in operations().values() for problem in kind.examples()}
+    calls[parse_tunable("attention:seq_q=2..64,seq_kv=seq_q,heads=2,head_dim=64,dtype=bf16")] = 3
     write_workload(calls, text := io.StringIO())
     assert workload(text.getvalue())[0] == {problem.key: 3 for problem in calls}
     with pytest.raises(FormatError, match="upgrade"):
