@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..client.codegen.choices import Chooser, Tables, merged
+from ..client.codegen.choices import Chooser, Row, Tables, merged
 from ..client.codegen.folder import check_namespace, write_folder
 from ..client.codegen.structs import struct_names
 from ..dispatcher.archive import is_archive
@@ -16,15 +16,16 @@ from ..dispatcher.storage import read_snapshot
 from ..kernels.cache import CodeCache
 from ..kernels.device import Device, parse_device
 from ..kernels.errors import FieldError, TilepickError
+from ..kernels.ranges import largest
 from .answers import choose_device
 from .connection import connect
 from .fetching import fetch_snapshot
 from .options import Bundles, Db, Token, Url, option_group
 from .terminal import tell
-from .workload import Workload, read_workload
+from .workload import Tunables, read_tunables
 
 
-@wraps(read_workload)
+@wraps(read_tunables)
 def _unread(**options: Any) -> dict[str, Any]:
     """What a workload's file means by fp8 depends on the device, so it is read for each."""
     return options
@@ -72,7 +73,7 @@ def codegen(
     cache, workloads, tables = CodeCache(bundles or ()), {}, {}
     for device, snapshot in results.items():
         wanted["context"].params["device"] = device.name
-        workloads[device] = read_workload(**{**wanted, "sources": sources})
+        workloads[device] = read_tunables(**{**wanted, "sources": sources})
         tables[device] = Chooser(snapshot, device, cache).tables(workloads[device])
         if not tables[device]:
             raise TilepickError(f"none of our instances has been tuned on {device.name}: see tilepick tune")
@@ -82,8 +83,7 @@ def codegen(
     for device, own in tables.items():
         print(f"{header}: for {device.name}, by {cache.toolchain(device.target)}")
         for variant, rows in own.items():
-            tuned, instances = sum(row.tuned for row in rows), len({row.kernel for row in rows})
-            print(f"  {namespace}::{names[variant]}: {tuned} tuned problems, {instances} instances")
+            print(f"  {namespace}::{names[variant]}: {_contents(rows)}")
         for warning in _warnings(device, own, workloads[device]):
             tell(warning)
 
@@ -112,12 +112,22 @@ def _from_files(paths: Sequence[Path], chosen: Sequence[Device]) -> Mapping[Devi
     return {device: held[device] for device in chosen or held}
 
 
-def _warnings(device: Device, tables: Tables, workload: Workload) -> Iterator[str]:
+def _contents(rows: Sequence[Row]) -> str:
+    tuned = len({row.problem for row in rows if row.tuned and row.selection.source != "range"})
+    spans = {row.span for row in rows if row.span}
+    ranges = f"{len({span.range for span in spans})} ranges in {len(spans)} intervals, " if spans else ""
+    return f"{tuned} tuned problems, {ranges}{len({row.kernel for row in rows})} instances"
+
+
+def _warnings(device: Device, tables: Tables, workload: Tunables) -> Iterator[str]:
     rows = [row for rows in tables.values() for row in rows]
     held = {row.problem for row in rows}
-    yield from (f"left out {problem}: no instance of ours runs it" for problem in workload if problem not in held)
-    if slower := sum(row.tuned and 0 < row.gain_over_vendor < 1 for row in rows):
-        yield f"the vendor's library is faster on {slower} problems: call it where plan->gain_over_vendor is under 1"
+    yield from (f"left out {each}: no instance of ours runs it" for each in workload if largest(each) not in held)
+    if slower := len({row.span or row.problem for row in rows if row.tuned and 0 < row.gain_over_vendor < 1}):
+        yield (
+            f"the vendor's library is faster on {slower} problems or intervals: "
+            "call it where plan->gain_over_vendor is under 1"
+        )
     if unverified := {row.kernel: row.problem for row in rows if not row.verified}:
         yield (
             f"{len(unverified)} instances are not verified on {device.name} under this toolchain, so Launcher refuses "

@@ -161,7 +161,7 @@ def select(
     timed = _Timed(snapshot, device, problem, constraints, found).best(max(top, 1)) if found.rankings else None
     if timed is not None and timed.source == "measured":
         return timed
-    if selection := _from_range(snapshot, device, problem, constraints, found.failed, top) or timed:
+    if selection := from_range(snapshot, device, problem, constraints, found.failed, top) or timed:
         return selection
     for pool in pools(snapshot, device, problem.specialisation, constraints):
         if guesses := _guesses(snapshot, pool, problem, constraints, found.failed, top):
@@ -171,7 +171,7 @@ def select(
     raise NoInstance(f"no known instance can run {problem} on {device.name}{limits}{hint}")
 
 
-def _from_range(
+def from_range(
     snapshot: Snapshot, device: Device, problem: Problem, constraints: Constraints, failed: Set[str], top: int
 ) -> Selection | None:
     for table in tables_for(snapshot, device, problem, constraints):

@@ -1,16 +1,17 @@
 """Which instances the generated code holds, and for which problems."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
 from ...dispatcher.builds import Build, code_hashes
+from ...dispatcher.intervals import tables_for, tuned_ranges
 from ...dispatcher.records import read_key
 from ...dispatcher.results import Results
-from ...dispatcher.selection import VENDOR_LIBRARY, Constraints, NoInstance, Selection, select
+from ...dispatcher.selection import TIMED_HERE, VENDOR_LIBRARY, Constraints, NoInstance, Selection, from_range, select
 from ...dispatcher.snapshot import Snapshot
 from ...kernels.bundle import spread
 from ...kernels.cache import CodeCache
@@ -18,9 +19,18 @@ from ...kernels.device import Device
 from ...kernels.instance import OWN_LIBRARY
 from ...kernels.kernel import Kernel
 from ...kernels.problem import Problem
+from ...kernels.ranges import ProblemRange, Sizes, Tunable, sampled
 from .recipes import Variant, neighbours, sizes_of
 
 RAGGED_SHAPES = 4
+
+
+class Span(NamedTuple):
+    """The sizes of one interval of a tuned range."""
+
+    range: ProblemRange
+    first: Sizes
+    last: Sizes
 
 
 class Row(NamedTuple):
@@ -30,6 +40,7 @@ class Row(NamedTuple):
     verified: bool
     gain_over_vendor: float  # 0 where they were not timed side by side
     selection: Selection
+    span: Span | None = None  # with one, the row stands for all its sizes, and `problem` is a sample
 
     @property
     def device(self) -> Device:
@@ -58,8 +69,8 @@ class Chooser:
         toolchain, launchable = cache.toolchain(device.target), cache.launchable(device.target)
         self._constraints = Constraints(frozenset([OWN_LIBRARY]), toolchain, launchable=launchable)
 
-    def tables(self, only: Collection[Problem] = ()) -> Tables:
-        """Rows for the tuned problems, by default all, then fallbacks. A variant with none tuned has no table."""
+    def tables(self, only: Collection[Tunable] = ()) -> Tables:
+        """Rows for the tuned problems and ranges, by default all, then fallbacks. A variant with none has no table."""
         while self._carry_over(tables := self._tables(only)):
             pass
         return tables
@@ -76,13 +87,38 @@ class Chooser:
             self.snapshot = self.snapshot.with_results(replace(Results.of([]), builds=builds))
         return bool(builds)
 
-    def _tables(self, only: Collection[Problem]) -> Tables:
-        problems = only or filter(None, map(read_key, sorted(self.snapshot.keys(self.device.name))))
+    def _tables(self, only: Collection[Tunable]) -> Tables:
+        layers = [each for each in only if isinstance(each, ProblemRange)]
+        named = sampled(dict.fromkeys(only, 1))
+        known = filter(None, map(read_key, sorted(self.snapshot.keys(self.device.name)) if layers or not only else ()))
+        timed = [problem for problem in known if not only or any(problem in layer for layer in layers)]
+        rows = [row for problem in dict.fromkeys([*named, *timed]) if (row := self._row(problem, self._constraints))]
+        rows = [row for row in rows if row.tuned or row.problem in named]
+        for tuned in tuned_ranges(self.snapshot, self.device):
+            if not only or any(_meet(tuned, layer) for layer in layers):
+                rows += self._interval_rows(tuned)
         tables: dict[Variant, list[Row]] = defaultdict(list)
-        for problem in problems:
-            if (row := self._row(problem, self._constraints)) and (row.tuned or only):
-                tables[Variant.of(problem)].append(row)
+        for row in rows:
+            tables[Variant.of(row.problem)].append(row)
         return {variant: [*rows, *self._fallbacks(rows)] for variant, rows in tables.items()}
+
+    def _interval_rows(self, tuned: ProblemRange) -> Iterator[Row]:
+        """Each interval's winner, then those that take its place on the sizes that it cannot run."""
+        snapshot, device, constraints = self.snapshot, self.device, self._constraints
+        (table,) = (each for each in tables_for(snapshot, device, tuned.largest, constraints) if each.range == tuned)
+        for interval in table.intervals(snapshot):
+            span, found = Span(tuned, interval.first, interval.last), []
+            problems = [tuned.at(sizes) for sizes in _samples(span)]
+            for problem in problems:
+                answer = from_range(snapshot, device, problem, constraints, frozenset(), top=1)
+                # Where ranges overlap, the newer answers.
+                if answer and answer.kernel and answer.evidence["range"] == tuned.bounds.key:
+                    row = Row(problem, answer.kernel, True, True, self._gain(answer, constraints), answer)
+                    # The smallest sizes may be spelled as another variant, whose other sizes are not in the range.
+                    alike = Variant.of(problem) == Variant.of(problems[0])
+                    found.append(row._replace(span=span) if alike else row)
+            order = [option.kernel for option in interval.options]
+            yield from sorted(found, key=lambda row: order.index(row.kernel))
 
     def _row(self, problem: Problem, constraints: Constraints) -> Row | None:
         try:
@@ -90,10 +126,12 @@ class Chooser:
         except NoInstance:
             return None
         assert selection.kernel is not None
-        tuned = selection.source in ("measured", "imported", "stale")
+        tuned = selection.source in (*TIMED_HERE, "imported", "stale")
         return Row(problem, selection.kernel, tuned, selection.verified, self._gain(selection, constraints), selection)
 
     def _gain(self, ours: Selection, constraints: Constraints) -> float:
+        if ours.source == "range":
+            return round(float(ours.evidence.get("gain_over_vendor", 0)), 4)
         if ours.source != "measured":
             return 0
         contest = replace(constraints, libraries=frozenset([OWN_LIBRARY, VENDOR_LIBRARY]))
@@ -112,6 +150,18 @@ class Chooser:
             if not any(row and row.kernel.supports(near) for row in (last, *picks, *tuned)):
                 picks.append(self._row(near, self._constraints))
         return [row._replace(tuned=False) for row in (*picks, last) if row]
+
+
+def _meet(one: ProblemRange, other: ProblemRange) -> bool:
+    return any(a.at(sizes) in b for a, b in ((one, other), (other, one)) for sizes in a.bounds.points())
+
+
+def _samples(span: Span) -> Collection[Sizes]:
+    """Its last sizes, its first, and the most and the least aligned between them."""
+    ends = list(zip(span.first, span.last, strict=True))
+    even = tuple(high & -(1 << ((low - 1) ^ high).bit_length() - 1) for low, high in ends)
+    odd = tuple(max(low, high - 1 | 1) for low, high in ends)
+    return dict.fromkeys([span.last, span.first, even, odd])
 
 
 def _ragged(problem: Problem) -> Problem:

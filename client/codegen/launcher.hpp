@@ -33,7 +33,7 @@ class Launcher {
   template <class Problem>
   std::optional<Plan<Problem>> select(const Problem& problem, i64 max_workspace_bytes = INT64_MAX) const {
     auto plan = device_ ? select_on(*device_, problem, max_workspace_bytes) : std::nullopt;
-    if (plan && !exact_) plan->tuned = false, plan->gain_over_vendor = 0;
+    if (plan && !exact_) plan->tuned = plan->from_range = false, plan->gain_over_vendor = 0;
     return plan;
   }
 

@@ -68,9 +68,11 @@ struct Step {
 // How to run one problem. It holds no addresses, so keep it for as long as the sizes recur.
 template <class Problem> struct Plan {
   const Instance* instance;
-  bool tuned;     // it won on this very problem
-  bool verified;  // it was checked on this kind of device, as this toolchain compiles it
-  // The vendor library's time over this instance's, where the two were timed side by side on this very problem; else 0.
+  bool tuned;       // it won on this very problem, or on the sizes around it in a tuned range
+  bool from_range;  // the latter
+  bool verified;    // it was checked on this kind of device, as this toolchain compiles it
+  // The vendor library's time over this instance's, where the two were timed side by side; else 0.
+  // From a range, it is the least that is expected in the problem's interval.
   double gain_over_vendor;
   i64 workspace_bytes, alignment_bytes;
   std::vector<Step> steps;
@@ -93,7 +95,17 @@ struct Checked {
 template <class Problem> struct Row {
   Problem problem;
   int instance;
-  bool tuned, verified;
+  bool tuned, from_range, verified;
+  double gain_over_vendor;
+};
+
+using Sizes = std::array<i64, 2>;  // along the axes of a range
+
+// Sizes of a tuned range, and a verified instance for them. An interval's winner comes before its stand-ins.
+struct Interval {
+  int range;
+  i64 first[2], last[2];
+  int instance;
   double gain_over_vendor;
 };
 
@@ -104,8 +116,9 @@ template <class Problem> struct Row {
 #define TILEPICK_RECIPE [[gnu::optimize("O0")]]
 #endif
 
-// Generated for each kind of problem: its rows; `complete`, which checks a problem and fills in what is unset;
-// and `fill`, which makes an instance's plan for a problem, or refuses.
+// Generated for each kind of problem: its rows and intervals; `complete`, which checks a problem and fills in what is
+// unset; `fill`, which makes an instance's plan for a problem, or refuses; and `sizes_in`, which says where a problem
+// lies in a range, or gives -1 if it is of another layer.
 template <class Problem> struct Table;
 
 template <class Problem> auto logarithms(const Problem& problem) {
@@ -116,38 +129,84 @@ template <class Problem> auto logarithms(const Problem& problem) {
   return logs;
 }
 
-// The winner of a tuned problem; else that of the nearest one whose winner can run it; else a fallback.
-// Empty if the sizes are not valid, or if nothing here runs them within the workspace.
-template <class Problem>
-std::optional<Plan<Problem>> select_on(const Device& device, Problem problem, i64 max_workspace_bytes = INT64_MAX) {
+// Makes the plan of the first instance that can run a problem on one device.
+template <class Problem> class Planner {
   using Known = Table<Problem>;
-  if (!Known::complete(problem)) return std::nullopt;
-  static const auto places = [] {
-    std::vector<decltype(logarithms(Problem{}))> all;
-    for (const auto& row : Known::rows) all.push_back(logarithms(row.problem));
-    return all;
-  }();
-  const auto place = logarithms(problem);
-  const Device* wanted = find_device(device.name);  // the caller's may be a copy
-  // Unverified, untuned, distance, row: each instance is ranked by the best of its rows.
-  using Rank = std::tuple<bool, bool, double, size_t>;
-  const Rank absent{true, true, std::numeric_limits<double>::max(), places.size()};
-  std::vector<Rank> ranks(instances().size(), absent);
-  for (size_t index = 0; index < places.size(); ++index) {
-    const auto& row = Known::rows[index];
-    if (instances()[row.instance].device != wanted) continue;
-    double distance = 0;
-    for (size_t i = 0; i < place.size(); ++i) distance += Known::weights[i] * std::abs(place[i] - places[index][i]);
-    const Rank rank{distance != 0 && !row.verified, distance != 0 && !row.tuned, distance, index};
-    if (rank < ranks[row.instance]) ranks[row.instance] = rank;
+
+ public:
+  Planner(const Device* device, const Problem& problem, i64 max_workspace_bytes)
+      : device_(device), problem_(problem), max_workspace_bytes_(max_workspace_bytes) {}
+
+  std::optional<Plan<Problem>> plan() {
+    if (Known::complete(problem_) && (as_tuned() || in_a_range() || as_the_nearest())) return std::move(plan_);
+    return std::nullopt;
   }
-  while (true) {
-    Rank& rank = *std::min_element(ranks.begin(), ranks.end());
-    if (rank == absent) return std::nullopt;
-    const auto& best = Known::rows[std::get<size_t>(rank)];
-    bool tuned = best.tuned && !std::memcmp(&problem, &best.problem, sizeof problem);
-    Plan<Problem> plan{&instances()[best.instance], tuned, best.verified, tuned ? best.gain_over_vendor : 0, 0, 0, {}};
-    if (Known::fill(best.instance, problem, plan) && plan.workspace_bytes <= max_workspace_bytes) return plan;
-    rank = absent;
+
+ private:
+  bool here(int instance) const { return instances()[instance].device == device_; }
+
+  bool takes(int instance, bool tuned, bool from_range, bool verified, double gain) {
+    plan_ = {&instances()[instance], tuned, from_range, verified, gain, 0, 0, {}};
+    return here(instance) && Known::fill(instance, problem_, plan_) && plan_.workspace_bytes <= max_workspace_bytes_;
   }
+
+  bool as_tuned() {
+    for (const auto& row : Known::rows)
+      if (row.tuned && !std::memcmp(&problem_, &row.problem, sizeof problem_) &&
+          takes(row.instance, true, row.from_range, row.verified, row.gain_over_vendor))
+        return true;
+    return false;
+  }
+
+  bool in_a_range() {
+    int range = -1;
+    Sizes sizes{};
+    for (const Interval& each : Known::intervals) {
+      if (each.range != range) sizes = Known::sizes_in(range = each.range, problem_);
+      auto within = [&](int axis) { return each.first[axis] <= sizes[axis] && sizes[axis] <= each.last[axis]; };
+      if (within(0) && within(1) && takes(each.instance, true, true, true, each.gain_over_vendor)) return true;
+    }
+    return false;
+  }
+
+  bool as_the_nearest() {
+    static const auto places = [] {
+      std::vector<decltype(logarithms(Problem{}))> all;
+      for (const auto& row : Known::rows) all.push_back(logarithms(row.problem));
+      return all;
+    }();
+    const auto place = logarithms(problem_);
+    // Unverified, untuned, distance, row: each instance is ranked by the best of its rows.
+    using Rank = std::tuple<bool, bool, double, size_t>;
+    const Rank absent{true, true, std::numeric_limits<double>::max(), places.size()};
+    std::vector<Rank> ranks(instances().size(), absent);
+    for (size_t index = 0; index < places.size(); ++index) {
+      const auto& row = Known::rows[index];
+      if (!here(row.instance)) continue;
+      double distance = 0;
+      for (size_t i = 0; i < place.size(); ++i) distance += Known::weights[i] * std::abs(place[i] - places[index][i]);
+      const Rank rank{distance != 0 && !row.verified, distance != 0 && !row.tuned, distance, index};
+      if (rank < ranks[row.instance]) ranks[row.instance] = rank;
+    }
+    while (true) {
+      Rank& rank = *std::min_element(ranks.begin(), ranks.end());
+      if (rank == absent) return false;
+      const auto& best = Known::rows[std::get<size_t>(rank)];
+      if (takes(best.instance, false, false, best.verified, 0)) return true;
+      rank = absent;
+    }
+  }
+
+  const Device* device_;
+  Problem problem_;
+  i64 max_workspace_bytes_;
+  Plan<Problem> plan_{};
+};
+
+// The winner of a tuned problem, or of its interval in a tuned range; else that of the nearest problem whose winner
+// can run it; else a fallback. Empty if the sizes are not valid, or if nothing here runs them within the workspace.
+template <class Problem>
+std::optional<Plan<Problem>> select_on(const Device& device, const Problem& problem,
+                                       i64 max_workspace_bytes = INT64_MAX) {
+  return Planner<Problem>(find_device(device.name), problem, max_workspace_bytes).plan();  // `device` may be a copy
 }

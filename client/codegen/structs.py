@@ -8,6 +8,7 @@ from ...kernels.device import Device
 from ...kernels.kernel import Kernel, field_label
 from ...kernels.launch import WORKSPACE
 from ...kernels.problem import Problem
+from ...kernels.ranges import ProblemRange
 from .choices import Row
 from .recipes import Statements, Variant, explore, sizes_of, trace_checks, trace_defaults, trace_launch
 
@@ -72,6 +73,7 @@ class Struct:
         yield from self._completion()
         yield from self._planning(places)
         yield from self._table(places)
+        yield from self._intervals(places)
         yield "};"
 
     def _declaration(self) -> Iterator[str]:
@@ -109,12 +111,44 @@ class Struct:
 
     def _table(self, places: Places) -> Iterator[str]:
         yield f"  static constexpr Row<{self._name}> rows[] = {{"
-        for row in self._rows:
+        for row in (row for row in self._rows if row.span is None):
             values = sizes_of(row.problem)
             sizes = ", ".join(str(values[size]) for size in self._members)
-            flags = ", ".join(str(flag).lower() for flag in (row.tuned, row.verified))
+            from_range = row.tuned and row.selection.source == "range"
+            flags = ", ".join(str(flag).lower() for flag in (row.tuned, from_range, row.verified))
             yield f"    {{{{{sizes}}}, {places[row.device, row.kernel]}, {flags}, {row.gain_over_vendor}}},"
         yield "  };"
+
+    def _intervals(self, places: Places) -> Iterator[str]:
+        ranges: dict[ProblemRange, int] = {}
+        lines = {}
+        for row in self._rows:
+            if row.span is not None:
+                first, last = (f"{{{', '.join(map(str, sizes))}}}" for sizes in (row.span.first, row.span.last))
+                number = ranges.setdefault(row.span.range.bounds, len(ranges))
+                instance = places[row.device, row.kernel]
+                lines[f"    {{{number}, {first}, {last}, {instance}, {row.gain_over_vendor}}},"] = None
+        yield f"  static constexpr std::array<Interval, {len(lines)}> intervals = {{{{"
+        yield from lines
+        yield "  }};"
+        yield f"  static Sizes sizes_in(int range, [[maybe_unused]] const {self._name}& p) {{"
+        yield f"    {self._name} q;\n    Sizes sizes{{}};"
+        for tuned, number in ranges.items():
+            yield f"    if (range == {number}) {{  // {literal(tuned.key)}"
+            yield from (f"      {line}" for line in self._spelled(self._in_layer(tuned)))
+            yield "    }"
+        yield "    return range >= 0 && complete(q) && !std::memcmp(&p, &q, sizeof p) ? sizes : Sizes{-1};\n  }"
+
+    def _in_layer(self, tuned: ProblemRange) -> Iterator[str]:
+        """Makes `q` the layer's problem at the sizes of `p`."""
+        yield f"sizes = {{{', '.join(f'p.{axis}' for axis in tuned.axes)}}};"
+        for name in self._members:
+            if name in tuned.axes:
+                yield f"q.{name} = p.{name};"
+            elif multiple := tuned.multiples.get(name):
+                yield f"q.{name} = Checked().mul({multiple.factor}, p.{multiple.axis});"
+            elif name in tuned.values:
+                yield f"q.{name} = {int(tuned.values[name])};"
 
     def _bounds(self, sizes: Iterable[str]) -> Iterator[str]:
         schemas = type(self._example).model_json_schema()["properties"]

@@ -1,6 +1,7 @@
 """The generated C++ against the Python that it was traced from."""
 
 import json
+import random
 import shutil
 import struct
 import subprocess
@@ -13,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rigs.cli import tilepick
-from rigs.codegen import EXAMPLE, TOOLCHAIN, NoCode, made_up_results, snapshot_of
+from rigs.codegen import EXAMPLE, TOOLCHAIN, NoCode, made_up_range, made_up_results, snapshot_of
 from tilepick.api.service import Service
 from tilepick.client.codegen.choices import Chooser
 from tilepick.client.codegen.folder import write_folder
@@ -21,6 +22,7 @@ from tilepick.client.codegen.recipes import Variant, sizes_of
 from tilepick.client.codegen.structs import struct_names
 from tilepick.client.codegen.tracing import Trace
 from tilepick.dispatcher.records import Filters
+from tilepick.dispatcher.selection import Constraints, select
 from tilepick.kernels.arithmetic import gcd, maximum, minimum
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.device import parse_device
@@ -30,6 +32,7 @@ from tilepick.kernels.launch import Pointer, TensorMap
 from tilepick.kernels.measurement import Measurement
 from tilepick.kernels.ops.gemm import Gemm
 from tilepick.kernels.problem import operations, parse_key
+from tilepick.kernels.ranges import parse_tunable
 
 pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 
@@ -66,10 +69,10 @@ template <class Problem> void answer() {
 
 
 class Generated:
-    def __init__(self, folder, device, problems, results):
+    def __init__(self, folder, device, problems, results, ranges=(), only=()):
         self.device, self.problems = device, problems
-        snapshot = snapshot_of(results)
-        tables = Chooser(snapshot, device, NoCode()).tables()
+        self.snapshot = snapshot_of(results, ranges)
+        tables = Chooser(self.snapshot, device, NoCode()).tables(only)
         self.text = write_folder(tables, NoCode(), folder, "tilepick").read_text()
         self.names = struct_names(tables)
         cases = "".join(f"if (which == {at}) answer<{name}>();" for at, name in enumerate(self.names.values()))
@@ -206,6 +209,56 @@ def test_merged_groups_serve_other_batches_too(tmp_path):
     winner = Measurement(device.name, problem, merged.instance, "ok", "final", "made-up", 1.0, toolchain=TOOLCHAIN)
     generated = Generated(tmp_path, device, [problem], [*made_up_results(device, [problem]), winner])
     assert generated.assert_launchable(problem.replace(n=11, h=17))[0] == merged.id
+
+
+LAYER = "gemm:m=1..16..64..200..1024..4096,n=512,k=512,dtype=bf16"
+HEADS = "heads=8,kv_heads=2,head_dim=128,dtype=bf16"
+slow = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("device", "key", "other_layer"),
+    [
+        ("gfx90a-104", LAYER, {"lda": 1024}),
+        pytest.param("sm90-132-h100", LAYER, {"n": 520}, marks=slow),
+        pytest.param("gfx942-304", f"{LAYER},layout=crr,batch=2", {"stride_c": 1 << 22}, marks=slow),
+        pytest.param(
+            "sm90-132", f"attention:seq_q=2..64..2048,seq_kv=seq_q,{HEADS},causal=true", {"seq_kv": 2048}, marks=slow
+        ),
+        pytest.param(
+            "gfx942-304", f"attention:batch=1..8..64,seq_q=1,seq_kv=16..512..4096,{HEADS}", {"heads": 4}, marks=slow
+        ),
+    ],
+)
+def test_a_size_in_a_tuned_range_gets_what_the_service_serves(tmp_path, monkeypatch, device, key, other_layer):
+    device, tuned, chance = parse_device(device), parse_tunable(key), random.Random(0)
+    generated = Generated(tmp_path, device, [], made_up_range(device, tuned), [tuned])
+    drawn = [
+        [round(sizes[0] * (sizes[-1] / sizes[0]) ** chance.random()) for sizes in tuned.axes.values()]
+        for _ in range(150)
+    ]
+    own = Constraints(frozenset(["tilepick"]), TOOLCHAIN)
+    answers = [select(generated.snapshot, device, tuned.at(sizes), own) for sizes in [*tuned.points(), *drawn]]
+    answers = [answer for answer in answers if answer.source in ("measured", "range")]
+    inside = [answer for answer in answers if answer.source == "range"]
+    assert len(inside) > 20 and len({answer.instance for answer in inside}) > 1
+    for answer in answers:
+        assert generated.assert_launchable(answer.problem)[:3] == [answer.instance.id, 1, 1], answer.problem
+    assert not generated.assert_launchable(inside[0].problem.replace(**other_layer))[1]
+    assert not generated.assert_launchable(tuned.at([sizes[-1] + 8 for sizes in tuned.axes.values()]))[1]
+    monkeypatch.setenv("GAIN", "1")
+    for answer in inside[:10]:
+        assert generated.select(answer.problem) == pytest.approx(answer.evidence["gain_over_vendor"], abs=1e-4)
+
+
+def test_a_range_that_is_named_takes_its_own_layer_alone():
+    device, layers = parse_device("gfx90a-104"), [parse_tunable(LAYER), parse_tunable(LAYER.replace("k=512", "k=64"))]
+    snapshot = snapshot_of([result for tuned in layers for result in made_up_range(device, tuned)], layers)
+    named = [parse_tunable("gemm:m=1..512,n=512,k=64,dtype=bf16"), parse_tunable("gemm:m=1..4,n=8,k=8,dtype=bf16")]
+    (rows,) = Chooser(snapshot, device, NoCode()).tables(named).values()
+    assert {row.span.range for row in rows if row.span} == {layers[1]}
+    assert {row.problem.k for row in rows if row.tuned} == {64}
+    assert {row.problem.m for row in rows if row.problem.k == 8} >= {1, 2, 4}
 
 
 def test_the_command_makes_a_launcher_that_runs_on_the_cpu(tmp_path):
