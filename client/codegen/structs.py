@@ -121,7 +121,7 @@ class Struct:
 
     def _intervals(self, places: Places) -> Iterator[str]:
         ranges: dict[ProblemRange, int] = {}
-        lines = {}
+        lines: dict[str, None] = {}  # the samples of an interval repeat its winner
         for row in self._rows:
             if row.span is not None:
                 first, last = (f"{{{', '.join(map(str, sizes))}}}" for sizes in (row.span.first, row.span.last))
