@@ -103,6 +103,16 @@ _CDNA_PHASED = (
     Tiling(256, 256, 128, 2, 2, "phased", 1, (1, 2)),
 )
 
+# For 4-bit weights. A step is a cache line of each column, and A's bytes count for less in a wider tile.
+_STREAMED = (
+    Tiling(16, 64, 512, 1, 4, "streamed", 2, _SOME),
+    Tiling(16, 128, 512, 1, 4, "streamed", 2, _MANY),
+    Tiling(16, 256, 512, 1, 4, "streamed", 2, _MANY),
+    Tiling(16, 256, 512, 1, 8, "streamed", 2, _MANY),
+    Tiling(32, 128, 512, 1, 4, "streamed", 2, _SOME),
+    Tiling(32, 256, 512, 1, 8, "streamed", 2, _SOME),
+)
+
 # A wave of 32 lanes has 256 registers, which hold a quarter of what a CDNA wave's can.
 _RDNA_SKINNY = (
     Tiling(16, 32, 256, 1, 2, "interleaved", 2, _SOME),
@@ -180,6 +190,7 @@ def amd_atoms(target: Target, dtype: str) -> Iterator[Atom]:
         if dtype not in depth_bytes:
             return
         for side in sides[:1] if dtype == "fp32" else sides:
+            streams = name.startswith("cdna") and side == 16 and DTYPES[dtype].bytes == 2
             yield Atom(
                 name=f"{instruction}{side}",
                 header="arch/atoms/matrix_core.hpp",
@@ -190,5 +201,5 @@ def amd_atoms(target: Target, dtype: str) -> Iterator[Atom]:
                 lanes=target.wave_size,
                 tilings=_tilings(name, side, dtype),
                 transposed_results=_transposed_results(name, dtype),
-                phased_tilings=_phased_tilings(name, side, dtype),
+                buffer_tilings=_phased_tilings(name, side, dtype) + (_STREAMED if streams else ()),
             )

@@ -19,7 +19,7 @@ from ..scalings import SCALE_BLOCK
 from ..targets import Target
 from .atoms import find_atoms
 from .tiling import Atom, Tiling
-from .weights import format_type
+from .weights import format_type, streamable
 
 PIPELINES = {
     "direct": ("pipelines/prefetch.hpp", "DirectPipeline"),
@@ -27,6 +27,7 @@ PIPELINES = {
     "async": ("pipelines/async.hpp", "AsyncPipeline"),
     "interleaved": ("pipelines/interleaved.hpp", "InterleavedPipeline"),
     "phased": ("pipelines/phased.hpp", "PhasedPipeline"),
+    "streamed": ("pipelines/streamed.hpp", "StreamedPipeline"),
 }
 
 MAX_WORKSPACE_BYTES = 1 << 30
@@ -110,7 +111,7 @@ class Tiled(Contraction):
 
     @classmethod
     def tilings(cls, atom: Atom) -> Sequence[Tiling]:
-        return (*atom.tilings, *atom.phased_tilings)
+        return (*atom.tilings, *atom.buffer_tilings)
 
     @classmethod
     def space(cls, spec: Any, target: Target, **traits: Any) -> Iterator[Self]:
@@ -152,15 +153,23 @@ class Tiled(Contraction):
         return {
             "the stages fit in shared memory": self.shared_bytes <= self.target.shared_bytes,
             "the phased pipeline takes weights as they are stored": not (self.phased and self.dequantised),
+            "the streamed pipeline takes MXFP4, or uint4 in groups of 128 or more": not self.streamed
+            or streamable(self.dequantised),
         }
 
     @property
     def phased(self) -> bool:
         return self.pipeline == "phased"
 
-    def buffer_limit(self, elements: int, columns: int, by_block: bool) -> str | None:
-        """For a tile whose operands each span that many elements at most, of an output of that many columns."""
-        if self.phased and elements * DTYPES[self.dtype].bytes >= BUFFER_BYTES:
+    @property
+    def streamed(self) -> bool:
+        return self.pipeline == "streamed"
+
+    def buffer_limit(self, elements: int, columns: int, depth: int, by_block: bool = False) -> str | None:
+        """For a product of that many output columns and that depth, where a tile's operands span `elements` at most."""
+        if self.streamed and depth % SCALE_BLOCK:
+            return f"it needs K to be a multiple of {SCALE_BLOCK}"
+        if (self.phased or self.streamed) and elements * DTYPES[self.dtype].bytes >= BUFFER_BYTES:
             return "its buffer loads reach 2 GiB from a tile's first row"
         if self.phased and by_block and self.fused.gated and columns % SCALE_BLOCK:
             return f"it needs a gate's halves to be whole blocks of {SCALE_BLOCK} columns"
@@ -201,7 +210,8 @@ class Tiled(Contraction):
     @property
     def shared_bytes(self) -> int:
         slab_bytes = self.warps_m * self.atom_type.m * self.block_n * 4
-        return max(self.stages * self.stage_bytes, slab_bytes)
+        stage_bytes = self.block_m * self.block_k * 2 if self.streamed else self.stage_bytes  # of A alone
+        return max(self.stages * stage_bytes, slab_bytes)
 
     def headers(self) -> Sequence[str]:
         return [self.atom_type.header, PIPELINES[self.pipeline][0], f"ops/{self.spec.op}/{self.family}.hpp"]
@@ -212,7 +222,7 @@ class Tiled(Contraction):
     def members(self) -> Mapping[str, Trait]:
         return {
             **super().members(),
-            "Atom": self.atom_type.cpp,
+            "Atom": f"ByColumns<{self.atom_type.cpp}>" if self.streamed else self.atom_type.cpp,
             "Pipeline": PIPELINES[self.pipeline][1],
             "threads": self.threads,
             "shared_bytes": self.shared_bytes,

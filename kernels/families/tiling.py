@@ -35,5 +35,5 @@ class Atom:
     # Where transposing such operands takes registers, the most results that a lane can hold beside them.
     transposed_results: int | None = None
     speed: float = 1.0  # its share of the target's peak
-    # Those of pipelines/phased.hpp, which reads only matrices whose rows run along K.
-    phased_tilings: Sequence[Tiling] = ()
+    # Those of the pipelines on AMD's buffer loads, which read only matrices whose rows run along K.
+    buffer_tilings: Sequence[Tiling] = ()

@@ -15,6 +15,13 @@ def format_type(quantisation: Quantisation) -> str:
     return f"WeightFormat<{', '.join(map(str, parameters))}>"
 
 
+def streamable(quantisation: Quantisation | None) -> bool:
+    """Whether pipelines/streamed.hpp takes them. It scales uint4 after multiplying 128 along K at a time."""
+    if quantisation is None or quantisation.packing is not None:
+        return False
+    return quantisation.dtype == "fp4" or (quantisation.dtype == "uint4" and quantisation.group_shape(3)[2] % 128 == 0)
+
+
 def weights_limit(quantisation: Quantisation, n: int, k: int, strides: int = 0) -> str | None:
     """Why weights [n, k] cannot be dequantised as they are loaded, if so. `strides` is theirs, or-ed together."""
     if (k | strides) * DTYPES[quantisation.dtype].bits % 128:

@@ -28,5 +28,5 @@ class TiledGemm(GemmContraction, Tiled):
             a, b, _ = problem.matrices
             scales = problem.m * (problem.k // 32 + 4) if self.spec.scale_a_transposed else 0
             elements = maximum(self.block_m * a.ld + problem.k, self.block_n * b.ld + problem.k, scales)
-            reason = reason or self.buffer_limit(elements, problem.columns, self.by_block)
+            reason = reason or self.buffer_limit(elements, problem.columns, problem.k, self.by_block)
         return reason or super().limit(problem)

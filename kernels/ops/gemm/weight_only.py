@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from ...arithmetic import maximum
 from ...dtypes import DTYPES
 from ...families.tiled import Tiled
 from ...families.weights import weights_limit
@@ -37,4 +38,6 @@ class WeightOnlyGemm(GemmContraction, Tiled):
         a, b, _ = problem.matrices
         if problem.align % 16 or (self.aligned and (a.ld | a.stride) * DTYPES[self.dtype].bytes % 16):
             return "it needs the pointers, and the strides of A, to be multiples of 16 bytes"
-        return weights_limit(self.dequantised, problem.n, problem.k, b.ld | b.stride) or super().limit(problem)
+        elements = maximum(self.block_m * a.ld, self.block_n * b.ld) + problem.k
+        reason = weights_limit(self.dequantised, problem.n, problem.k, b.ld | b.stride)
+        return reason or self.buffer_limit(elements, problem.columns, problem.k) or super().limit(problem)

@@ -21,5 +21,5 @@ class TiledGrouped(GroupedContraction, Tiled):
         }
 
     def limit(self, problem: GroupedGemm) -> str | None:
-        reason = self.buffer_limit(max(self.block_m, self.block_n) * problem.k, problem.columns, by_block=False)
+        reason = self.buffer_limit(max(self.block_m, self.block_n) * problem.k, problem.columns, problem.k)
         return reason or (self.operand_limit(problem) if self.aligned else None) or super().limit(problem)

@@ -93,7 +93,9 @@ class TiledMoe(Tiled):
         # The first product gathers its rows from all of x, unless they have been quantised.
         rows = maximum(self.block_m, self.block_n, 0 if self.quantises else problem.tokens)
         elements = maximum(rows * problem.hidden, max(self.block_m, self.block_n) * problem.intermediate)
-        return reason or self.buffer_limit(elements, problem.intermediate, self.quantises) or self.shared.limit(problem)
+        depths = problem.hidden | problem.intermediate
+        reason = reason or self.buffer_limit(elements, problem.intermediate, depths, self.quantises)
+        return reason or self.shared.limit(problem)
 
     def _arrays(self, problem: Moe) -> dict[str, int]:
         pairs, hidden, intermediate = problem.pairs, problem.hidden, problem.intermediate

@@ -13,7 +13,7 @@ extern "C" __attribute__((device)) void tilepick_load_lds(__amdgpu_buffer_rsrc_t
 
 namespace tile {
 
-// The 2 GiB from an address. Of a load's two offsets, in bytes, `own` is the lane's and `common` the whole wave's.
+// Up to 2 GiB from an address. Of a load's two offsets, in bytes, `own` is the lane's and `common` the whole wave's.
 // Only `own` is checked against the range.
 struct Buffer {
   static constexpr u32 NOWHERE = 1u << 31;  // an offset with this bit reads zeros
@@ -23,12 +23,18 @@ struct Buffer {
   static constexpr int FORMAT = 0x31004000;
 #endif
   const void* base;
+  u32 bytes = NOWHERE;
 
-  TP_DEVICE Words load(u32 own, u32 common) const {
-    return __builtin_amdgcn_raw_buffer_load_b128(descriptor(), own, common, 0);
-  }
-  TP_DEVICE u32 load_word(u32 own, u32 common) const {
-    return __builtin_amdgcn_raw_buffer_load_b32(descriptor(), own, common, 0);
+  template <class T> TP_DEVICE T load(u32 own, u32 common) const {
+    if constexpr (sizeof(T) == 16)
+      return bit_cast<T>(__builtin_amdgcn_raw_buffer_load_b128(descriptor(), own, common, 0));
+    else if constexpr (sizeof(T) == 8)
+      return bit_cast<T>(__builtin_amdgcn_raw_buffer_load_b64(descriptor(), own, common, 0));
+    else if constexpr (sizeof(T) == 4)
+      return bit_cast<T>(__builtin_amdgcn_raw_buffer_load_b32(descriptor(), own, common, 0));
+    else if constexpr (sizeof(T) == 2)
+      return bit_cast<T>(__builtin_amdgcn_raw_buffer_load_b16(descriptor(), own, common, 0));
+    else return bit_cast<T>(__builtin_amdgcn_raw_buffer_load_b8(descriptor(), own, common, 0));
   }
 
   // On gfx950. Lane i's 16 bytes go to `to` + 16 i, some time before `await_loads` returns.
@@ -43,7 +49,7 @@ struct Buffer {
 
  private:
   TP_DEVICE __amdgpu_buffer_rsrc_t descriptor() const {
-    return __builtin_amdgcn_make_buffer_rsrc(const_cast<void*>(base), 0, NOWHERE, FORMAT);
+    return __builtin_amdgcn_make_buffer_rsrc(const_cast<void*>(base), 0, bytes, FORMAT);
   }
 };
 

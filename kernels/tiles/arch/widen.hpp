@@ -1,26 +1,63 @@
-// 4-bit weights to pairs of 16-bit floats, on NVIDIA GPUs. A word holds eight weights, of which pair i is
-// nibbles i and i + 4. No conversion instruction is used: those run at a quarter of the rate.
+// Eight 4-bit weights of a word as four pairs of 16-bit floats, in as few instructions as AMD GPUs allow.
+// Pair i is weights i and i + 4, or where IN_ORDER, 2 i and 2 i + 1.
 #pragma once
-#include "arch/ptx.hpp"
+#include "core.hpp"
 
 namespace tile {
 
-// A nibble set into the mantissa of 128, or of fp16's 1024, adds exactly its value.
-template <class T> TP_DEVICE u32 biased_pair(u32 nibbles) {
-  return mask_and_merge(nibbles, 0x000f000f, same<T, bf16> ? 0x43004300 : 0x64006400);
-}
+template <class T, class Stored> struct Widener;
 
-// (weights - zero) * scale. `zero` is a biased_pair, and `scale` a pair of T.
-template <class T> TP_DEVICE u32 widen_pair(u4, u32 word, int i, u32 zero, u32 scale) {
-  return multiply_pairs<T>(subtract_pairs<T>(biased_pair<T>(word >> 4 * i), zero), scale);
-}
+// A weight set into the mantissa of OFFSET gives their sum. Its scale and the offset are left to the caller.
+template <class T> struct Widener<T, u4> {
+  static constexpr bool IN_ORDER = false, SCALES = false;
+  static constexpr f32 OFFSET = same<T, bf16> ? 128 : 16;
+  static constexpr u32 ONES = same<T, bf16> ? 0x3f803f80 : 0x3c003c00, SHIFT = same<T, bf16> ? 0 : 6;
 
-// In bf16's lowest exponents, e2m1's bits mean 2^-126 times its value, subnormals included.
-template <class T> TP_DEVICE u32 widen_pair(fp4, u32 word, int i, u32, u32 scale) {
-  static_assert(same<T, bf16>);
-  u32 size = i < 2 ? word << (6 - 4 * i) : word >> (4 * i - 6);
-  u32 tiny = mask_and_merge(size, 0x01c001c0, word << (12 - 4 * i) & 0x80008000);
-  return multiply_pairs<T>(multiply_pairs<T>(tiny, 0x7e807e80), scale);
-}
+  TP_DEVICE explicit Widener(u32) {}
+  TP_DEVICE u32 pair(u32 word, int i) const {
+    u32 moved = 4 * i > SHIFT ? word >> (4 * i - SHIFT) : word << (SHIFT - 4 * i);
+    u32 bits = same<T, bf16> ? 0x43004300 : 0x4c004c00;
+#ifdef __AMDGCN__
+    asm("" : "+v"(bits));  // with two constants the mask and the merge would take an instruction each
+#endif
+    return (moved & 0x000f000f << SHIFT) | bits;
+  }
+};
+
+// MXFP4, under one scale's exponent.
+template <> struct Widener<bf16, fp4> {
+#if defined(__gfx950__)
+  static constexpr bool IN_ORDER = true, SCALES = true;
+  f32 scale;
+
+  TP_DEVICE explicit Widener(u32 exponent) : scale(bit_cast<f32>(exponent << 23)) {}
+  TP_DEVICE u32 pair(u32 word, int i) const {
+    return bit_cast<u32>(i == 0   ? __builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(word, scale, 0)
+                         : i == 1 ? __builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(word, scale, 1)
+                         : i == 2 ? __builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(word, scale, 2)
+                                  : __builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(word, scale, 3));
+  }
+#else
+  static constexpr bool IN_ORDER = false, SCALES = true;
+  // Tables of the low and the high bytes of the eight scaled magnitudes, which one instruction looks up four times.
+  u32 low[2], high[2];
+
+  TP_DEVICE explicit Widener(u32 exponent) {
+    f32 scale = to_float(e8m0{u8(exponent)});
+    auto two = [&](f32 a, f32 b) { return pick_bytes(bit_cast<u32>(a * scale), bit_cast<u32>(b * scale), 0x07030602); };
+    u32 bytes[4] = {two(0, 0.5f), two(1, 1.5f), two(2, 3), two(4, 6)};
+    TP_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      low[i] = pick_bytes(bytes[2 * i], bytes[2 * i + 1], 0x05040100);
+      high[i] = pick_bytes(bytes[2 * i], bytes[2 * i + 1], 0x07060302);
+    }
+  }
+  TP_DEVICE u32 pair(u32 word, int i) const {
+    u32 sizes = (i % 2 ? word >> 4 : word) & 0x07070707, signs = (i % 2 ? word : word << 4) & 0x80808080;
+    u32 lows = pick_bytes(low[0], low[1], sizes), highs = pick_bytes(high[0], high[1], sizes) | signs;
+    return pick_bytes(lows, highs, i < 2 ? 0x06020400 : 0x07030501);
+  }
+#endif
+};
 
 }  // namespace tile

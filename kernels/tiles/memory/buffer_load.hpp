@@ -34,7 +34,9 @@ template <class View, class Tile, int Threads> struct BufferLoader {
   };
   TP_DEVICE Step step(u32 at, u32 end) const { return {at, at + along < end ? 0 : Buffer::NOWHERE}; }
 
-  TP_DEVICE void fetch(int i, Step step) { staged[i] = Buffer{origin(i)}.load(offsets[i] | step.missing, step.common); }
+  TP_DEVICE void fetch(int i, Step step) {
+    staged[i] = Buffer{origin(i)}.load<Words>(offsets[i] | step.missing, step.common);
+  }
   TP_DEVICE void store(int i, char* tile) const { reinterpret_cast<Words*>(tile)[i * Threads + thread] = staged[i]; }
 
   u32 first_of_wave = uniform(thread / 64 * 64);

@@ -92,7 +92,7 @@ template <class Scales, int Count> struct StepScales {
 
   TP_DEVICE void fetch(int i, u32 k) {
     u32 block = lesser(k / 128, last_block);
-    fetched[i] = Scales::BY_BLOCK ? bit_cast<f32>(buffer.load_word(offsets[i], block * block_bytes)) : 1;
+    fetched[i] = Scales::BY_BLOCK ? buffer.load<f32>(offsets[i], block * block_bytes) : 1;
   }
 };
 

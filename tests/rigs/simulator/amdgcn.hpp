@@ -107,7 +107,8 @@ namespace sim {
 
 template <class T> SIM_INLINE T load_buffer(__amdgpu_buffer_rsrc_t buffer, unsigned own, unsigned common) {
   if (own >= buffer.bytes) return T{};
-  if (own + (size)common >= buffer.bytes) fault("out of bounds: a buffer's range would depend on the common offset");
+  if (own + (size)common + sizeof(T) > buffer.bytes)
+    fault("out of bounds: a load lies only partly in its buffer's range");
   return *reinterpret_cast<const T*>(buffer.base + own + common);
 }
 
@@ -122,11 +123,26 @@ SIM_INLINE void load_into_lds(__amdgpu_buffer_rsrc_t buffer, char* to, int bytes
 
 #define __builtin_amdgcn_make_buffer_rsrc(base, stride, bytes, format) \
   __amdgpu_buffer_rsrc_t { (const char*)base, bytes }
-#define __builtin_amdgcn_raw_buffer_load_b32(buffer, own, common, cache) sim::load_buffer<unsigned>(buffer, own, common)
+#define __builtin_amdgcn_raw_buffer_load_b8(buffer, own, common, cache) sim::load_buffer<u8>(buffer, own, common)
+#define __builtin_amdgcn_raw_buffer_load_b16(buffer, own, common, cache) sim::load_buffer<u16>(buffer, own, common)
+#define __builtin_amdgcn_raw_buffer_load_b32(buffer, own, common, cache) sim::load_buffer<u32>(buffer, own, common)
+#define __builtin_amdgcn_raw_buffer_load_b64(buffer, own, common, cache) sim::load_buffer<u64>(buffer, own, common)
 #define __builtin_amdgcn_raw_buffer_load_b128(buffer, own, common, cache) sim::load_buffer<Words>(buffer, own, common)
 #define __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, to, bytes, own, common, offset, cache) \
   sim::load_into_lds(buffer, (char*)to, bytes, own, common)
 #define __builtin_amdgcn_s_waitcnt(counts) sim::await_copies((counts) & 15 | (counts) >> 14 << 4)
+
+// As the CDNA4 manual's pseudocode has it: one byte's two e2m1 numbers, the low one first, under the scale's exponent.
+SIM_INLINE unsigned __builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(unsigned word, float scale, int byte) {
+  unsigned exponent = __builtin_bit_cast(unsigned, scale) >> 23 & 255, pair = 0;
+  float power = exponent == 255 ? __builtin_nanf("") : __builtin_bit_cast(float, exponent ? exponent << 23 : 1u << 22);
+  for (int half = 0; half < 2; half++) {
+    unsigned bits = word >> (8 * byte + 4 * half), size = bits & 7;
+    float value = (size < 2 ? size : (2 + size % 2) << (size / 2 - 1)) * (bits & 8 ? -0.5f : 0.5f) * power;
+    pair |= __builtin_bit_cast(unsigned, value) >> 16 << 16 * half;
+  }
+  return pair;
+}
 
 // These order or hint, and change no value.
 #define __builtin_amdgcn_fence(...) (void)0

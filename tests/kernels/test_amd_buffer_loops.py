@@ -1,12 +1,14 @@
-"""The phased pipeline in the simulator, whose loads into LDS land as late as the waits allow."""
+"""The phased and streamed pipelines in the simulator, whose loads into LDS land as late as the waits allow."""
 
 import pytest
 
+from rigs.checking import assert_right
 from rigs.sampling import sampled
-from rigs.simulator import assert_simulated
+from rigs.simulator import assert_simulated, simulator
 from tilepick.kernels.problem import parse_key
 from tilepick.kernels.reflection import filter_kernels
 from tilepick.kernels.targets import TARGETS
+from tilepick.profiler.recipes import Rigour
 
 BLOCKS = "dtype={fp8},scale_a=block128,scale_b=block128"
 PROBLEMS = {
@@ -47,15 +49,44 @@ def test_each_kind_of_operand(arch, stages, name):
     assert_simulated(arch, problem, sampled(kernels, 1))
 
 
+WEIGHTS = {
+    "groups": "gemm:m=19,n=70,k=640,dtype=bf16,b_dtype=uint4,scale_b=group128",
+    "zero points": "gemm:m=3,n=67,k=384,batch=2,dtype=fp16,b_dtype=uint4,scale_b=group128,zero_b=true,out_dtype=fp32",
+    "channels": "gemm:m=5,n=134,k=384,dtype=bf16,b_dtype=uint4,scale_b=channel,zero_b=true,epilogue=swiglu",
+    "mxfp4": "gemm:m=17,n=70,k=384,dtype=bf16,b_dtype=fp4,scale_b=block32",
+    "experts": "moe:tokens=9,experts=2,top_k=2,hidden=384,intermediate=128,dtype=bf16,w_dtype=uint4,scale_w=group128",
+}
+
+
+def assert_streamed(arch, name, rigour, choose):
+    problem = parse_key(WEIGHTS[name])
+    kernels = filter_kernels(problem.kernels(TARGETS[arch]), ["pipeline=streamed", "split_k<=2"])
+    assert kernels and all(kernel.supports(problem) for kernel in kernels)
+    assert_right(problem, choose(kernels), simulator(arch), guard_bytes=0, rigour=rigour)
+
+
+def test_streamed_weights_under_extreme_scales_and_infinities():
+    assert_streamed("gfx942", "groups", Rigour.EXTREME, lambda kernels: kernels[:1])
+
+
+@pytest.mark.slow
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("name", WEIGHTS)
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950"])
+def test_each_kind_of_weights(arch, name):
+    assert_streamed(arch, name, Rigour.EXTREME, lambda kernels: sampled(kernels, 2))
+
+
 @pytest.mark.parametrize(
     ("key", "reason"),
     [
         (f"gemm:m=256,n=256,k=64,dtype=bf16,lda={1 << 23}", "2 GiB"),
         ("moe:tokens=200000,experts=8,top_k=1,hidden=8192,intermediate=128,dtype=bf16", "2 GiB"),
         ("gemm:m=8,n=320,k=128,dtype=fp8,scale_a=block128,scale_b=block128,epilogue=swiglu", "whole blocks"),
+        ("gemm:m=8,n=64,k=160,dtype=bf16,b_dtype=uint4,scale_b=channel", "multiple of 128"),
     ],
 )
 def test_what_buffers_cannot_reach_is_refused(key, reason):
     problem = parse_key(key)
-    kernels = filter_kernels(problem.kernels(TARGETS["gfx950"]), ["pipeline=phased"])
+    kernels = filter_kernels(problem.kernels(TARGETS["gfx950"]), ["family=tiled", "pipeline=phased,streamed"])
     assert kernels and all(reason in kernel.rejects(problem) for kernel in kernels)

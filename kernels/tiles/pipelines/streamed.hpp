@@ -1,0 +1,219 @@
+// The pipeline for few rows by 4-bit weights on CDNA. Each wave loads its own columns straight into registers, and
+// widens them between its matrix instructions. Only A goes through shared memory.
+//
+// Scaling every weight would take more instructions than the memory leaves time for. So for uint4 the matrix cores get
+// w + OFFSET, and each unit of 128 along K adds  scale (sum of a (w + OFFSET) - (zero + OFFSET) sum of a).
+#pragma once
+#include "arch/buffer.hpp"
+#include "arch/schedule.hpp"
+#include "arch/widen.hpp"
+#include "compute/product.hpp"
+#include "compute/recompute.hpp"
+#include "memory/dequantise.hpp"
+
+namespace tile {
+
+// A lane's results lie in the column whose weights it reads, so that they have one scale.
+template <class Atom> struct ByColumns : Atom {
+  static constexpr int RUN = 1;
+  static TP_DEVICE constexpr int row(int lane, int i) { return Atom::column(lane, i); }
+  static TP_DEVICE constexpr int column(int lane, int i) { return Atom::row(lane, i); }
+};
+
+constexpr int UNIT = 128;  // of K: 16 bytes from each of the four lanes that share a column
+
+// A lane's weights and scales for a step, of Across atoms.
+template <class Format, int Across, int Units> struct WeightStream {
+  using Scale = typename Format::Scale;
+  static constexpr bool MX = same<Scale, e8m0>;
+  static constexpr u32 SCALES_A_UNIT = Format::GROUP_DEPTH ? UNIT / greater<int>(Format::GROUP_DEPTH, 1) : 0;
+  static_assert(Format::GROUP_ROWS == 1 && (MX || SCALES_A_UNIT <= 1) && Units % 2 == 0);
+
+  const void *words, *scales, *zeros;
+  u32 word_at[Across], scale_at[Across], zero_at[Across][2], zero_shift[Across][2];  // by the unit's parity
+  struct Fetched {
+    Words words;
+    u32 scale, zeros;
+  } fetched[Across][Units];
+
+  TP_DEVICE WeightStream(const auto& view, int first_column, int lane) {
+    auto first = view.row(first_column);
+    u32 groups = view.matrix.groups_along;
+    words = first.words, scales = view.matrix.scales + first.index * groups, zeros = view.matrix.zeros;
+    each_constant<0, Across>([&](int across) {
+      auto row = view.row(first_column + across * 16 + lane % 16);
+      word_at[across] = 4 * (row.words - first.words) + lane / 16 * 16;
+      scale_at[across] = ((row.index - first.index) * groups + (MX ? lane / 16 : 0)) * sizeof(Scale);
+      each_constant<0, 2>([&](int parity) {
+        u32 nibble = view.matrix.first_zero + row.index * groups + parity * SCALES_A_UNIT;
+        zero_at[across][parity] = nibble / 2, zero_shift[across][parity] = nibble % 2 * 4;
+      });
+    });
+  }
+
+  // Unit `first` + `unit` of K, where `first` is even. From `end` on they read as zeros.
+  TP_DEVICE void fetch(int across, int unit, u32 first, u32 end) {
+    u32 at = first + unit, reach = at < end ? Buffer::NOWHERE : 0;
+    Fetched& to = fetched[across][unit];
+    to.words = Buffer{words, reach}.load<Words>(word_at[across], at * UNIT / 2);
+    to.scale = Buffer{scales, reach}.load<choose<MX, u8, u16>>(scale_at[across], at * SCALES_A_UNIT * sizeof(Scale));
+    if constexpr (Format::ZERO_POINTS)
+      to.zeros = Buffer{zeros, reach}.load<u8>(zero_at[across][unit % 2], at / 2 * SCALES_A_UNIT);
+  }
+
+  TP_DEVICE f32 zero(int across, int unit) const {
+    return Format::ZERO_POINTS ? fetched[across][unit].zeros >> zero_shift[across][unit % 2] & 15 : 8;
+  }
+};
+
+// A's steps, which lie in shared memory in the order in which the weights are widened.
+template <class Tile, class View, int Threads, bool InOrder> struct RowStream {
+  static constexpr int PER_ROW = Tile::DEPTH / 8, PASS_ROWS = Threads / PER_ROW, COUNT = Tile::ROWS / PASS_ROWS;
+  static_assert(COUNT * PASS_ROWS == Tile::ROWS);
+
+  Buffer buffer;
+  u32 row, chunk, offsets[COUNT];
+  Words staged[COUNT];
+
+  TP_DEVICE RowStream(const View& view)
+      : buffer{view.origin}, row(thread_id() / PER_ROW), chunk(thread_id() % PER_ROW) {
+    each_constant<0, COUNT>([&](int i) {
+      auto line = view.row(row + i * PASS_ROWS);
+      offsets[i] = line.count > 0 ? 2 * u32(line.address - view.origin) + 16 * chunk : Buffer::NOWHERE;
+    });
+  }
+
+  TP_DEVICE void fetch(u32 first_unit, u32 end) {
+    u32 missing = first_unit + chunk / 16 < end ? 0 : Buffer::NOWHERE;
+    each_constant<0, COUNT>(
+        [&](int i) { staged[i] = buffer.load<Words>(offsets[i] | missing, first_unit * UNIT * 2); });
+  }
+
+  // A lane's four words of weights are adjacent in K, and each goes to another multiply.
+  TP_DEVICE void store(const Tile& tile) const {
+    each_constant<0, COUNT>([&](int i) {
+      Words x = staged[i];
+      if constexpr (!InOrder)
+        x = {pick_bytes(x[0], x[2], 0x05040100), pick_bytes(x[0], x[2], 0x07060302), pick_bytes(x[1], x[3], 0x05040100),
+             pick_bytes(x[1], x[3], 0x07060302)};
+      *reinterpret_cast<Words*>(tile.at(row + i * PASS_ROWS, chunk / 16 * UNIT + chunk % 4 * 32 + chunk % 16 / 4 * 8)) =
+          x;
+    });
+  }
+};
+
+// One result by the definition, for when an infinity in A has made the difference of two sums NaN.
+template <class ViewA, class ViewB> struct WeightsOneByOne {
+  const ViewA& a;
+  const ViewB& b;
+
+  TP_DEVICE f32 recompute(int row, int column, Vector<u32, 2> units) const {
+    auto line = a.row(row);
+    auto weights = b.row(column);
+    f32 sum = 0;
+    TP_NO_UNROLL
+    for (u32 k = units[0] * UNIT; k < units[1] * UNIT && line.count > 0; ++k) {
+      auto factors = b.matrix.factors(weights.index, k);
+      f32 weight = f32(weights.words[k / 8] >> k % 8 * 4 & 15) - f32(factors.zero());
+      sum += to_float(line.address[k]) * (weight * factors.scale());
+    }
+    return sum;
+  }
+};
+
+struct StreamedPipeline {
+  static constexpr bool MULTIPLIES = true;
+
+  // product += a b, over `steps` steps from `k`. The depth is whole units.
+  template <class Traits, class ViewA, class ViewB, class Sums>
+  static TP_DEVICE void run(const ViewA& a, const ViewB& b, u32 k, u32 steps, char* shared, Sums& product) {
+    using T = typename Traits::T;
+    using Atom = typename Traits::Atom;
+    using Fragment = typename Atom::Fragment;
+    using Accumulator = typename Atom::Accumulator;
+    using Format = typename ViewB::Format;
+    using Wide = Widener<T, typename Format::Stored>;
+    using Tile = SharedTile<T, Traits::block_m, Traits::block_k>;
+    constexpr int DOWN = Sums::DOWN, ACROSS = Sums::ACROSS, UNITS = Traits::block_k / UNIT, ISSUES = Atom::ISSUES;
+    constexpr int PIECES = ACROSS * UNITS, TURNS = PIECES * 4 * ISSUES, PAIRS = 4 / ISSUES;
+    static_assert(Traits::warps_m == 1 && Atom::K == 32 && 2 * Tile::BYTES <= Traits::shared_bytes);
+
+    const u32 begin = k / UNIT, end = lesser<u32>(u32(a.depth) / UNIT, begin + steps * UNITS);
+    RowStream<Tile, ViewA, Traits::threads, Wide::IN_ORDER> rows(a);
+    WeightStream<Format, ACROSS, UNITS> weights(b, product.first_column, product.lane);
+    rows.fetch(begin, end);
+    rows.store(Tile{shared});
+    rows.fetch(begin + UNITS, end);
+    each_constant<0, PIECES>([&](int n) { scheduling_fence(), weights.fetch(n / UNITS, n % UNITS, begin, end); });
+
+    TP_NO_UNROLL
+    for (u32 at = begin, stage = 0; at < end; at += UNITS, stage = Tile::BYTES - stage) {
+      shared_barrier();
+      Fragment left[DOWN][UNITS][4];
+      each_constant<0, UNITS * 4 * DOWN>([&](int n) {
+        int down = n % DOWN, word = n / DOWN;
+        left[down][word / 4][word % 4] = Atom::load_a(Tile{shared + stage}, down * 16, word * 32, product.lane);
+      });
+      rows.store(Tile{shared + (Tile::BYTES - stage)});
+      rows.fetch(at + 2 * UNITS, end);
+
+      // A piece is one unit of one atom's columns, and a turn one matrix instruction for each atom down the rows.
+      Vector<u32, PAIRS> wide[TURNS];
+      Accumulator sums[PIECES][DOWN] = {}, row_sums[UNITS][DOWN] = {};
+      f32 scales[PIECES], offsets[PIECES];
+      auto widen = [&]<int Turn>(Constant<Turn>) {
+        constexpr int N = Turn / (4 * ISSUES), COLUMN = N / UNITS;
+        auto fetched = weights.fetched[COLUMN][N % UNITS];
+        Wide widener(fetched.scale);
+        each_constant<0, PAIRS>(
+            [&](int i) { wide[Turn][i] = widener.pair(fetched.words[Turn / ISSUES % 4], Turn % ISSUES * PAIRS + i); });
+        if constexpr ((Turn + 1) % (4 * ISSUES) == 0) {
+          if constexpr (!Wide::SCALES) {
+            scales[N] = pinned(to_float(T{u16(fetched.scale)}));
+            offsets[N] = -(weights.zero(COLUMN, N % UNITS) + Wide::OFFSET);
+          }
+          scheduling_fence();
+          weights.fetch(COLUMN, N % UNITS, at + UNITS, end);
+        }
+      };
+      auto scale = [&](int n, int j) {
+        int down = j / 4, i = j % 4;
+        f32 sum = sums[n][down][i];
+        if constexpr (Format::ZERO_POINTS) sum = pinned(__builtin_fmaf(offsets[n], row_sums[n % UNITS][down][i], sum));
+        product.acc[down][n / UNITS][i] = pinned(__builtin_fmaf(scales[n], sum, product.acc[down][n / UNITS][i]));
+      };
+      auto multiply = [&](Accumulator& c, int down, int turn, const Vector<u32, PAIRS>& right) {
+        auto& own = left[down][turn / (4 * ISSUES) % UNITS][turn / ISSUES % 4];
+        c = Instruction<T, 16>::issue(own.parts[turn % ISSUES], bit_cast<typename Atom::Operand>(right), c);
+      };
+
+      if constexpr (!Wide::SCALES) {
+        // With the same zero point everywhere, the whole correction is where each piece's sums start.
+        Vector<u32, PAIRS> factors;
+        u32 factor = Format::ZERO_POINTS ? Wide::ONES : from_float<T>(-(Wide::OFFSET + 8)).bits * 0x10001;
+        each_constant<0, PAIRS>([&](int i) { factors[i] = factor; });
+        each_constant<0, UNITS * 4 * ISSUES * DOWN>(
+            [&](int n) { multiply(row_sums[n / DOWN / (4 * ISSUES)][n % DOWN], n % DOWN, n / DOWN, factors); });
+      }
+      widen(Constant<0>{});
+      each_constant<0, TURNS>([&]<int Turn>(Constant<Turn>) {
+        constexpr int N = Turn / (4 * ISSUES), LINK = Turn % (4 * ISSUES);
+        scheduling_fence();
+        if constexpr (Turn + 1 < TURNS) widen(Constant<Turn + 1>{});
+        if constexpr (!Wide::SCALES && N > 0)
+          spread<LINK, ISSUES, 4 * ISSUES, 4 * DOWN>([&](int j) { scale(N - 1, j); });
+        scheduling_fence();
+        each_constant<0, DOWN>([&](int down) {
+          if constexpr (!Wide::SCALES && !Format::ZERO_POINTS && LINK == 0) sums[N][down] = row_sums[N % UNITS][down];
+          multiply(Wide::SCALES ? product.acc[down][N / UNITS] : sums[N][down], down, Turn, wide[Turn]);
+        });
+      });
+      if constexpr (!Wide::SCALES) each_constant<0, 4 * DOWN>([&](int j) { scale(PIECES - 1, j); });
+    }
+    shared_barrier();
+    if constexpr (!Wide::SCALES)
+      recompute_nans(product, WeightsOneByOne<ViewA, ViewB>{a, b}, Vector<u32, 2>{begin, end});
+  }
+};
+
+}  // namespace tile
