@@ -34,14 +34,14 @@ ENTRYPOINT ["tilepick"]
 CMD ["daemon", "--device", "gpu"]
 
 
-# The base image brings the HIP runtime and ROCm's compiler. hip-python must be of the same ROCm release.
+# The base image brings the HIP runtime. hip-python must be of the same ROCm release.
 FROM ${ROCM_IMAGE} AS rocm
 ARG HIP_PYTHON="hip-python==7.2.*"
 # hadolint ignore=DL3008
 RUN apt-get update && apt-get install --yes --no-install-recommends python3-venv && rm -rf /var/lib/apt/lists/*
 COPY --from=wheel /wheels /wheels
 RUN python3 -m venv /opt/tilepick && \
-    /opt/tilepick/bin/pip install --no-cache-dir "$(echo /wheels/*.whl)[hip]" "${HIP_PYTHON}"
+    /opt/tilepick/bin/pip install --no-cache-dir "$(echo /wheels/*.whl)[hip,compiler]" "${HIP_PYTHON}"
 RUN useradd --uid 10001 --create-home --home-dir /var/lib/tilepick tilepick
 ENV PATH=/opt/tilepick/bin:$PATH
 USER 10001

@@ -19,7 +19,8 @@ DEADLINE_S = 300
 
 SUFFIXES: dict[Platform, str] = {"cuda": ".cubin", "hip": ".hsaco", "host": ".so"}
 
-_HIP_OPTIONS = ("-x", "hip", "-nogpuinc", "-nogpulib", "-nostdinc", "--cuda-device-only", "-S", "-Xclang", "-emit-obj")
+HIP_ASSEMBLY = ("-x", "hip", "-nogpuinc", "-nogpulib", "-nostdinc", "--cuda-device-only", "-S")
+_HIP_OPTIONS = (*HIP_ASSEMBLY, "-Xclang", "-emit-obj")
 # Hidden symbols keep two loaded instances from sharing their inline functions.
 _HOST_OPTIONS = (
     "-x", "c++", "-c", "-nostdinc", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti",
@@ -91,7 +92,12 @@ class Nvrtc(Compiler):
 def find_compiler(platform: Platform) -> Compiler:
     if platform == "cuda":
         return _nvrtc()
-    return (platform == "hip" and _rocm_clang()) or _zig_clang()
+    # The AMD kernels are scheduled and checked under the clang from pip. Older ones make some loops twice as slow.
+    if platform == "hip" and os.environ.get("TILEPICK_HIP_COMPILER") == "rocm":
+        if (compiler := _rocm_clang()) is None:
+            raise MissingCompiler("TILEPICK_HIP_COMPILER is rocm, but there is no clang under ROCM_PATH or /opt/rocm")
+        return compiler
+    return (platform == "hip" and not find_spec("ziglang") and _rocm_clang()) or _zig_clang()
 
 
 @cache

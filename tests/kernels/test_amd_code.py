@@ -15,7 +15,7 @@ from tilepick.kernels.problem import operations
 from tilepick.kernels.reflection import filter_kernels
 from tilepick.kernels.support import support
 from tilepick.kernels.targets import TARGETS
-from tilepick.kernels.toolchain.compiler import find_compiler
+from tilepick.kernels.toolchain.compiler import HIP_ASSEMBLY, find_compiler
 from tilepick.kernels.toolchain.program import include_options
 from tilepick.kernels.toolchain.resources import amd_metadata, read_resources
 from tilepick.profiler.checkup import cover, parts
@@ -97,7 +97,7 @@ def test_the_other_amd_targets_compile(arch):
 
 
 def assembly(kernel):
-    options = ["-x", "hip", "-nogpuinc", "-nogpulib", "--cuda-device-only", "-S", *include_options(), "-", "-o", "-"]
+    options = [*HIP_ASSEMBLY, *include_options(), "-", "-o", "-"]
     command = [*find_compiler("hip").clang, *kernel.program.flags, *options]
     return subprocess.run(command, input=kernel.program.source, text=True, capture_output=True, check=True).stdout
 

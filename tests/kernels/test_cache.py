@@ -97,7 +97,7 @@ def test_with_no_compiler_the_message_says_what_to_do(tmp_path):
         cache.get(SMALL)
 
 
-def test_rocms_clang_is_preferred_where_installed(tmp_path, monkeypatch):
+def test_rocms_clang_is_used_on_request_or_when_there_is_no_other(tmp_path, monkeypatch):
     folder = tmp_path / "llvm/bin"
     folder.mkdir(parents=True)
     banner = "AMD clang version 19.0.0git (https://github.com/RadeonOpenCompute/llvm-project roc-6.4.1 25184 c87081d)"
@@ -105,8 +105,16 @@ def test_rocms_clang_is_preferred_where_installed(tmp_path, monkeypatch):
     (folder / "clang").chmod(0o755)
     shutil.copy(folder / "clang", folder / "ld.lld")
     monkeypatch.setenv("ROCM_PATH", str(tmp_path))
+    assert compiler.find_compiler.__wrapped__("hip").toolchain.startswith("zig-clang")
+    with monkeypatch.context() as without_pips:
+        without_pips.setattr(compiler, "find_spec", lambda name: None)
+        assert compiler.find_compiler.__wrapped__("hip").toolchain == "rocm-clang-19.0.0-6.4.1"
+    monkeypatch.setenv("TILEPICK_HIP_COMPILER", "rocm")
     assert compiler.find_compiler.__wrapped__("hip").toolchain == "rocm-clang-19.0.0-6.4.1"
     assert compiler.find_compiler.__wrapped__("host").toolchain.startswith("zig-clang")
+    (folder / "clang").unlink()
+    with pytest.raises(compiler.MissingCompiler, match="ROCM_PATH"):
+        compiler.find_compiler.__wrapped__("hip")
 
 
 def machine_code(cache, arch, declarations, value):

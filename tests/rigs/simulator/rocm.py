@@ -33,6 +33,7 @@ def install_rocm(root, arch):
         **os.environ,
         "ROCM_PATH": str(root),
         "LD_LIBRARY_PATH": str(root / "lib"),
+        "TILEPICK_HIP_COMPILER": "rocm",
         "SIMULATED_GPU": arch,
         # The code objects carry a trailer, which must not get into anyone's real cache.
         "TILEPICK_CACHE": str(root / "cache"),
