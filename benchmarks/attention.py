@@ -13,7 +13,8 @@ from race import best_times, compile_all
 
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.ops.attention import Attention
-from tilepick.kernels.ops.attention.baselines import flash_call
+from tilepick.kernels.ops.attention.baselines import arguments_of
+from tilepick.kernels.ops.attention.torch_calls import flash, has_flash
 from tilepick.kernels.runtimes import local_devices
 from tilepick.kernels.targets import find_target
 from tilepick.profiler.providers.own import KernelCandidate
@@ -80,7 +81,8 @@ def drawn(group, seed, count=20):
 
 class Flash(VendorCandidate):
     def call(self, torch, problem, tensors):
-        return None if problem.v_dim else flash_call(problem, torch, tensors)
+        arguments = (torch, *arguments_of(problem, tensors))
+        return (lambda: flash(*arguments)[0].transpose(1, 2)) if has_flash(*arguments) else None
 
 
 def compare(bench, problem):

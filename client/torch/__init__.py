@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from . import bmm, conv_patterns, moe_patterns, norm_patterns  # noqa: F401 (they register patterns)
+from . import attention_patterns, bmm, conv_patterns, moe_patterns, norm_patterns  # noqa: F401 (they register patterns)
 from .attention import attention, scaled_dot_product_attention
 from .conv import conv
 from .grouped import grouped_mm

@@ -44,7 +44,7 @@ template <class Traits> struct ClusterSink {
         const Message& message_slot = inbox[row * Traits::cluster + part];
         return Part<4>::of(message_slot.stats[0], message_slot.sums[column / 4]);
       });
-      whole.finish(result_of(a, tile, tile.row(a, row)), tile.part * SLICE + column);
+      whole.finish(result_of(a, tile, row), tile.part * SLICE + column);
     });
   }
 };

@@ -1,128 +1,99 @@
-"""Attention's instances for Hopper; see hopper.hpp."""
+"""Attention's wgmma instances for Hopper; see hopper.hpp."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import lru_cache, partial
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from ...arithmetic import gcd, minimum
+from ...cost_hints import CostHints
 from ...device import Device
 from ...families.wgmma import wgmma_source
-from ...instance import Trait
-from ...kernel import Kernel, trait
-from ...launch import Argument, Pointer, Step, TensorMap
+from ...kernel import Kernel
+from ...launch import Step, round_up
 from ...targets import Target
+from .feeds import PANEL_BYTES, SMALL_BYTES, STRIP_BYTES, FedKernel, line_bytes
 from .problem import Attention
-from .tile import ELEMENT_BYTES, AttentionKernel
 
-_PANEL = 64  # elements of a line that one box holds
-_STRIP_BYTES = 16 * _PANEL * ELEMENT_BYTES
-_SMALL_BYTES = 1024  # barriers and the tiles' descriptions
+Shapes = Mapping[int, tuple[tuple[int, int, int, int], ...]]
 
-# By head size of Q: block_m, block_k, stages of K and V, stages of Q.
-_PREFILL = {
-    64: ((192, 128, 3, 2), (128, 128, 3, 2)),
+# By the larger head size, padded: block_m, block_k, stages of K and V, stages of Q. The first that fits is planned too.
+_PREFILL: Shapes = {
+    64: ((128, 128, 3, 2), (192, 128, 3, 2)),
     128: ((128, 128, 2, 2), (192, 80, 3, 1), (128, 96, 3, 2), (128, 176, 2, 1), (192, 64, 3, 2)),
-    192: ((128, 128, 2, 1),),
+    192: ((128, 128, 2, 1), (128, 96, 2, 1)),
     256: ((128, 64, 2, 1),),
 }
 # One warpgroup, for short sequences and for decode with many rows.
-_SMALL = {
+_SMALL: Shapes = {
     64: ((64, 128, 2, 2),),
     128: ((64, 64, 6, 1), (64, 64, 2, 1)),
     192: ((64, 64, 4, 1),),
     256: ((64, 64, 2, 1),),
 }
-
-
-@lru_cache(maxsize=64)
-def _suits_tma(problem: Attention) -> bool:
-    return all(0 < stride < 1 << 39 for name in "qkv" for stride in problem.strides(name))
+# Over an fp8 cache, whose widened tiles take shared memory and whose warpgroup takes registers.
+_WIDENING: Shapes = {
+    64: ((128, 128, 3, 2),),
+    128: ((128, 128, 2, 2), (128, 96, 2, 2), (64, 64, 4, 1)),
+    192: ((128, 64, 2, 1),),
+    256: ((128, 64, 2, 1), (128, 32, 2, 1)),
+}
+SPLITS = (1, 2, 3, 4, 6, 8, 16, 32, 64)
 
 
 @dataclass(frozen=True, kw_only=True)
-class HopperAttention(AttentionKernel):
-    """`warps` counts the consumers' warps."""
-
+class HopperAttention(FedKernel):
     family: ClassVar[str] = "hopper"
-
-    q_stages: int = trait("q{}")
-    # One block a multiprocessor, dealt its tiles in advance. Otherwise the hardware deals, which suits uneven lengths.
-    persistent: bool = trait("persistent", compiled=False)
 
     @classmethod
     def space(cls, spec: Attention, target: Target) -> Iterator[Kernel]:
-        for block_m, block_k, stages, q_stages in _PREFILL[spec.head_dim] + _SMALL[spec.head_dim]:
+        width = round_up(max(spec.head_dim, spec.width("v")), 64)
+        kernels = []
+        for block_m, block_k, stages, q_stages in _WIDENING[width] if spec.scaled else _PREFILL[width] + _SMALL[width]:
             shape: dict[str, Any] = {"block_m": block_m, "block_k": block_k, "stages": stages, "q_stages": q_stages}
-            kernel = partial(cls, target=target, spec=spec, warps=block_m // 16, **shape)
-            for cache_parts in (2,) if block_m == 64 else (2, 32):
-                yield kernel(persistent=True, cache_parts=cache_parts)
-            for split_k in (1, 2, 3, 4, 6, 8, 16, 32, 64) if block_m == 64 else (1,):
-                yield kernel(persistent=False, split_k=split_k)
+            kernels.append(cls(target=target, spec=spec, warps=block_m // 16, **shape))
+        kernels = [kernel for kernel in kernels if kernel.broken_rule is None]
+        for kernel in kernels:
+            small = kernel.block_m == 64
+            yield from (replace(kernel, persistent=True, cache_parts=parts) for parts in ((2,) if small else (2, 32)))
+            yield from (replace(kernel, split_k=split_k) for split_k in (SPLITS if small else (1,)))
+        if spec.kv_cache != "none":
+            yield replace(kernels[0], schedule="planned")
+
+    def tile_width(self, name: str) -> int:
+        return round_up(self.spec.width(name), 16)
 
     @property
     def resident(self) -> int:
-        """Blocks on a multiprocessor."""
-        return 2 if self.warps == 4 and 2 * self.shared_bytes < self.target.shared_bytes else 1
+        return 2 if self.warps == 4 and not self.spec.scaled and 2 * self.shared_bytes < self.target.shared_bytes else 1
+
+    @property
+    def producer_threads(self) -> int:
+        return 256 if self.spec.scaled else 128
 
     @property
     def registers(self) -> int:
-        """What consumers raise their registers to, taking the producers'; 0 where they have enough as launched."""
+        if self.spec.scaled:
+            return {4: 0, 8: 208}[self.warps]
         return {4: 216 if self.resident == 2 else 0, 8: 232, 12: 160}[self.warps]
 
     @property
     def shared_bytes(self) -> int:
-        tiles = self.q_stages * self.query_bytes + self.stages * self.block_k * self.key_bytes
-        return tiles + (self.warps * _STRIP_BYTES if self.split_k == 1 else 0) + _SMALL_BYTES
+        lines = self.stages * (line_bytes(self.spec, "k") + line_bytes(self.spec, "v"))
+        if self.spec.scaled:  # two stages of each operand that is widened
+            lines += sum(2 * round_up(2 * self.spec.width(n), PANEL_BYTES) for n in "kv"[self.spec.dtype == "fp8" :])
+        strips = self.warps * STRIP_BYTES if self.split_k == 1 else 0
+        return self.query_bytes + self.block_k * lines + strips + SMALL_BYTES
 
-    def box_keys(self, problem: Attention) -> int:
-        """Keys of one copy: a whole step, or a power of two that no page's edge cuts."""
-        if problem.page_size is None:
-            return self.block_k
-        common = gcd(problem.page_size, self.block_k)
-        return common & -common
+    @property
+    def cost_hints(self) -> CostHints:
+        return CostHints(extra_launches=2 * self.balanced)
 
     def headers(self) -> Sequence[str]:
         return ["ops/attention/hopper.hpp"]
 
     def preamble(self) -> str:
-        return "\n".join(wgmma_source(self.spec.dtype, n) for n in sorted({self.block_k, self.spec.width("v")}))
-
-    def members(self) -> Mapping[str, Trait]:
-        sizes = {"registers": self.registers, "shared_bytes": self.shared_bytes, "small_bytes": _SMALL_BYTES}
-        return {**super().members(), **sizes}
-
-    def limit(self, problem: Attention) -> str | None:
-        if self.box_keys(problem) < 8:
-            return "it needs pages of a multiple of 8 keys"
-        if not _suits_tma(problem):
-            return "TMA takes strides above zero and under 1 TiB"
-        return super().limit(problem)
-
-    def _map(self, problem: Attention, name: str, box: Mapping[str, int]) -> TensorMap:
-        """`box` names the outer axes, innermost first."""
-        sizes, strides = problem.sizes(name)._asdict(), problem.strides(name)._asdict()
-        if name != "q" and problem.page_size:
-            sizes["batch"] = (1 << 31) - 1  # the caller's pool may be of any size
-        shape = (problem.width(name), *(sizes[axis] for axis in box))
-        strides_bytes = tuple(strides[axis] * ELEMENT_BYTES for axis in box)
-        return TensorMap(Pointer(name), ELEMENT_BYTES, shape, strides_bytes, (_PANEL, *box.values()), 128)
+        weights = "fp16" if self.spec.scaled else self.spec.dtype
+        instructions = {(self.spec.dtype, self.block_k), (weights, self.tile_width("v"))}
+        return "\n".join(wgmma_source(*instruction) for instruction in sorted(instructions))
 
     def main_step(self, problem: Attention, device: Device) -> Step:
-        tiles, pack, box_keys = self.tiles(problem), self.pack(problem), self.box_keys(problem)
-        workers = minimum(tiles, device.units * self.resident) if self.persistent else tiles
-        key_box = {"token": box_keys, "head": 1, "batch": 1}
-        arguments: dict[str, Argument] = {
-            **self.arguments(problem, ()),
-            "q_map": self._map(problem, "q", {"head": pack, "token": self.block_m // pack, "batch": 1}),
-            "k_map": self._map(problem, "k", key_box),
-            "v_map": self._map(problem, "v", key_box),
-            "box_keys": box_keys,
-            "key_alignment": box_keys if problem.page_size else 1,
-            "read_once": int(tiles == problem.batch * problem.key_heads * self.split_k),
-            "zigzag": int(self.persistent),
-            "tiles": tiles,
-            "workers": workers,
-        }
-        threads, grid = 32 * self.warps + 128, (workers, 1, 1)
-        return Step("attention_hopper", grid, threads, arguments, self.shared_bytes, resident=self.resident)
+        return self.fed_step("attention_hopper", problem, device)

@@ -1,7 +1,7 @@
 // Joins results that each cover some of the keys: of a block's waves, and of the blocks of a split.
 // Parts always come in the same order, which makes the result repeatable.
 #pragma once
-#include "ops/attention/tile.hpp"
+#include "ops/attention/results.hpp"
 
 namespace tile {
 
@@ -17,9 +17,12 @@ template <int Width> struct Part {
     return part;
   }
 
+  // Finite, so that two empty parts can be joined.
+  static TP_DEVICE Part empty() { return {{-3e38f, 0}, {}}; }
+
   // Of read(0) to read(count - 1). Ahead reads are in flight together.
   template <int Ahead> static TP_DEVICE Part join(int count, auto read) {
-    Part whole{{minus_infinity(), 0}, {}};
+    Part whole = empty();
     for (int first = 0; first < count; first += Ahead) {
       Part parts[Ahead];
       f32 row_max = whole.stats.row_max;
@@ -38,6 +41,14 @@ template <int Width> struct Part {
     return whole;
   }
 
+  // With the part of the lane whose number differs by `mask`.
+  TP_DEVICE Part join_lane(int mask) const {
+    Part other{{shuffle_xor(stats.row_max, mask), shuffle_xor(stats.row_sum, mask)}};
+    TP_UNROLL
+    for (int j = 0; j < Width; ++j) other.sums[j] = shuffle_xor(sums[j], mask);
+    return join<2>(2, [&](int which) { return which ? other : *this; });
+  }
+
   TP_DEVICE Vector<f32, Width> times(f32 factor) const {
     Vector<f32, Width> scaled;
     TP_UNROLL
@@ -47,8 +58,7 @@ template <int Width> struct Part {
 
   // To the outputs, once it covers all the keys.
   TP_DEVICE void finish(const auto& result, int column) const {
-    write_run(result.out() + column, times(stats.factor()));
-    if (column == 0) result.write_lse(stats.log2_sum());
+    write_run(result.out() + column, times(result.finish(stats, column == 0)));
   }
 
  private:
@@ -64,7 +74,7 @@ template <int Width> struct Part {
 template <class Traits, int Columns>
 TP_DEVICE void each_quad(const auto& a, const AttentionTile<Traits>& tile, auto visit) {
   u32 rows = tile.rows(a);
-  for (u32 run = thread_id(); run < rows * (Columns / 4); run += Traits::threads)
+  for (u32 run = thread_id(); run < rows * (Columns / 4); run += Traits::warps * Traits::lanes)
     visit(run / (Columns / 4), run % (Columns / 4) * 4);
 }
 
@@ -75,23 +85,22 @@ template <class Traits> struct BlockSink {
   TP_DEVICE void put(const auto& a, const AttentionTile<Traits>& tile, auto part_at) const {
     each_quad<Traits, Traits::v_dim>(a, tile, [&](int row, int column) {
       Part<4> part = part_at(row, column);
-      auto result = result_of(a, tile, tile.row(a, row));
+      auto result = result_of(a, tile, row);
+      if (!tile.is_split()) return part.finish(result, column);
       if constexpr (Traits::merged) {
         write_run(result.partial_sums(tile.part) + column, part.times(1));
         if (column == 0) result.stats(tile.part) = part.stats;
-      } else {
-        part.finish(result, column);
       }
     });
   }
 };
 
-// For waves that hold the same rows, each over its own keys.
+// For waves that hold the same rows, each over its own keys. `meet` is a barrier among them.
 template <class Traits, class Sums>
 TP_DEVICE void join_waves(const auto& a, const AttentionTile<Traits>& tile, const Sums& sums, const auto& softmax,
-                          char* shared, const auto& sink) {
+                          char* shared, const auto& sink, auto meet) {
   using Rows = LaneRows<Sums>;
-  SharedTile<f32, Traits::warps * Traits::block_m, Traits::v_dim> all{shared};
+  SharedTile<f32, Traits::warps * Traits::block_m, Sums::COLUMNS> all{shared};
   auto normalisers = reinterpret_cast<RowStats*>(shared + all.BYTES);
   int first_row = thread_id() / Sums::Atom::LANES * Traits::block_m;
   TP_UNROLL
@@ -102,7 +111,7 @@ TP_DEVICE void join_waves(const auto& a, const AttentionTile<Traits>& tile, cons
     Rows::runs(sums, r, 1, [&](int column, const auto& run) { all.write(first_row + row, column, run); });
     if (Rows::origin(sums) == 0) normalisers[first_row + row] = stats;
   }
-  barrier();
+  meet();
   sink.put(a, tile, [&](int row, int column) {
     return Part<4>::join<Traits::warps>(Traits::warps, [&](int wave) {
       int at = wave * Traits::block_m + row;
@@ -111,23 +120,40 @@ TP_DEVICE void join_waves(const auto& a, const AttentionTile<Traits>& tile, cons
   });
 }
 
-// The second kernel of a split. A thread takes merge_columns columns of one row.
-template <class Traits, class Arguments> TP_DEVICE void attention_merge(const Arguments& a, char*) {
-  constexpr int WIDTH = Traits::merge_columns, PER_ROW = Traits::v_dim / WIDTH;
-  u32 index = block_id() * Traits::merge_threads + thread_id(), row = index / PER_ROW, column = index % PER_ROW * WIDTH;
-  int token = row / u32(a.heads), batch = token / u32(a.tokens);
-  AttentionResult<Traits, Arguments> result{a, batch, int(token - batch * a.tokens), int(row - token * a.heads)};
-  grid_dependency_wait();
-  if (row >= a.rows) return;
-  if constexpr (Traits::varlen) {
-    auto starts = static_cast<const i32*>(a.q_starts);
-    if (result.token < starts[0] || result.token >= starts[a.batch]) return;
+// A block's share of a tile's results, joined over all its parts. A thread has Ahead runs of Width sums in flight.
+template <class Traits, u32 Width, u32 Ahead>
+TP_DEVICE void merge_runs(const auto& a, const AttentionTile<Traits>& tile, u32 block) {
+  constexpr u32 LANES = Traits::lanes, PER_ROW = Traits::v_dim / Width;
+  // With many parts, several lanes of a wave share a run of results.
+  u32 ways = 1, runs_a_wave = LANES;
+  while (Width == 4 && ways * Ahead < tile.parts && runs_a_wave > 2) ways *= 2, runs_a_wave /= 2;
+  u32 lane = thread_id() % LANES, way = lane / runs_a_wave, own_parts = (tile.parts - way + ways - 1) / ways;
+  u32 runs = tile.rows(a) * PER_ROW, blocks = tile.parts * u32(a.merge_blocks);
+  u32 wave = thread_id() / LANES * blocks + tile.part * u32(a.merge_blocks) + block;
+  for (u32 first = wave * runs_a_wave; first < runs; first += Traits::helper_threads / LANES * blocks * runs_a_wave) {
+    u32 run = first + lane % runs_a_wave, kept = lesser(run, runs - 1), column = kept % PER_ROW * Width;
+    auto result = result_of(a, tile, kept / PER_ROW);
+    auto whole = Part<Width>::template join<Ahead>(own_parts, [&](int index) {
+      int part = index * ways + way;
+      auto sums = reinterpret_cast<const Vector<f32, Width>*>(result.partial_sums(part) + column);
+      return Part<Width>::of(result.stats(part), *sums);
+    });
+    for (u32 mask = runs_a_wave; mask < LANES; mask *= 2) whole = whole.join_lane(mask);
+    if (way == 0 && run < runs) whole.finish(result, column);
   }
-  auto read = [&](int part) {
-    return Part<WIDTH>::of(result.stats(part),
-                           *reinterpret_cast<const Vector<f32, WIDTH>*>(result.partial_sums(part) + column));
-  };
-  Part<WIDTH>::template join<16>(a.split_k, read).finish(result, column);
+}
+
+// The second kernel of a split. Each part of a tile has a few blocks here, so every block has as much to read, however
+// finely its tile was split.
+template <class Traits, class Arguments> TP_DEVICE void attention_merge(const Arguments& a, char*) {
+  u32 slot = block_id() / u32(a.merge_blocks), block = block_id() - slot * u32(a.merge_blocks);
+  AttentionTile<Traits> tile = Traits::Schedule::await_slot(a, slot);
+  if (!tile.exists()) return;
+  if constexpr (Traits::v_dim % 16 == 0 && Traits::lanes > 1) {
+    if (tile.parts <= 2) return merge_runs<Traits, 16, 2>(a, tile, block);
+    if (tile.parts <= 4) return merge_runs<Traits, 8, 4>(a, tile, block);
+  }
+  merge_runs<Traits, 4, 8>(a, tile, block);
 }
 
 }  // namespace tile

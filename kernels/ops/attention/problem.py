@@ -1,9 +1,8 @@
-"""Attention, forward: out = softmax(scale Q K^T, masked) V."""
+"""Attention: out = softmax(scale Q K^T + bias, masked) V, and its gradients."""
 
-import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
-from itertools import accumulate
 from math import isclose, prod
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
@@ -14,13 +13,15 @@ from ...dtypes import DTYPES, DtypeName
 from ...errors import FieldError
 from ...launch import ceil_div
 from ...problem import Extents, Size, Stride, check_bytes
-from ...tensor import Tensor
+from ...tensor import Role, Tensor
 from ..built_in import BuiltIn
+from . import contents
+from .probes import EXAMPLES, MAX_SCALE, MIN_SCALE, probe_fields
 
 Layout = Literal["bshd", "bhsd"]
+MaskAxes = Literal["bqk", "bk", "qk", "k", "bhqk", "bhk", "hqk", "hk"]
 LAYOUTS: tuple[Layout, ...] = ("bshd", "bhsd")
 LOAD_BUCKETS = (3, 6, 12, 25, 50, 75, 100)
-MIN_SCALE, MAX_SCALE = 1e-12, 1e6
 MAX_TOKENS = (1 << 31) - 1  # lengths and offsets are int32 tensors
 
 
@@ -32,16 +33,19 @@ class Axes(NamedTuple):
     head: int
 
 
-_STRIDE_FIELDS = {name: [f"{name}_{axis}_stride" for axis in Axes._fields] for name in ("q", "k", "v", "out")}
+_STRIDE_FIELDS = {name: [f"{name}_{axis}_stride" for axis in Axes._fields] for name in "qkv"}
+# Whose sizes an operand has, and whose head size.
+_LIKE = {"out": "qv", "d_out": "qv"} | {prefix + name: 2 * name for name in "qkv" for prefix in ("", "d_")}
 
 
 class Attention(BuiltIn):
     """Masks align the last query of a sequence with its last key, as in FlashAttention."""
 
     op: ClassVar[str] = "attention"
-    ranging: ClassVar[tuple[str, ...]] = ("batch", "seq_q", "seq_kv")
+    ranging: ClassVar[tuple[str, ...]] = ("batch", "seq_q", "seq_kv", "q_tokens", "kv_tokens")
     compiled: ClassVar[tuple[str, ...]] = (
         "dtype", "head_dim", "v_dim", "kv_dtype", "varlen", "kv_cache", "lse", "softcap", "sinks",
+        "out_dtype", "alibi", "mask", "latent", "direction",
     )  # fmt: skip
 
     batch: Annotated[Size, Field(description="Sequences")] = 1
@@ -53,6 +57,12 @@ class Attention(BuiltIn):
     v_dim: Annotated[Size | None, Field(description="Head size of V and the output; default head_dim")] = None
     dtype: DtypeName
     kv_dtype: Annotated[DtypeName | None, Field(description="Of K and V; default dtype")] = None
+    out_dtype: Annotated[DtypeName | None, Field(description="Default: dtype, or bf16 if that has 8 bits")] = None
+    scaling: Annotated[Literal["tensor", "head"], Field(description="What shares a scale of an 8-bit operand")] = (
+        "tensor"
+    )
+    latent: Annotated[bool, Field(description="The values are the first v_dim elements of the keys")] = False
+    direction: Literal["forward", "backward"] = "forward"
     causal: bool = False
     window: Annotated[Size | None, Field(description="A query sees keys less than this far away")] = None
     scale: Annotated[float | None, Field(ge=MIN_SCALE, le=MAX_SCALE, description="Default: head_dim ** -0.5")] = None
@@ -64,9 +74,14 @@ class Attention(BuiltIn):
         Literal["none", "padded", "paged"], Field(description="Key counts are read from device memory")
     ] = "none"
     page_size: Annotated[Size | None, Field(description="Keys in a page; implies kv_cache=paged")] = None
+    table_stride: Annotated[Size | None, Field(description="Between the rows of the page table")] = None
     load: Annotated[int, Field(ge=1, le=100, description="Typical fill of a kv_cache, in percent of seq_kv")] = 100
     softcap: Annotated[float, Field(ge=0, le=1e6, description="Scores become softcap * tanh(score / softcap)")] = 0
     sinks: Annotated[bool, Field(description="Each head has a learned score that joins the softmax")] = False
+    alibi: Annotated[bool, Field(description="A score falls by its head's slope for each token of distance")] = False
+    mask: Annotated[Literal["none", "bool", "additive"], Field(description="A tensor, as PyTorch's attn_mask")] = "none"
+    mask_axes: Annotated[MaskAxes, Field(description="Which of batch, heads, queries and keys the mask has")] = "bqk"
+    mask_stride: Annotated[Size | None, Field(description="Between the mask's rows; default seq_kv")] = None
     layout: Annotated[Layout, Field(description="Order of batch, sequence, head and dimension in memory")] = "bshd"
     q_batch_stride: Annotated[Stride | None, Field(description="Strides, in elements; default from layout")] = None
     q_token_stride: Stride | None = None
@@ -88,7 +103,9 @@ class Attention(BuiltIn):
         cached = self.kv_cache != "none" or self.page_size is not None
         if self.load != 100 and not cached:
             raise FieldError("load", "needs a kv_cache")
-        defaults = {"kv_heads": self.heads, "v_dim": self.head_dim, "kv_dtype": self.dtype}
+        self._check_features(cached)
+        defaults: dict[str, Any] = {"kv_heads": self.heads, "v_dim": self.head_dim, "kv_dtype": self.dtype}
+        defaults |= {"out_dtype": self._wide_type, "table_stride": self.pages, "mask_stride": self.seq_kv}
         for name, longest, packed in (
             ("q_tokens", self.seq_q, self.varlen),
             ("kv_tokens", self.seq_kv, self.varlen and not cached),
@@ -119,7 +136,32 @@ class Attention(BuiltIn):
             reach = sum((size - 1) * step for size, step in zip(sizes, strides, strict=True))
             elements = maximum(reach + self.width(name), prod(sizes) * self.width(name))
             check_bytes(self, elements, self.dtype)
+        if self.mask != "none":
+            check_bytes(self, prod(self.mask_shape[:3]) * self.mask_ld, self.out_type)
+            axes = zip("bhq", (self.batch, self.heads, self.seq_q), strict=True)
+            kept = [axis for axis, size in axes if axis in (self.mask_axes if size > 1 else "bq")]
+            short["mask_axes"] = "".join(kept) + "k"
+        if self.scaling == "head" and self.key_heads == 1:
+            short["scaling"] = "tensor"
         return short | self._shortest_strides(operands)
+
+    def _check_features(self, cached: bool) -> None:
+        masked, backward = self.mask != "none", self.direction == "backward"
+        own_values = any(self.__dict__[name] is not None for name in _STRIDE_FIELDS["v"])
+        for field, wrong, message in (
+            ("table_stride", self.table_stride and not self.page_size, "needs a page_size"),
+            ("table_stride", self.table_stride and self.table_stride < self.pages, "must hold seq_kv keys' pages"),
+            ("scaling", self.scaling != "tensor" and not self.scaled, "needs an 8-bit operand"),
+            ("latent", self.latent and self.width("v") > self.head_dim, "needs a v_dim of at most head_dim"),
+            ("latent", self.latent and own_values, "has no V to give strides"),
+            ("mask", masked and self.varlen, "does not go with varlen"),
+            ("mask", not masked and (self.mask_axes != "bqk" or self.mask_stride), "is needed by its axes or stride"),
+            ("mask_stride", self.mask_stride and self.mask_stride < self.seq_kv, "must be at least seq_kv"),
+            ("direction", backward and (cached or self.latent), "has no backward pass over a cache, or latent keys"),
+            ("lse", backward and self.lse, "is an option of the forward pass; the backward pass always reads it"),
+        ):
+            if wrong:
+                raise FieldError(field, message)
 
     def _shortest_strides(self, operands: Mapping[str, tuple[Axes, Axes]]) -> dict[str, Any]:
         """Of the layouts that put the output where it is, the one that leaves the fewest strides to spell out."""
@@ -130,7 +172,9 @@ class Attention(BuiltIn):
                 f"{name}_{axis}_stride": stride
                 for axis, size, stride, packed in axes
                 # The caller's pool may hold more pages than one sequence needs.
-                if stride != packed and (size > 1 or (axis == "batch" and name in "kv" and self.page_size))
+                if stride != packed
+                and not (name == "v" and self.latent)
+                and (size > 1 or (axis == "batch" and name in "kv" and self.page_size))
             }
 
         spellings = [
@@ -142,9 +186,45 @@ class Attention(BuiltIn):
         return unset | min(spellings, key=len)
 
     @property
+    def _wide_type(self) -> str:
+        return "bf16" if DTYPES[self.dtype].bits == 8 else self.dtype
+
+    @property
+    def out_type(self) -> str:
+        return self.out_dtype or self._wide_type
+
+    def type_of(self, name: str) -> str:
+        return self.dtype if name == "q" else self.kv_dtype or self.dtype if name in ("k", "v") else self.out_type
+
+    @property
+    def scaled(self) -> list[str]:
+        """The operands that have 8 bits, and so a scale."""
+        return [name for name in ("qk" if self.latent else "qkv") if DTYPES[self.type_of(name)].bits == 8]
+
+    @property
     def plain(self) -> bool:
-        """Whether it has none of the features that are keyed for other libraries only."""
-        return not (self.kv_dtype or self.softcap or self.sinks)
+        """Whether the scores are the scaled products and nothing else, of operands of one type."""
+        extras = self.softcap or self.sinks or self.alibi or self.mask != "none"
+        return not (extras or self.scaled or self.kv_dtype or self.out_dtype)
+
+    @property
+    def sees_all_keys(self) -> bool:
+        """Whether only a mask tensor can hide a key."""
+        return not self.causal and self.window is None and self.kv_cache == "none"
+
+    @property
+    def mask_shape(self) -> tuple[int, int, int, int]:
+        sizes = zip("bhq", (self.batch, self.heads, self.seq_q), strict=True)
+        batch, heads, queries = (size if axis in self.mask_axes else 1 for axis, size in sizes)
+        return batch, heads, queries, self.seq_kv
+
+    @property
+    def mask_ld(self) -> int:
+        return self.mask_stride or self.seq_kv
+
+    @property
+    def table_ld(self) -> int:
+        return self.table_stride or self.pages
 
     @property
     def key_heads(self) -> int:
@@ -172,11 +252,11 @@ class Attention(BuiltIn):
         return ceil_div(self.seq_kv, self.page_size or self.seq_kv)
 
     def width(self, name: str) -> int:
-        return self.head_dim if name in "qk" else self.v_dim or self.head_dim
+        return self.v_dim or self.head_dim if _LIKE[name][1] == "v" else self.head_dim
 
     def sizes(self, name: str) -> Axes:
-        """Of q, k, v or out."""
-        if name in ("q", "out"):
+        """Of q, k, v, out or a gradient of one."""
+        if _LIKE[name][0] == "q":
             if self.varlen:
                 return Axes(1, self.q_tokens or self.batch * self.seq_q, self.heads)
             return Axes(self.batch, self.seq_q, self.heads)
@@ -192,23 +272,27 @@ class Attention(BuiltIn):
         return Axes(tokens * heads * width, *inner)
 
     def strides(self, name: str) -> Axes:
-        """Of q, k, v or out, with the defaults spelled out."""
-        given = tuple(map(self.__dict__.get, _STRIDE_FIELDS[name]))
+        """With the defaults spelled out."""
+        name = "k" if name == "v" and self.latent else name
+        given = tuple(map(self.__dict__.get, _STRIDE_FIELDS.get(name, ())))
         packed = self._packed(name, self.layout)
-        if given == (None, None, None):
+        if given in ((), (None, None, None)):
             return packed
         return Axes(*[default if stride is None else stride for stride, default in zip(given, packed, strict=True)])
 
     @property
-    def _typical_lengths(self) -> tuple[int, int]:
-        """Queries and keys of the mean sequence."""
-        keys = ceil_div(self.kv_tokens or self.batch * self.seq_kv, self.batch)
-        return ceil_div(self.q_tokens or self.batch * self.seq_q, self.batch), ceil_div(keys * self.load, 100)
+    def typical_queries(self) -> int:
+        """Of the mean sequence."""
+        return ceil_div(self.q_tokens or self.batch * self.seq_q, self.batch)
+
+    @property
+    def typical_keys(self) -> int:
+        return ceil_div(ceil_div(self.kv_tokens or self.batch * self.seq_kv, self.batch) * self.load, 100)
 
     @cached_property
     def _scores(self) -> int:
         """Unmasked scores of one head of the mean sequence."""
-        queries, keys = self._typical_lengths
+        queries, keys = self.typical_queries, self.typical_keys
         before, after = self.reach
 
         def up_to(offset: int) -> int:
@@ -225,107 +309,72 @@ class Attention(BuiltIn):
     @property
     def extents(self) -> Extents:
         """As the product P V, whose inner axis is the keys: block_k and split_k divide those."""
-        queries, _ = self._typical_lengths
+        queries = self.typical_queries
         return Extents(
             self.batch * self.key_heads, queries * self.group, self.width("v"), ceil_div(self._scores, queries)
         )
 
     @property
     def flops(self) -> int:
-        return 2 * self.batch * self.heads * self._scores * (self.head_dim + self.width("v"))
+        """The backward pass counts five products, as is usual, though a kernel may do more."""
+        with_keys, with_values = (3, 2) if self.direction == "backward" else (1, 1)
+        return 2 * self.batch * self.heads * self._scores * (with_keys * self.head_dim + with_values * self.width("v"))
 
     @property
     def traffic_bytes(self) -> int:
-        queries, keys = self._typical_lengths
+        queries, keys = self.typical_queries, self.typical_keys
         keys = min(keys, queries + self.reach[0])
-        bits = queries * self.heads * DTYPES[self.dtype].bits
-        bits += keys * self.key_heads * DTYPES[self.kv_dtype or self.dtype].bits
-        return self.batch * bits * (self.head_dim + self.width("v")) // 8
+        line_bits = {name: self.width(name) * DTYPES[self.type_of(name)].bits for name in ("q", "k", "v", "out")}
+        bits = queries * self.heads * (line_bits["q"] + line_bits["out"])
+        bits += keys * self.key_heads * (line_bits["k"] + (0 if self.latent else line_bits["v"]))
+        mask_bytes = {"none": 0, "bool": 1, "additive": 2}[self.mask] * prod(self.mask_shape)
+        return self.batch * bits // 8 * (2 if self.direction == "backward" else 1) + mask_bytes
 
     def tensors(self) -> Sequence[Tensor]:
-        def operand(name: str) -> Tensor:
-            dtype = self.kv_dtype or self.dtype if name in "kv" else self.dtype
-            role: Literal["input", "output"] = "output" if name == "out" else "input"
-            return Tensor(name, dtype, (*self.sizes(name), self.width(name)), (*self.strides(name), 1), role)
+        def operand(name: str, role: Role = "input") -> Tensor:
+            shape, strides = (*self.sizes(name), self.width(name)), (*self.strides(name), 1)
+            return Tensor(name, self.type_of(name), shape, strides, role)
 
-        def index(name: str, shape: tuple[int, ...], contents: Callable[[int], Sequence[int]]) -> Tensor:
-            return Tensor.packed(name, "int32", shape, "index", contents)
-
-        tensors = [operand(name) for name in "qkv"]
+        tensors = [*map(operand, "qk" if self.latent else "qkv"), *self._indices(), *self._score_terms()]
         batches, queries, heads = self.sizes("q")
-        if self.varlen:
-            tensors.append(index("q_starts", (self.batch + 1,), partial(_starts, self.batch, self.seq_q, queries)))
-        if self.kv_cache != "none":
-            tensors.append(index("kv_lengths", (self.batch,), self._cache_lengths))
-        elif self.varlen:
-            starts = partial(_starts, self.batch, self.seq_kv, self.sizes("k").token)
-            tensors.append(index("kv_starts", (self.batch + 1,), starts))
-        if self.kv_cache == "paged":
-            tensors.append(index("page_table", (self.batch, self.pages), partial(_shuffled, self.batch * self.pages)))
-        if self.sinks:
-            tensors.append(Tensor.packed("sinks", "fp32", (heads,)))
-        tensors.append(operand("out"))
-        if self.lse:
-            tensors.append(Tensor.packed("lse", "fp32", (batches, heads, queries), "output"))
-        return tensors
+        lse = Tensor.packed("lse", "fp32", (batches, heads, queries), "output")
+        if self.direction == "forward":
+            return [*tensors, operand("out", "output"), *([lse] if self.lse else [])]
+        tensors += [operand("out"), replace(lse, role="input", contents=partial(contents.log_sums, self))]
+        return [*tensors, operand("d_out"), *(operand(f"d_{name}", "output") for name in "qkv")]
 
-    def _cache_lengths(self, seed: int) -> list[int]:
-        if seed == 0:
-            return _lengths(self.batch, self.seq_kv, self.batch * self._typical_lengths[1], seed)
-        return _lengths(self.batch, self.seq_kv, ceil_div(self.batch * self.seq_kv * 4, 7), seed)
+    def _indices(self) -> Iterator[Tensor]:
+        def starts(name: str, longest: int, operand: str) -> Tensor:
+            values = partial(contents.starts, self.batch, longest, self.sizes(operand).token)
+            return Tensor.packed(name, "int32", (self.batch + 1,), "index", values)
+
+        if self.varlen:
+            yield starts("q_starts", self.seq_q, "q")
+        if self.kv_cache != "none":
+            yield Tensor.packed("kv_lengths", "int32", (self.batch,), "index", partial(contents.cache_lengths, self))
+        elif self.varlen:
+            yield starts("kv_starts", self.seq_kv, "k")
+        if self.kv_cache == "paged":
+            shape, strides = (self.batch, self.pages), (self.table_ld, 1)
+            yield Tensor("page_table", "int32", shape, strides, "index", partial(contents.page_table, self))
+
+    def _score_terms(self) -> Iterator[Tensor]:
+        for name in self.scaled:
+            shape = (self.key_heads if self.scaling == "head" else 1,)
+            yield Tensor(f"{name}_scale", "fp32", shape, (1,), "scale", extreme_exponent=10)
+        if self.sinks:
+            yield Tensor.packed("sinks", "fp32", (self.heads,))
+        if self.alibi:
+            yield Tensor.packed("slopes", "fp32", (self.heads,), contents=partial(contents.slopes, self.heads))
+        if self.mask != "none":
+            dtype, values = "bool" if self.mask == "bool" else self.out_type, partial(contents.mask, self)
+            _, heads, queries, _ = self.mask_shape
+            strides = (heads * queries * self.mask_ld, queries * self.mask_ld, self.mask_ld, 1)
+            yield Tensor("mask", dtype, self.mask_shape, strides, "index", values)
 
     @classmethod
     def examples(cls) -> Sequence[Self]:
-        shape: dict[str, Any] = {"seq_q": 128, "seq_kv": 128, "heads": 4, "kv_heads": 2, "causal": True}
-        return [
-            cls(**shape, head_dim=128, dtype="bf16"),
-            cls(**shape, head_dim=64, dtype="fp16", batch=3, varlen=True, lse=True, window=48),
-            cls(seq_q=1, seq_kv=128, heads=4, kv_heads=2, head_dim=256, dtype="bf16", batch=2, page_size=16),
-        ]
+        return [cls(**fields) for fields in EXAMPLES]
 
     def probes(self) -> Sequence[Self]:
-        compiled = {name: getattr(self, name) for name in self.compiled}
-        shapes: list[dict[str, Any]] = [
-            # More queries than keys, so the first rows are fully masked.
-            {"batch": 1, "seq_q": 203, "seq_kv": 139, "heads": 2, "kv_heads": 1, "causal": True},
-            {"batch": 3, "seq_q": 3, "seq_kv": 531, "heads": 6, "kv_heads": 2, "layout": "bhsd"},
-            # A large scale makes the peaks move, and with them the earlier sums.
-            {"batch": 2, "seq_q": 67, "seq_kv": 405, "heads": 1, "window": 151, "scale": 2},
-            {"batch": 1, "seq_q": 1, "seq_kv": 1, "heads": 1},
-            # The ends of the scale's range. A mask that is a large negative score fails under the smaller.
-            {"batch": 1, "seq_q": 35, "seq_kv": 277, "heads": 1, "causal": True, "scale": MIN_SCALE},
-            {"batch": 1, "seq_q": 35, "seq_kv": 277, "heads": 1, "causal": True, "scale": MAX_SCALE},
-        ]
-        for shape, page_size in zip(shapes, (16, 64, 256, 1, 16, 128), strict=True):
-            if self.kv_cache == "paged":
-                shape["page_size"] = page_size
-            if self.varlen:
-                shape["q_tokens"] = max(shape["seq_q"], shape["batch"] * shape["seq_q"] * 3 // 5)
-            if self.varlen and self.kv_cache == "none":
-                shape["kv_tokens"] = max(shape["seq_kv"], shape["batch"] * shape["seq_kv"] * 4 // 7)
-        return [type(self)(**shape, **compiled) for shape in shapes]
-
-
-def _lengths(count: int, longest: int, total: int, seed: int) -> list[int]:
-    """Lengths with this sum. The first is as long as it may be; past seed 0 the second is as short, often empty."""
-    generator = random.Random(seed)
-    lengths = []
-    for left in range(count, 0, -1):
-        least, most = max(0, total - (left - 1) * longest), min(longest, total)
-        if left == count:
-            length = most
-        elif seed and left == count - 1:
-            length = least
-        else:
-            length = min(max(round(total / left * generator.uniform(0.5, 1.5)), least), most)
-        lengths.append(length)
-        total -= length
-    return lengths
-
-
-def _starts(count: int, longest: int, total: int, seed: int) -> list[int]:
-    return list(accumulate(_lengths(count, longest, total, seed), initial=0))
-
-
-def _shuffled(count: int, seed: int) -> list[int]:
-    return random.Random(seed).sample(range(count), count)
+        return [type(self)(**fields) for fields in probe_fields(self)]

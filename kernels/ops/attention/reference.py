@@ -1,4 +1,4 @@
-"""Attention's reference; see reference.hpp."""
+"""Attention's references; see reference.hpp and backward_reference.hpp."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,10 +8,10 @@ from ...device import Device
 from ...families.reference import Reference
 from ...instance import Trait
 from ...kernel import Kernel
-from ...launch import Step, ceil_div
+from ...launch import Argument, Step, ceil_div
 from ...targets import Target
+from .operands import has_known_types, operand_members, size_arguments, strided
 from .problem import Attention
-from .tile import operand_members, size_arguments
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,15 +39,36 @@ class AttentionReference(Reference):
         shape = {"rows": self.rows, "chunk": self.CHUNK, "shared_bytes": self.shared_bytes}
         return {**super().members(), **operand_members(self.spec), **shape}
 
+    def _step(self, entry: str, problem: Attention, blocks: int, more: Mapping[str, Argument]) -> Step:
+        sizes = {**size_arguments(problem), **strided(problem, "qkv"), "scale": problem.softmax_scale, **more}
+        return replace(self.step(entry, problem, blocks * self.threads, sizes), shared_bytes=self.shared_bytes)
+
     def steps(self, problem: Attention, device: Device) -> Sequence[Step]:
         blocks = ceil_div(problem.seq_q * problem.group, self.rows)
-        sizes = {**size_arguments(problem, ("q", "k", "v")), "scale": problem.softmax_scale, "blocks": blocks}
-        threads = problem.batch * problem.key_heads * blocks * self.threads
-        return [replace(self.step("attention_reference", problem, threads, sizes), shared_bytes=self.shared_bytes)]
+        more = {"blocks": blocks, "softcap": float(problem.softcap)}
+        return [self._step("attention_reference", problem, problem.batch * problem.key_heads * blocks, more)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackwardReference(AttentionReference):
+    @property
+    def _row_bytes(self) -> int:
+        return int(16 * (self.spec.head_dim + self.spec.width("v") + self.CHUNK) + 8)
+
+    def headers(self) -> Sequence[str]:
+        return ["ops/attention/backward_reference.hpp"]
+
+    def steps(self, problem: Attention, device: Device) -> Sequence[Step]:
+        blocks, key_blocks = ceil_div(problem.seq_q, self.rows), ceil_div(problem.seq_kv, self.rows)
+        more = {"blocks": blocks, "key_blocks": key_blocks, "key_tokens": problem.sizes("k").token}
+        count = problem.batch * (problem.heads * blocks + problem.key_heads * key_blocks)
+        return [self._step("attention_backward_reference", problem, count, strided(problem, ["out"]) | more)]
 
 
 def reference(spec: Attention, target: Target) -> Kernel:
-    kernel = AttentionReference(target=target, spec=spec)
-    if not (spec.plain and spec.dtype in ("fp16", "bf16", "fp32") and kernel.rows):
+    backward = spec.direction == "backward"
+    kernel = (BackwardReference if backward else AttentionReference)(target=target, spec=spec)
+    known = has_known_types(spec) or (spec.plain and spec.dtype == "fp32")
+    if not (known and kernel.rows and (spec.plain or not backward)):
         raise NotImplementedError
     return kernel

@@ -38,6 +38,14 @@ TP_DEVICE void load_box(void* to, const tensor_map& map, Mbarrier full, int x, i
       : "memory");
 }
 
+TP_DEVICE void load_box(void* to, const tensor_map& map, Mbarrier full, const int (&at)[5], u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%3, %4, "
+      "%5, %6, %7}], [%2], %8;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(full.address), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "l"(policy)
+      : "memory");
+}
+
 // What lies outside the tensor is dropped.
 TP_DEVICE void store_box(const void* from, const tensor_map& map, int x, int y, int z) {
   asm volatile(

@@ -112,7 +112,8 @@ template <class T, class Product> struct RegisterOperand {
     for (int step = 0; step < STEPS; ++step) {
       TP_UNROLL
       for (int across = 0; across < Next::ACROSS; ++across) {
-        auto right = Next::Atom::load_b(b, across * Next::Atom::N, first + step * Atom::K, next.lane);
+        auto right =
+            Next::Atom::load_b(b, next.first_column + across * Next::Atom::N, first + step * Atom::K, next.lane);
         TP_UNROLL
         for (int down = 0; down < Next::DOWN; ++down)
           Next::Atom::multiply(next.acc[down][across], fragments[down][step], right);
@@ -121,17 +122,38 @@ template <class T, class Product> struct RegisterOperand {
   }
 };
 
-// On CDNA a lane's results are other columns than its fragment should have. Rather than move them, this view gives the
-// right operand its K in the same order, which costs nothing. Its steps count from `first`.
+// On CDNA a lane's results are other columns than its fragment should have. Rather than move them, the right operand
+// gets its K in the same order. This is the column that meets place k of an atom's depth.
+template <class Atom> TP_DEVICE u32 result_order(u32 k) {
+  constexpr u32 WIDTH = Atom::M * Atom::K / Atom::LANES;
+  u32 lane = k / WIDTH * Atom::M, n = k % WIDTH;
+  return n / Atom::VALUES * Atom::N + Atom::column(lane, n % Atom::VALUES);
+}
+
+// A view in that order, which costs nothing. Its steps count from `first`.
 template <class Atom, class View> struct InResultOrder : View {
   u32 first;
 
   TP_DEVICE auto step(i64 k) const {
-    constexpr u32 WIDTH = Atom::M * Atom::K / Atom::LANES;
-    u32 within = (u32(k) - first) % Atom::K, lane = within / WIDTH * Atom::M, n = within % WIDTH;
-    return View::step(k - within + n / Atom::VALUES * Atom::N + Atom::column(lane, n % Atom::VALUES));
+    u32 within = (u32(k) - first) % Atom::K;
+    return View::step(k - within + result_order<Atom>(within));
   }
 };
+
+// Likewise a shared tile whose lines run across K, for one that is also multiplied as it is.
+template <class Atom, class Tile> struct TileInResultOrder : Tile {
+  template <int N> TP_DEVICE auto read(int row, u32 k) const {
+    Vector<typename Tile::Element, N> elements;
+    TP_UNROLL
+    for (int i = 0; i < N; ++i) elements[i] = *this->at(row, k - k % Atom::K + result_order<Atom>(k % Atom::K + i));
+    return elements;
+  }
+};
+
+template <class Atom, bool InRegisters, class Tile> TP_DEVICE auto chained_tile(const Tile& tile) {
+  if constexpr (InRegisters && requires { Atom::depth(0, 0); }) return TileInResultOrder<Atom, Tile>{tile};
+  else return tile;
+}
 
 // The view of the right operand that `multiply_chained` expects.
 template <class Atom, bool InRegisters, class View> TP_DEVICE auto chained_view(const View& view, u32 first) {
@@ -151,6 +173,7 @@ TP_DEVICE void multiply_chained(auto& next, const Product& product, const auto& 
     SharedTile<T, Product::ROWS, Product::COLUMNS> tile{scratch};
     TP_UNROLL
     for (int r = 0; r < Rows::COUNT; ++r) {
+      if (thread_id() >= Product::THREADS) break;  // later waves repeat the first ones' results
       Rows::runs(product, r, 1,
                  [&](int column, const auto& run) { tile.write(Rows::row(product, r), column, narrow<T>(run)); });
     }

@@ -17,36 +17,44 @@ struct RowStats {
 template <class Scores> struct Softmax {
   using Rows = LaneRows<Scores>;
   static constexpr int COUNT = Rows::COUNT;
-  // The row_max follows the largest score only once that is this many powers of two above it, so that rescaling is
+  // A row's peak follows its largest score only once that is this many powers of two above it, so that rescaling is
   // rare.
   static constexpr f32 SLACK = 8;
+  // A fused multiply-add subtracts the rounded product of the peak from the unrounded one of a score. Past this the
+  // difference could take a weight out of range, so the row uses the scale's leading bit, whose products are exact.
+  // That narrows the gaps between scores, but those that count are then as small as the scores' own rounding errors.
+  static constexpr f32 HUGE = 0x1p24f;
   // Finite, so that a row whose scores are all masked never subtracts infinity from infinity.
-  static constexpr f32 LOWEST = -3e38f;
+  static constexpr f32 LOWEST = -1e38f;
 
-  f32 row_max[COUNT], row_sum[COUNT];  // totals are of this lane's columns
-  f32 correction[COUNT];               // what the last `update` did to the earlier weights
+  f32 scale;
+  f32 peak[COUNT], row_sum[COUNT];  // the sums are of this lane's columns
+  f32 correction[COUNT];            // what the last `update` did to the earlier weights
 
-  TP_DEVICE Softmax() {
+  // `scale` is positive.
+  TP_DEVICE explicit Softmax(f32 scale) : scale(scale) {
     TP_UNROLL
     for (int r = 0; r < COUNT; ++r) {
-      row_max[r] = LOWEST;
+      peak[r] = LOWEST * fast_reciprocal(maximum(scale, 1));
       row_sum[r] = 0;
     }
   }
 
-  // Turns scores into weights. `scale` is positive.
-  TP_DEVICE void update(Scores& scores, f32 scale) {
+  // Turns scores into weights.
+  TP_DEVICE void update(Scores& scores) {
     auto larger = [](f32 a, f32 b) { return maximum(a, b); };
+    f32 leading_bit = bit_cast<f32>(bit_cast<u32>(scale) & 0x7f800000);
     TP_UNROLL
     for (int r = 0; r < COUNT; ++r) {
-      f32 highest = scale * Rows::share(Rows::fold(scores, r, larger), larger);
-      f32 next = highest > row_max[r] + SLACK ? highest : row_max[r];
-      correction[r] = fast_exp2(row_max[r] - next);
-      row_max[r] = next;
+      f32 highest = Rows::share(Rows::fold(scores, r, larger), larger), rise = (highest - peak[r]) * scale;
+      peak[r] = rise > SLACK ? highest : peak[r];
+      correction[r] = fast_exp2(rise > SLACK ? -rise : 0);
     }
     TP_UNROLL
     for (int r = 0; r < COUNT; ++r) {
-      Rows::map(scores, r, [&](f32 score, int) { return fast_exp2(score * scale - row_max[r]); });
+      f32 row_max = peak[r] * scale, factor = row_max < HUGE && row_max > -HUGE ? scale : leading_bit;
+      f32 offset = peak[r] * factor;
+      Rows::map(scores, r, [&](f32 score, int) { return fast_exp2(score * factor - offset); });
       row_sum[r] = row_sum[r] * correction[r] + Rows::fold(scores, r, [](f32 a, f32 b) { return a + b; });
     }
   }
@@ -65,7 +73,8 @@ template <class Scores> struct Softmax {
   }
 
   TP_DEVICE RowStats finish(int r) const {
-    return {row_max[r], Rows::share(row_sum[r], [](f32 a, f32 b) { return a + b; })};
+    // The maximum keeps the compiler from fusing the product, unrounded, into a later subtraction.
+    return {maximum(peak[r] * scale, 2 * LOWEST), Rows::share(row_sum[r], [](f32 a, f32 b) { return a + b; })};
   }
 };
 

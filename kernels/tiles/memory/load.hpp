@@ -10,6 +10,12 @@ template <class Atom, class View, int Rows, int Depth> struct TileFor {
   using type = SharedTile<typename View::Element, Rows, Depth, View::K_MAJOR>;
 };
 
+// How a view's chunks are fetched. One whose memory holds another type than its Element says so.
+template <class View> TP_DEVICE auto fetched_from() {
+  if constexpr (requires { typename View::Fetched; }) return typename View::Fetched();
+  else return Fetched<typename View::Element, View::ALIGNED>();
+}
+
 // One thread's share of the chunks of a tile. Neighbouring threads take neighbouring chunks.
 template <class View, class Tile, int Threads> struct TileLoader {
   using T = typename View::Element;
@@ -20,7 +26,7 @@ template <class View, class Tile, int Threads> struct TileLoader {
   const View& view;
   u32 thread;
   decltype(view.row(0)) rows[COUNT];
-  Fetched<T, View::ALIGNED> fetched[COUNT];
+  decltype(fetched_from<View>()) fetched[COUNT];
 
   TP_DEVICE TileLoader(const View& view, int thread = thread_id()) : view(view), thread(thread) {
     TP_UNROLL
@@ -36,7 +42,7 @@ template <class View, class Tile, int Threads> struct TileLoader {
   TP_DEVICE int row(int i) const { return Tile::K_MAJOR ? line(i) : along(i); }
   TP_DEVICE int k(int i) const { return Tile::K_MAJOR ? along(i) : line(i); }
   TP_DEVICE bool has(int i) const { return (i + 1) * Threads <= CHUNKS || thread + i * Threads < CHUNKS; }
-  TP_DEVICE Span<T> locate(int i, i64 k0) const { return view.locate(rows[i], view.step(k0 + k(i))); }
+  TP_DEVICE auto locate(int i, i64 k0) const { return view.locate(rows[i], view.step(k0 + k(i))); }
 
   TP_DEVICE void fetch(i64 k0, bool wanted = true) {
     TP_UNROLL
@@ -57,7 +63,7 @@ template <int Threads, class View, class Tile> TP_DEVICE void load_tile(const Vi
   for (u32 chunk = thread_id(); chunk < Tile::BYTES / 16; chunk += Threads) {
     int line = chunk / PER_LINE, along = chunk % PER_LINE * (16 / sizeof(T));
     int row = Tile::K_MAJOR ? line : along, k = Tile::K_MAJOR ? along : line;
-    Fetched<T, View::ALIGNED> fetched;
+    decltype(fetched_from<View>()) fetched;
     fetched.fetch(view.locate(view.row(row), view.step(k0 + k)));
     tile.write(row, k, fetched.value());
   }

@@ -1,16 +1,32 @@
 // A view of a matrix whose lines of K lie in pages, as the keys of a paged KV cache do.
 // It counts lines in 32 bits, which takes half the instructions of a StridedView. Without Paged there is one page.
 #pragma once
+#include "arch/fp8_pairs.hpp"
 #include "memory/views.hpp"
 #include "schedulers/order.hpp"
 
 namespace tile {
 
-template <class T, bool Paged> struct PagedView {
+// Eight 8-bit floats on their way from global memory, which become a chunk of T once they are used.
+template <class T, class Stored> struct FetchedNarrow {
+  Vector<u32, 2> narrow;
+
+  TP_DEVICE void fetch(const Span<Stored>& span) {
+    narrow = {};
+    if (span.count > 0) narrow = *reinterpret_cast<const Vector<u32, 2>*>(span.address);
+  }
+  TP_DEVICE Chunk<T> value() const { return widen_words<T, Stored>(narrow[0], narrow[1]); }
+};
+
+template <class T, class Stored> using FetchedAs = choose<same<T, Stored>, Fetched<T, true>, FetchedNarrow<T, Stored>>;
+
+// Memory holds lines of Width elements of Stored, which the view shows as T. A tile may be up to TileWidth wide.
+template <class T, class Stored, bool Paged, int Width, int TileWidth> struct PagedView {
   using Element = T;
+  using Fetched = FetchedAs<T, Stored>;
   static constexpr bool K_MAJOR = false, ALIGNED = true;
 
-  const T* pool;
+  const Stored* pool;
   u32 ld, depth;
   const i32* table = nullptr;
   i64 page_stride = 0;
@@ -22,7 +38,7 @@ template <class T, bool Paged> struct PagedView {
     bool exists;
   };
 
-  TP_DEVICE const T* row(int r) const { return pool + r; }
+  TP_DEVICE Span<Stored> row(int r) const { return {pool + r, Width == TileWidth || r < Width ? 8 : 0}; }
   TP_DEVICE Step step(i64 k) const {
     u32 line = k;
     if constexpr (!Paged) return {i64(u64(line) * ld), line < depth};
@@ -30,8 +46,8 @@ template <class T, bool Paged> struct PagedView {
     u32 page = line < depth ? divide(line, by_page) : 0;
     return {read_only(table + page) * page_stride + i64(u64(line - page * page_size) * ld), line < depth};
   }
-  TP_DEVICE Span<T> locate(const T* row, const Step& step) const {
-    return {row + step.offset, step.exists ? int(16 / sizeof(T)) : 0};
+  TP_DEVICE Span<Stored> locate(const Span<Stored>& row, const Step& step) const {
+    return {row.address + step.offset, step.exists ? row.count : 0};
   }
 };
 

@@ -37,7 +37,7 @@ struct TileLoader<View, TransposedTile<T, Rows, Depth>, Threads> {
   const View& view;
   u32 thread;
   decltype(view.row(0)) rows[COUNT];
-  Fetched<T, View::ALIGNED> fetched[COUNT][GROUP];
+  decltype(fetched_from<View>()) fetched[COUNT][GROUP];
 
   TP_DEVICE TileLoader(const View& view, int thread = thread_id()) : view(view), thread(thread) {
     TP_UNROLL
@@ -72,7 +72,7 @@ struct TileLoader<View, TransposedTile<T, Rows, Depth>, Threads> {
         for (int square = 0; square < WORDS; ++square) {
           Vector<u32, PER_WORD> words;
           TP_UNROLL
-          for (int j = 0; j < PER_WORD; ++j) words[j] = fetched[i][square * PER_WORD + j].words[word];
+          for (int j = 0; j < PER_WORD; ++j) words[j] = words_of(fetched[i][square * PER_WORD + j])[word];
           words = transposed(words);
           TP_UNROLL
           for (int j = 0; j < PER_WORD; ++j) lines[j][square] = words[j];
@@ -85,6 +85,11 @@ struct TileLoader<View, TransposedTile<T, Rows, Depth>, Threads> {
   }
 
  private:
+  static TP_DEVICE decltype(auto) words_of(const auto& chunk) {
+    if constexpr (requires { chunk.words; }) return (chunk.words);
+    else return bit_cast<Vector<u32, 4>>(chunk.value());
+  }
+
   // The transpose of N words of N elements each.
   template <int N> static TP_DEVICE Vector<u32, N> transposed(const Vector<u32, N>& w) {
     if constexpr (N == 1) {

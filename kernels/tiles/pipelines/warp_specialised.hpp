@@ -10,12 +10,13 @@
 
 namespace tile {
 
-// With Registers, the producers give up theirs so that each consumer thread can have that many.
-template <int ConsumerWarps, int Registers> TP_DEVICE void run_warp_specialised(auto& kernel) {
+// With Registers, the producers give up all but Kept of theirs so that each consumer thread can have that many.
+template <int ConsumerWarps, int Registers, int Kept = ConsumerWarps == 12 ? 32 : 40>
+TP_DEVICE void run_warp_specialised(auto& kernel) {
   u32 warp = uniform(thread_id() / 32);
   kernel.set_up(warp);
   if (warp >= ConsumerWarps) {
-    if constexpr (Registers > 0) shrink_registers<ConsumerWarps == 12 ? 32 : 40>();
+    if constexpr (Registers > 0) shrink_registers<Kept>();
     kernel.produce(warp - ConsumerWarps);
   } else {
     if constexpr (Registers > 0) grow_registers<Registers>();

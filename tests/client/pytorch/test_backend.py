@@ -287,9 +287,10 @@ MASKS = {
 def test_a_mask_that_is_spelled_out_is_known_by_its_values(graphs, name):
     mask, fields = MASKS[name]
     inputs = (draw(2, 4, 5, 64), draw(2, 2, 9, 64), draw(2, 2, 9, 64))
-    check(lambda *tensors: attend(*tensors, attn_mask=mask()), inputs, [] if fields is None else ["attention"])
+    check(lambda *tensors: attend(*tensors, attn_mask=mask()), inputs, ["attention"])
+    problem = tp.report().rows[0].what
+    assert (problem.mask != "none") == (fields is None)
     if fields is not None:
-        problem = tp.report().rows[0].what
         assert (problem.causal, problem.window) == (fields.get("causal", False), fields.get("window"))
 
 
@@ -390,6 +391,7 @@ def check_training(name, device="cpu", autocast=False):
         assert {problem.direction for problem in launched} == {"forward", "backward_data", "backward_weight"}
     else:
         assert {problem.layout for problem in launched if problem.op == "gemm"} == {"rcr", "rrr", "crr"}
+        assert "backward" in {problem.direction for problem in launched if problem.op == "attention"}
 
 
 @pytest.mark.parametrize(("name", "autocast"), [("resnet", False), ("llama", True)])

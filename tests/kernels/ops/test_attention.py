@@ -52,6 +52,12 @@ def test_spellings_of_one_problem_share_a_key(long, short):
         ({"q_tokens": 10}, "q_tokens"),
         ({"varlen": True, "q_tokens": 65}, "q_tokens"),
         ({"varlen": True, "page_size": 16, "kv_tokens": 10}, "kv_tokens"),
+        ({"mask": "bool", "varlen": True}, "mask"),
+        ({"mask": "bool", "mask_stride": 47}, "mask_stride"),
+        ({"page_size": 16, "table_stride": 2}, "table_stride"),
+        ({"scaling": "head"}, "scaling"),
+        ({"latent": True, "v_dim": 128}, "latent"),
+        ({"direction": "backward", "page_size": 16}, "direction"),
         ({"seq_kv": 1 << 35}, "seq_kv"),
     ],
 )
@@ -102,7 +108,9 @@ def test_packed_sequences_fill_their_tensor_and_keep_their_bound(batch, longest,
     assert all(0 <= length <= longest for length in np.diff(starts))
 
 
-@pytest.mark.parametrize("fields", [{"softcap": 50}, {"sinks": True}, {"kv_dtype": "fp8"}])
+@pytest.mark.parametrize(
+    "fields", [{"direction": "backward", "softcap": 50}, {"kv_dtype": "int8"}, {"out_dtype": "fp8"}]
+)
 def test_features_of_other_libraries_get_no_kernel_that_would_ignore_them(fields):
     problem = attention(**fields)
     assert problem.key != attention().key
@@ -112,12 +120,22 @@ def test_features_of_other_libraries_get_no_kernel_that_would_ignore_them(fields
 
 
 @pytest.mark.parametrize("arch", TARGETS)
-@pytest.mark.parametrize(("head_dim", "v_dim"), [(64, 64), (128, 128), (192, 128), (256, 256)])
-def test_every_target_serves_every_head_size_without_workspace(arch, head_dim, v_dim):
-    problem = attention(head_dim=head_dim, v_dim=v_dim, page_size=3)
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({"head_dim": size, "page_size": 3} for size in (8, 64, 72, 128, 200, 256)),
+        {"head_dim": 192, "v_dim": 128, "page_size": 3},
+        {"head_dim": 256, "kv_dtype": "fp8", "page_size": 3},
+        {"head_dim": 576, "v_dim": 512, "latent": True, "page_size": 3},
+        *({"head_dim": size, "direction": "backward"} for size in (8, 128, 160, 256)),
+    ],
+    ids=str,
+)
+def test_every_target_serves_every_head_size_without_splitting(arch, fields):
+    problem = attention(**fields)
     kernels = problem.kernels(TARGETS[arch])
     assert len({kernel.name for kernel in kernels}) == len(kernels)
-    assert any(kernel.supports(problem) and not kernel.workspace(problem) for kernel in kernels)
+    assert any(kernel.supports(problem) and not getattr(kernel, "merged", False) for kernel in kernels)
     assert all(any(map(kernel.supports, problem.probes())) for kernel in kernels)
     assert all(kernel.shared_bytes <= TARGETS[arch].shared_bytes for kernel in kernels)
 

@@ -1,5 +1,6 @@
 """The kernels against the reference, and against NumPy on contents that the profiler does not draw."""
 
+import re
 from dataclasses import dataclass, fields
 
 import ml_dtypes
@@ -12,7 +13,6 @@ from rigs.checking import DEVICES, assert_right, runtime
 from rigs.simulator import AMD_TARGETS, assert_simulated
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.ops.attention import Attention
-from tilepick.kernels.ops.attention.space import HEAD_SIZES
 from tilepick.kernels.ops.attention.tiled import TiledAttention
 from tilepick.kernels.targets import TARGETS
 from tilepick.kernels.toolchain.resources import read_resources
@@ -20,8 +20,14 @@ from tilepick.profiler.memory import Memory
 from tilepick.profiler.providers.pytorch import VendorCandidate
 from tilepick.profiler.verify import Verifier, check
 
-DENSE, PACKED, PAGED = Attention.examples()
+DENSE, PACKED, PAGED, NARROW, LATENT, BIASED, BACKWARD = Attention.examples()
+HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
 SERVING = DENSE.replace(head_dim=64, varlen=True, page_size=16, lse=True)
+PACKED_BACKWARD = BACKWARD.replace(head_dim=40, v_dim=24, dtype="fp16", varlen=True)
+
+
+def slow(*examples):
+    return [pytest.param(example, marks=pytest.mark.slow) for example in examples]
 
 
 def one_of_each_program(kernels):
@@ -29,7 +35,9 @@ def one_of_each_program(kernels):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("example", [DENSE, PACKED, pytest.param(PAGED, marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize(
+    "example", [DENSE, PACKED, *slow(PAGED, NARROW, LATENT, BIASED, BACKWARD, PACKED_BACKWARD)], ids=str
+)
 def test_every_instance_passes_its_probes(device, example):
     for probe in example.probes():
         assert_right(probe, on=runtime(device))
@@ -114,10 +122,33 @@ def test_a_live_cache(device, spread):
         assert not got_out[np.isinf(lse)].any()
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("size", [500, 3002, 60000])
+def test_huge_scores_still_pick_the_largest(device, size, sign):
+    """Two keys, steps apart, tie for a score of up to 2^35. No weight may overflow, and theirs may not vanish."""
+    problem = PACKED.replace(batch=1, seq_q=1, seq_kv=200, heads=1, kv_heads=1, window=None)
+    k = (
+        np.linspace(1, 0.5, 200)[:, None] * np.full(64, size)
+        if sign > 0
+        else np.linspace(0.5, 1, 200)[:, None] * np.full(64, -size)
+    )
+    k[170] = k[0]
+    v = np.random.default_rng(0).standard_normal((200, 64))
+    arrays = {"q": np.full((1, 64), size), "k": k, "v": v, "out": np.zeros((1, 64))}
+    arrays = {name: array.astype(np.float16) for name, array in arrays.items()}
+    arrays |= {"q_starts": np.int32([0, 1]), "kv_starts": np.int32([0, 200]), "lse": np.zeros(1, np.float32)}
+    on = runtime(device)
+    for kernel in problem.kernels(on.target):
+        out, lse = run(on, kernel, problem, arrays)
+        np.testing.assert_allclose(out[0], (v[0] + v[170]) / 2, atol=2**-8, err_msg=kernel.name)
+        np.testing.assert_allclose(lse, 8 * size * float(arrays["k"][0, 0]), rtol=1e-5, err_msg=kernel.name)
+
+
 @dataclass(frozen=True, kw_only=True)
 class LosesTheLastKey(TiledAttention):
-    def arguments(self, problem, operands):
-        return super().arguments(problem, operands) | {"seq_kv": problem.seq_kv - 1}
+    def arguments(self, problem, device):
+        return super().arguments(problem, device) | {"seq_kv": problem.seq_kv - 1}
 
 
 def test_the_tolerance_shows_one_lost_key_in_8192():
@@ -147,6 +178,36 @@ def test_every_tiling_in_the_simulator(arch):
         assert_simulated(arch, small(example), kernels[turn % 3 :: 3] or kernels)
 
 
+FEATURES = {
+    "planned": ("sm90", SERVING, "hopper.*planned"),
+    "fp8 prefill": ("sm90", NARROW.replace(dtype="fp8"), "hopper.*persistent"),
+    "fp8 decode": ("sm90", NARROW, "decode.*even"),
+    "decode": ("sm90", PAGED, "decode.*k3"),
+    "latent": ("sm90", LATENT, "latent.*even"),
+    "mask": ("sm90", BIASED, "hopper"),
+    "backward": ("sm90", PACKED_BACKWARD, "hopper"),
+    "cdna fp8": ("gfx942", NARROW.replace(kv_dtype="fp8_fnuz"), "planned"),
+    "cdna latent": ("gfx950", LATENT, "k4"),
+    "cdna backward": ("gfx90a", BACKWARD, "64x32"),
+    "rdna mask": ("gfx1100", BIASED.replace(mask="bool"), "64x32"),
+    "rdna latent": ("gfx1100", LATENT, "k2"),
+    "rdna backward": ("gfx1201", PACKED_BACKWARD, "64x16"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.sampled(6)
+@pytest.mark.parametrize("name", FEATURES)
+def test_every_feature_in_the_simulator(name):
+    arch, example, wanted = FEATURES[name]
+    kernel = next(kernel for kernel in example.kernels(TARGETS[arch]) if re.search(wanted, kernel.configuration))
+    assert_simulated(
+        arch,
+        example.replace(batch=2, seq_q=21, seq_kv=700 if example.page_size else 150, heads=2, kv_heads=1),
+        [kernel],
+    )
+
+
 @pytest.mark.slow
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize("arch", AMD_TARGETS)
@@ -166,9 +227,10 @@ def test_no_spills(arch):
 def test_pytorch_computes_the_same_function(device):
     pytest.importorskip("torch")
     on = runtime(device)
-    for changes in ({}, {"seq_q": 1}, {"seq_q": 30, "layout": "bhsd"}, {"causal": False, "window": 9, "scale": 0.2}):
-        problem = DENSE.replace(**changes)
+    changes = ({}, {"seq_q": 1}, {"seq_q": 30, "layout": "bhsd"}, {"causal": False, "window": 9, "scale": 0.2})
+    others = (PACKED, PAGED, NARROW, LATENT, BIASED, BACKWARD, BACKWARD.replace(window=9), PACKED_BACKWARD)
+    for problem in (*(DENSE.replace(**each) for each in changes), *others):
         verifier = Verifier(on, problem, problem.reference(on.target))
         verdict = verifier.verify(VendorCandidate(problem.op, "torch"))
         verifier.close()
-        assert verdict.outcome == "ok", verdict.detail
+        assert verdict.outcome == "ok", (problem.key, verdict.detail)
