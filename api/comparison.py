@@ -56,6 +56,7 @@ def _side(snapshot: Snapshot, toolchain: str | None) -> Side:
                     source=ranking.source,
                     protocol=ranking.protocol,
                     time_us=rounded(best.time_us),
+                    traits=dict(best.instance.traits),
                 )
         return None
 
@@ -82,7 +83,7 @@ def _compare(keys: Iterable[tuple[str, str]], first: Side, second: Side, limit: 
         problems=problems,
         faster=sum(speedup > 1 + NOISE for speedup in speedups),
         slower=sum(speedup < 1 - NOISE for speedup in speedups),
-        switched=sum(c.before.name != c.after.name for c in changes if c.before and c.after),
+        switched=sum(c.before.id != c.after.id for c in changes if c.before and c.after),
         only_before=sum(change.after is None for change in changes),
         only_after=sum(change.before is None for change in changes),
         speedup=exp(fmean(map(log, speedups))) if speedups else None,

@@ -18,6 +18,7 @@ from ..dispatcher.records import MeasurementQuery
 from ..dispatcher.results import Origin
 from ..dispatcher.snapshot import Snapshot
 from ..formats.reading import read_signatures
+from ..formats.workload import write_workload
 from ..formats.writing import LIST_WRITERS, RESULTS_WRITERS, Choices, Export, ListWriter, ResultsWriter
 from ..kernels.device import parse_device
 from ..kernels.errors import FieldError, TilepickError
@@ -29,22 +30,22 @@ from .connection import takes_service
 from .fetching import fetch_misses, fetch_snapshot
 from .options import DeviceName, option_group
 from .terminal import tell
-from .workload import Workload, read_workload
+from .workload import Tunables, Workload, read_tunables, require_problems
 
-FORMATS = (*RESULTS_WRITERS, *LIST_WRITERS, "database")
+FORMATS = (*RESULTS_WRITERS, *LIST_WRITERS, "workload", "database")
 
 
 class _Selection(NamedTuple):
-    workload: Workload
+    workload: Tunables
     aiter_table: str | None
     files: list[Path]
 
 
-@wraps(read_workload)
+@wraps(read_tunables)
 def _selection(**options: Any) -> _Selection:
     """--aiter-table also says which table to write."""
     files = [Path(source) for source in options["sources"] or [] if os.path.isfile(source)]  # noqa: PTH113 (long keys)
-    return _Selection(read_workload(**options), options["aiter_table"], files)
+    return _Selection(read_tunables(**options), options["aiter_table"], files)
 
 
 @option_group("selection", _selection)
@@ -75,8 +76,13 @@ def export(
     A workload narrows the results to its problems. The untuned lists take one too, or else the service's misses.
     `database` is everything, for `tilepick import` elsewhere. Without --out, or with --out -, the file is printed.
     """
-    workload, aiter_table, files = selection
-    out = None if out == Path("-") else out
+    tunables, aiter_table, files = selection
+    workload, out = sampled(tunables), None if out == Path("-") else out
+    if kind == "workload":
+        require_problems(tunables)
+        write_workload(tunables, (made := Export()).file("workload.txt", len(tunables)))
+        _deliver(made, out)
+        return
     if kind == "database":
         if device or workload:
             raise TilepickError("a database is exported whole: leave out --device and the workload")

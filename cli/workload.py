@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..formats.options import Options
+from ..formats.options import Options, parse_tokens
 from ..kernels.errors import FieldError, TilepickError
 from ..kernels.problem import Problem, find_operation
 from ..kernels.ranges import Tunable, largest, make_tunable, sampled
@@ -79,7 +79,7 @@ def read_tunables(
                 tensor_parallel=tensor_parallel,
                 expert_parallel=expert_parallel,
                 engine=engine,
-                tokens=_tokens(tokens),
+                tokens=parse_tokens(tokens),
                 context=kv_length,
             )
             workload.update(_read_file(Path(source), options, fields))
@@ -131,16 +131,6 @@ def _device(parameters: dict[str, Any]) -> str:
     """The command's GPU, which decides what a file means by fp8. Only its architecture counts."""
     name = parameters.get("device") or parameters.get("target")
     return f"{name}-1" if name in TARGETS else choose_device(name)
-
-
-def _tokens(text: str | None) -> tuple[tuple[int, int], ...]:
-    steps = []
-    for part in text.split(",") if text is not None else ():
-        match = re.fullmatch(r" *([1-9][0-9]{0,9})(?:\.\.([1-9][0-9]{0,9}))?", part)
-        if match is None or int(match[1]) > int(match[2] or match[1]):
-            raise FieldError("tokens", f"{part[:80]!r} is no size or range, as in 1,16,2048 or 1..8192")
-        steps.append((int(match[1]), int(match[2] or match[1])))
-    return tuple(steps)
 
 
 def _read_file(path: Path, options: Options, settings: dict[str, str]) -> Tunables:

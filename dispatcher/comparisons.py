@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from ..kernels.instance import Trait
 from .records import Record
 
 
@@ -13,6 +14,7 @@ class Winner(Record):
     source: str
     protocol: str
     time_us: float
+    traits: dict[str, Trait] = Field(default_factory=dict)
 
 
 class Change(Record):

@@ -45,10 +45,15 @@ def _of(snapshot: Snapshot, device: Device, problem: Problem, calls: int) -> Sta
     return Standing(problem, calls, answer.source, answer.time_us, calls * answer.stake_us, answer.is_miss)
 
 
-def _of_range(snapshot: Snapshot, device: Device, wanted: ProblemRange, calls: int) -> Standing:
-    """Its calls are spread over its powers of two and the sizes just below, and it has the worst of their sources."""
+def sizes_of(wanted: ProblemRange) -> list[Problem]:
+    """Those over which a range's calls are spread: its powers of two, and the sizes just below."""
     axes = [sorted({*axis, *(size - 1 for size in axis[1:])}) for axis in wanted.ladder.axes.values()]
-    parts = [_of(snapshot, device, wanted.at(sizes), calls) for sizes in product(*axes)]
+    return [wanted.at(sizes) for sizes in product(*axes)]
+
+
+def _of_range(snapshot: Snapshot, device: Device, wanted: ProblemRange, calls: int) -> Standing:
+    """It has the worst of its sizes' sources."""
+    parts = [_of(snapshot, device, problem, calls) for problem in sizes_of(wanted)]
     source = max((part.source for part in parts), key=(*SOURCES, "none").index)
     time_us, stake_us = fmean(part.time_us for part in parts), fmean(part.stake_us for part in parts)
     return Standing(wanted, calls, source, time_us, stake_us, any(part.is_miss for part in parts))

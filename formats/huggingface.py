@@ -39,7 +39,7 @@ def _read(source: Source) -> Iterator[Call]:
     ]
     calls: Counter[Tunable] = Counter()
     try:
-        model = checkpoints.read_model(checkpoints.parse(_text(source)), source.path, options.dtype).shard(over)
+        model = checkpoints.read_model(checkpoints.parse(_text(source)), source.path, options).shard(over)
         context = min(options.context, model.positions or options.context)
         arch = source.device().partition("-")[0]
         for tokens in steps:

@@ -1,9 +1,22 @@
 """What a file does not say, and its reader must be told."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ..kernels.errors import FieldError
+
 MAX_BYTES = 4 << 30
+
+
+def parse_tokens(text: str | None) -> tuple[tuple[int, int], ...]:
+    steps = []
+    for part in text.split(",") if text is not None else ():
+        match = re.fullmatch(r" *([1-9][0-9]{0,9})(?:\.\.([1-9][0-9]{0,9}))?", part)
+        if match is None or int(match[1]) > int(match[2] or match[1]):
+            raise FieldError("tokens", f"{part[:80]!r} is no size or range, as in 1,16,2048 or 1..8192")
+        steps.append((int(match[1]), int(match[2] or match[1])))
+    return tuple(steps)
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,5 +30,6 @@ class Options:
     engine: str = "plain"  # whose calls a model's layers become
     tokens: tuple[int | tuple[int, int], ...] = ()  # a model's steps: sizes, or the ends of ranges
     context: int = 4096  # the keys that a model attends to in decode
+    untrusted: bool = False  # a config may neither load Transformers nor have its regular expressions run
     max_bytes: int = MAX_BYTES  # after decompression
     progress: Callable[[int], None] | None = None  # called with the bytes of the file read so far

@@ -158,6 +158,11 @@ def listing(connection: Connection, device: str | None, state: JobState | None, 
     return _read_jobs(connection.execute(query.offset(offset).limit(limit)))
 
 
+def of_problem(connection: Connection, device: str, key: str) -> list[Job]:
+    """One for each toolchain that it was asked for under."""
+    return _read_jobs(connection.execute(select(jobs).filter_by(device=device, key=key).order_by(jobs.c.id)))
+
+
 def heaviest(connection: Connection, device: str | None, limit: int, *, waiting: bool = False) -> list[Job]:
     """Those with the most at stake, submitted or not. With `waiting`, none that is done."""
     query = select(jobs).filter_by(**({"device": device} if device else {}))

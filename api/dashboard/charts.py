@@ -8,6 +8,7 @@ from xml.etree.ElementTree import tostring
 from markupsafe import Markup
 
 WIDTH, HEIGHT = 600, 290
+NARROW = 360  # each chart is drawn again for a phone, since scaling it down would shrink its text
 
 
 class Dot(NamedTuple):
@@ -35,7 +36,7 @@ class Axis(NamedTuple):
         room = max(0.03 * (high - low), (0.7 - (high - low)) / 2)
         return low - room, high + room
 
-    def ticks(self, low: float, high: float) -> list[dict[str, Any]]:
+    def ticks(self, low: float, high: float, most: int = 10) -> list[dict[str, Any]]:
         steps: Sequence[int] = (1,)
         if self.base == 10 and high - low < 3:
             steps = (1, 2, 5) if high - low > 1.3 else (1, 2, 3, 5, 7)
@@ -43,17 +44,21 @@ class Axis(NamedTuple):
         inside = [value for value in values if low <= log(value, self.base) <= high]
         return [
             {"label": f"{value:,}" if value >= 1 else f"{value:g}", "value": log(value, self.base)}
-            for value in inside[:: len(inside) // 10 + 1]
+            for value in inside[:: len(inside) // most + 1]
         ]
 
 
 def scatter(title: str, x: Axis, y: Axis, series: Sequence[Series], width: int = WIDTH) -> Markup:
+    return Markup().join(_scatter(title, x, y, series, each) for each in (width, NARROW))
+
+
+def _scatter(title: str, x: Axis, y: Axis, series: Sequence[Series], width: int) -> Markup:
     series = [each for each in series if each.dots]
     dots = [dot for each in series for dot in each.dots]
     # The logarithms are taken here, since pygal has only base 10, and no ticks for a range under two decades.
     across, up = x.span([dot.x for dot in dots]), y.span([dot.y for dot in dots])
     chart = _chart("XY", x.title, y.title, width, xrange=across, range=up, show_x_guides=True)
-    chart.x_labels, chart.y_labels = x.ticks(*across), y.ticks(*up)
+    chart.x_labels, chart.y_labels = x.ticks(*across, 6 if width == NARROW else 10), y.ticks(*up)
     for each in series:
         values = [{"value": (log(dot.x, x.base), log(dot.y, y.base)), **_notes(dot)} for dot in each.dots]
         chart.add("", values, stroke=each.line, show_dots=each.radius > 0, dots_size=each.radius)
@@ -62,7 +67,12 @@ def scatter(title: str, x: Axis, y: Axis, series: Sequence[Series], width: int =
 
 def bars(title: str, x: str, y: str, counts: dict[str, int], look: Callable[[int], str], width: int = WIDTH) -> Markup:
     """`look` gives the class of the bar at each place."""
-    chart = _chart("StackedBar", x, y, width, order_min=0, max_scale=6, value_formatter="{:,.0f}".format)
+    return Markup().join(_bars(title, x, y, counts, look, each) for each in (width, NARROW))
+
+
+def _bars(title: str, x: str, y: str, counts: dict[str, int], look: Callable[[int], str], width: int) -> Markup:
+    kind, *titles = ("HorizontalStackedBar", y, x) if width == NARROW else ("StackedBar", x, y)
+    chart = _chart(kind, titles[0], titles[1], width, order_min=0, max_scale=6, value_formatter="{:,.0f}".format)
     chart.x_labels = list(counts)
     for place, (label, count) in enumerate(counts.items()):
         chart.add("", [*[None] * place, {"value": count, "tooltip": f"{label}: {count:,}"}])
@@ -88,14 +98,16 @@ def _chart(kind: str, x_title: str, y_title: str, width: int, **options: Any) ->
 
 
 def _svg(chart: Any, title: str, looks: Sequence[str]) -> Markup:
-    root = chart.render_tree()
-    root.attrib = {"viewBox": root.get("viewBox"), "class": "chart", "role": "group", "aria-label": title}
+    root, size = chart.render_tree(), "narrow" if chart.config.width == NARROW else "broad"
+    root.attrib = {"viewBox": root.get("viewBox"), "class": f"chart {size}", "role": "group", "aria-label": title}
     root[:] = root.findall("g")  # without pygal's own script and styles
     for parent in list(root.iter()):
         classes = parent.get("class", "").split()
         # What is left of its tooltips serves that script, and the ticks' would show logarithms.
         unused = ("desc", "title") if "guides" in classes else ("desc",)
         parent[:] = [child for child in parent if child.tag not in unused and child.get("class") != "tooltip"]
+        if parent.tag == "a":  # the tables have the same links, and hundreds of dots would bar the way to them
+            parent.set("tabindex", "-1")
         if "series" in classes:
             parent.set("class", looks[int(classes[1].removeprefix("serie-"))])
     return Markup(tostring(root, encoding="unicode"))

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from markupsafe import Markup
 
-from ...dispatcher.comparisons import Comparison
+from ...dispatcher.comparisons import Change, Comparison
 from ..comparison import NOISE
 from ..service import Service
 from . import charts
@@ -21,6 +21,7 @@ KEPT = 4
 PATIENCE_S = 1.0
 
 Kind = Literal["snapshots", "toolchains"]
+Order = Literal["worst", "best", "switched"]
 
 _EDGES = (0.5, 0.8, 0.9, 1 - NOISE, 1 + NOISE, 1.1, 1.25, 2)
 
@@ -69,6 +70,14 @@ class Comparisons:
                     run.outcome.set_result(compare(before, after, device, sys.maxsize))
                 except Exception as error:
                     run.outcome.set_exception(error)
+
+
+def in_order(comparison: Comparison, order: Order) -> list[Change]:
+    """Problems that are merely new go last, or they would bury those that got faster."""
+    changes = comparison.changes[::-1] if order == "best" else comparison.changes
+    if order == "switched":
+        changes = [each for each in changes if each.before and each.after and each.before.id != each.after.id]
+    return sorted(changes, key=lambda change: change.before is None)
 
 
 def histogram(comparison: Comparison, width: int) -> Markup | None:

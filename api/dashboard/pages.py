@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, get_args
+from urllib.parse import parse_qsl
 
 from fastapi import Depends, FastAPI, Query, Request, Response
 from fastapi.staticfiles import StaticFiles
-from pydantic import BeforeValidator
+from pydantic import BaseModel, BeforeValidator, Field
 
 from ...dispatcher.coverage import shares, standings
+from ...dispatcher.intervals import tuned_ranges
 from ...dispatcher.ranking import rankings
 from ...dispatcher.records import (
     LIVE,
@@ -25,22 +27,26 @@ from ...dispatcher.records import (
 from ...dispatcher.refusals import NotFound
 from ...dispatcher.snapshot import Snapshot
 from ...dispatcher.standing import barred
+from ...formats.huggingface import ENGINES
+from ...formats.options import Options, parse_tokens
 from ...kernels.device import parse_device
+from ...kernels.errors import TilepickError
 from ...kernels.problem import parse_key
 from ...kernels.ranges import Tunable
 from ...tuning_db import decisions, queue
 from ..guard import TheService
+from ..service import Service
 from ..tuned import tuned_keys
-from . import evidence, problems, sweeps
-from .comparisons import Comparisons, Kind, Question, histogram
-from .rendering import Links, Part, page_router, render
+from . import evidence, problems, searching, sweeps, workloads
+from .comparisons import Comparisons, Kind, Order, Question, histogram, in_order
+from .rendering import Links, Part, not_found, page_router, render
 from .rooflines import roofline
 
 ROWS = 50
 MISSES = 10
 WEIGHED_JOBS = 500  # the heaviest of a device, which its coverage is worked out from
 SAMPLED_PROBLEMS = 128
-GLIMPSED_SIZES, SWEPT_SIZES = 32, 256
+GLIMPSED_SIZES, SWEPT_SIZES = 32, 2048
 WIDE = 1240  # of a chart across the page
 
 # Swagger UI is a script, and styles its elements itself.
@@ -111,14 +117,12 @@ def device_page(
     page: PageNumber = 1,
 ) -> Response:
     known, results = parse_device(device), view.results
-    with service.database.read() as connection:
-        heaviest = queue.heaviest(connection, device, WEIGHED_JOBS)
-    calls: Counter[Tunable] = Counter()
-    for job in heaviest:
-        calls[job.problem] += job.calls
+    calls = _submitted(service, device)
     ranked = standings(results, known, calls)
-    keys = problems.keys_of(results, device)
-    matching = problems.matching(keys, search)
+    keys, asked = problems.served_keys(results, known), searching.described(search)
+    matching = searching.matching(keys, search)
+    if not matching and asked and asked.key in keys:  # it was spelt with a shorthand
+        matching = [asked.key]
     part = Part.of(matching, page, ROWS)
 
     def answered(chosen: Iterable[str]) -> list[problems.Answered]:
@@ -129,12 +133,13 @@ def device_page(
         "total": len(keys),
         "shares": shares(ranked),
         "weighed": len(ranked),
-        "cut_short": len(heaviest) == WEIGHED_JOBS,
+        "cut_short": len(calls) >= WEIGHED_JOBS,
         "misses": [standing for standing in ranked if standing.is_miss][:MISSES],
         "mean_gain": problems.mean_gain(sample),
         "roofline": roofline(known, sample, Links(request)),
         "sampled": len(sample),
-        "asked": read_key(search.strip()),
+        "asked": asked,
+        "ranges": searching.matching([each.bounds.key for each in tuned_ranges(results, known)], search),
     }
     return render(request, "device", view=view, device=known, search=search, part=part, answers=answers, **values)
 
@@ -150,6 +155,8 @@ def problem_page(
         for table in results.tables_of(known)
         for measurement in service.measurements(MeasurementQuery(device=table, problem=key))
     ]
+    with service.database.read() as connection:
+        waiting = [job for job in queue.of_problem(connection, device, key) if job.state != "done"]
     sweep = None
     for field, sizes in list(sweeps.sizes_beside(results, known, problem).items())[:1]:
         sweep = sweeps.sweep(results, known, problem, field, sizes, GLIMPSED_SIZES)
@@ -157,6 +164,7 @@ def problem_page(
     values: dict[str, Any] = {
         "leagues": evidence.leagues(rankings(results, known, problem), history, answered.selection, whole),
         "failures": evidence.failures(history, whole),
+        "jobs": waiting,
         "barred": barred(results, results.toolchain(known.name)),
         "roofline": roofline(known, neighbours, link, focus=answered),
         "elsewhere": [name for name in results.devices if name != device and results.records(name, key)],
@@ -177,6 +185,57 @@ def across(request: Request, view: TheView, device: DeviceName, key: ProblemKey,
     return render(request, "across", view=view, device=known, problem=problem, **values)
 
 
+class WorkloadQuestion(BaseModel):
+    device: AnyDevice = None
+    text: str = ""
+    tokens: Annotated[str, Field(max_length=100)] = ""
+    tensor_parallel: Annotated[int, Field(ge=1, le=4096)] = 1
+    expert_parallel: bool = False
+    engine: str = "plain"
+
+
+async def _workload_question(request: Request) -> WorkloadQuestion:
+    """A form is posted, since a config is too long for an address. It changes nothing."""
+    posted = parse_qsl((await request.body()).decode(errors="replace")) if request.method == "POST" else []
+    return WorkloadQuestion.model_validate({**request.query_params, **dict(posted)})
+
+
+@router.api_route("/workload", methods=["GET", "POST"])
+def workload_page(
+    request: Request,
+    service: TheService,
+    view: TheView,
+    asked: Annotated[WorkloadQuestion, Depends(_workload_question)],
+) -> Response:
+    name = asked.device or next(iter(view.results.devices), None)
+    known = parse_device(name) if name else None
+    values: dict[str, Any] = {"view": view, "asked": asked, "device": known, "devices": view.results.devices}
+    values |= {"engines": ENGINES, "report": None, "refusal": "", "layers": []}
+    calls: Counter[Tunable] = Counter()
+    if known and asked.text.strip():
+        try:
+            tokens = parse_tokens(asked.tokens.strip() or None)
+            options = asked.model_dump(include={"tensor_parallel", "expert_parallel", "engine"})
+            calls, values["report"] = workloads.read_text(
+                asked.text, Options(name, tokens=tokens, untrusted=True, **options)
+            )
+        except TilepickError as error:  # the form is shown again, so that the text is not lost
+            return render(request, "workload", 422, **values | {"refusal": str(error)})
+    elif asked.device:
+        calls = _submitted(service, asked.device)
+    if known and calls:
+        values |= workloads.summary(view.results, known, calls)
+    return render(request, "workload", **values)
+
+
+def _submitted(service: Service, device: str) -> Counter[Tunable]:
+    calls: Counter[Tunable] = Counter()
+    with service.database.read() as connection:
+        for job in queue.heaviest(connection, device, WEIGHED_JOBS):
+            calls[job.problem] += job.calls
+    return calls
+
+
 @router.get("/compare")
 def compare(
     request: Request,
@@ -185,6 +244,7 @@ def compare(
     before: Toolchain = "",
     after: Toolchain = "",
     device: AnyDevice = None,
+    order: Order = "worst",
     page: PageNumber = 1,
 ) -> Response:
     devices, snapshots = service.devices(), service.snapshots()
@@ -198,8 +258,7 @@ def compare(
         return render(request, "compare", run=None, waiting=bool(before and after), **values)
     comparison = run.outcome.result()
     values |= {"comparison": comparison, "chart": histogram(comparison, WIDE)}
-    # Problems that are merely new go last, or they would bury those that got faster.
-    changes = sorted(comparison.changes, key=lambda change: change.before is None)
+    changes, values["order"] = in_order(comparison, order), order
     return render(request, "compare", run=run, waiting=False, part=Part.of(changes, page, ROWS), **values)
 
 
@@ -211,6 +270,7 @@ async def reference(request: Request) -> Response:
 def install(app: FastAPI) -> None:
     app.state.comparisons = Comparisons(app.state.service)
     app.include_router(router)
+    app.add_exception_handler(404, not_found)
     app.add_route("/docs", reference, include_in_schema=False)
     app.mount("/static", StaticFiles(packages=[(__package__, "static")]))
     app.mount("/swagger", StaticFiles(packages=[("fastapi_swagger", "resources")]))

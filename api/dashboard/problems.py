@@ -1,12 +1,12 @@
 """A device's problems with their answers. A page selects only for those that it shows, however many there are."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from random import Random
 from statistics import geometric_mean
 from weakref import WeakKeyDictionary
 
+from ...dispatcher.predictor import cost_model
 from ...dispatcher.selection import NoInstance, Selection, select
 from ...dispatcher.snapshot import Snapshot, Table
 from ...kernels.device import Device
@@ -22,6 +22,7 @@ _sorted_keys: WeakKeyDictionary[Table, list[str]] = WeakKeyDictionary()
 class Answered:
     problem: Problem
     selection: Selection | None  # None: no known instance can run it
+    estimate_us: float  # its time, or else the least that the device could take
 
     @property
     def source(self) -> str:
@@ -29,8 +30,8 @@ class Answered:
 
     @property
     def timed(self) -> bool:
-        """Otherwise its time is an estimate, from which no speed is worked out or plotted."""
-        return self.source in ("measured", "imported", "stale")
+        """Here, or at the sizes on either side. Otherwise no speed is worked out from its time, or plotted."""
+        return self.source in ("measured", "range", "imported", "stale")
 
     @property
     def time_us(self) -> float:
@@ -66,9 +67,10 @@ class Answered:
 def answer(snapshot: Snapshot, device: Device, problem: Problem, top: int = 1) -> Answered:
     """What the service would say. Looking counts no miss."""
     try:
-        return Answered(problem, select(snapshot, device, problem, top=top))
+        selection = select(snapshot, device, problem, top=top)
     except NoInstance:
-        return Answered(problem, None)
+        return Answered(problem, None, cost_model.floor_us(problem, device))
+    return Answered(problem, selection, selection.time_us)
 
 
 def mean_gain(answers: Iterable[Answered]) -> tuple[float, int] | None:
@@ -86,20 +88,16 @@ def keys_of(snapshot: Snapshot, device: str) -> Sequence[str]:
     return keys
 
 
+def served_keys(snapshot: Snapshot, device: Device) -> Sequence[str]:
+    """With those of its family, whose results serve it too."""
+    lists = [keys for name in snapshot.tables_of(device) if (keys := keys_of(snapshot, name))]
+    return lists[0] if len(lists) == 1 else sorted(set().union(*lists), key=_order)
+
+
 def _order(key: str) -> str:
     """The first size varies fastest. Padding on the left puts the numbers in order."""
     op, _, fields = key.partition(":")
     return op + "".join([field.rjust(24) for field in reversed(fields.split(","))])
-
-
-def matching(keys: Sequence[str], search: str) -> Sequence[str]:
-    """Every word has to be in the key, and `m=16` is neither `m=160` nor `head_dim=16`."""
-    for word in dict.fromkeys(re.findall(r"[^\s,:]+", search.lower())):
-        keys = [key for key in keys if word in key.lower()]
-        if "=" in word.strip("="):
-            whole = re.compile(f"[:,]{re.escape(word)}(,|$)", re.IGNORECASE)
-            keys = list(filter(whole.search, keys))
-    return keys
 
 
 def sample(keys: Sequence[str], most: int) -> Sequence[str]:

@@ -2,7 +2,7 @@
 
 import json
 from base64 import b64decode
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -20,6 +20,8 @@ from .. import errors, guard
 # With no script allowed, a name that slipped past escaping could still do nothing.
 POLICY = "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; base-uri 'none'"
 
+MAX_FORM_BYTES = 1 << 20
+
 T = TypeVar("T")
 
 
@@ -31,7 +33,7 @@ def figure(value: float, digits: int = 3) -> str:
 
 def duration(time_us: float) -> str:
     units = ((86400e6, "d"), (3600e6, "h"), (60e6, "min"), (1e6, "s"), (1e3, "ms"))
-    size, unit = next((each for each in units if time_us >= each[0]), (1, "µs"))
+    size, unit = next((each for each in units if abs(time_us) >= each[0]), (1, "µs"))
     return f"{figure(time_us / size)} {unit}"
 
 
@@ -45,10 +47,23 @@ def times(ratio: float) -> str:
     return f"{ratio:,.2f}\N{MULTIPLICATION SIGN}"
 
 
+def size_name(field: str) -> str:
+    return field.upper() if len(field) == 1 else field
+
+
+def differences(instance: Any, others: Iterable[Any]) -> dict[str, object]:
+    """The traits that tell it from others of its name. Other libraries leave the split of K out of theirs."""
+    namesakes = [other.traits for other in others if other and other.name == instance.name]
+    return {
+        name: value for name, value in instance.traits.items() if any(each.get(name) != value for each in namesakes)
+    }
+
+
 _templates = Environment(
     loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
 )
-_templates.globals["meanings"] = MEANINGS
+_templates.globals |= {"meanings": MEANINGS, "differences": differences, "root": ""}
+_templates.filters["size_name"] = size_name
 _templates.filters |= {"figure": figure, "duration": duration, "ago": ago, "times": times, "commas": "{:,}".format}
 
 
@@ -76,6 +91,10 @@ class Part(Generic[T]):
     size: int
     total: int
 
+    @property
+    def last(self) -> int:
+        return max(-(-self.total // self.size), 1)
+
     @classmethod
     def of(cls, everything: Sequence[T], number: int, size: int) -> "Part[T]":
         return cls(everything[(number - 1) * size : number * size], number, size, len(everything))
@@ -91,12 +110,21 @@ def render(request: Request, template: str, status: int = 200, policy: str = POL
     return HTMLResponse(text, status, headers)
 
 
+async def not_found(request: Request, error: Exception) -> Response:
+    """A browser gets a page, and a program the usual JSON."""
+    response, path = errors.respond(error), request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+    if "text/html" not in request.headers.get("accept", "") or path.startswith("/v1/"):
+        return response
+    missing = {"status": 404, "title": "Not found", "detail": f"There is no page at {path[:200]}"}
+    return render(request, "error", 404, error=missing, root="../" * (path.count("/") - 1))
+
+
 def page_router() -> APIRouter:
     """Its routes are guarded like any other read, but a browser can give the token, and errors come as pages.
 
     The token is the password of HTTP's Basic scheme. A cookie would also go to every other port of the host.
     """
-    router = guard.router("read", "dashboard")
+    router = guard.router("read", "dashboard", MAX_FORM_BYTES)
 
     class Page(router.route_class):  # type: ignore[name-defined,misc]
         def get_route_handler(self) -> guard.Handler:

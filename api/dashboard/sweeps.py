@@ -3,11 +3,11 @@
 import re
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from typing import NamedTuple
 
 from markupsafe import Markup
 
@@ -20,10 +20,11 @@ from ...kernels.problem import Problem, make_problem
 from . import charts
 from .charts import Axis, Dot, Series
 from .problems import Answered, answer, keys_of
-from .rendering import Links, figure
+from .rendering import Links, figure, size_name
 
 COLOURS = 10  # in the style sheet
 COLUMNS = 16
+DOTS = 256
 EVERY_RIVAL = 10_000
 
 
@@ -77,8 +78,14 @@ def thinned(sizes: Sequence[int], most: int) -> Sequence[int]:
     return [sizes[place] for place in places]
 
 
-@dataclass(frozen=True)
-class Point:
+def colours(wins: Mapping[Instance, int]) -> dict[Instance, str]:
+    """Each winner's class in the style sheet. Those with the most wins get a colour, in the order given."""
+    looks = {instance: "vendor-wins" if is_vendor(instance) else "other" for instance in wins}
+    leaders = sorted((each for each in wins if not is_vendor(each)), key=lambda each: (-wins[each], each.id))[:COLOURS]
+    return looks | {instance: f"c{place}" for place, instance in enumerate(each for each in wins if each in leaders)}
+
+
+class Point(NamedTuple):
     size: int
     answered: Answered
     selection: Selection
@@ -98,42 +105,53 @@ class Sweep:
     field: str
     protocol: str
     points: list[Point]
-    known: int  # sizes, with those that are left out
+    sizes: Sequence[int]  # with those that are left out
 
     @cached_property
     def reigns(self) -> list[Reign]:
-        """In the order of their first wins. Those with the most wins get a colour."""
+        """In the order of their first wins. A size that was left out ends a run, since another may win there."""
+        places = {size: place for place, size in enumerate(self.sizes)}
         runs: dict[Instance, list[list[Point]]] = {}
-        for instance, run in groupby(self.points, lambda point: point.selection.instance):
-            runs.setdefault(instance, []).append(list(run))
-        looks = dict.fromkeys(filter(is_vendor, runs), "vendor-wins")
-        leaders = sorted(runs.keys() - looks.keys(), key=lambda each: (-sum(map(len, runs[each])), each.id))[:COLOURS]
-        looks |= {instance: f"c{place}" for place, instance in enumerate(each for each in runs if each in leaders)}
-        return [Reign(instance, looks.get(instance, "other"), won) for instance, won in runs.items()]
+        for point in self.points:
+            won = runs.setdefault(point.selection.instance, [])
+            if not won or places[won[-1][-1].size] + 1 != places[point.size]:
+                won.append([])
+            won[-1].append(point)
+        looks = colours({instance: sum(map(len, won)) for instance, won in runs.items()})
+        return [Reign(instance, looks[instance], won) for instance, won in runs.items()]
+
+    @property
+    def known(self) -> int:
+        return len(self.sizes)
+
+    def thinned(self, most: int) -> list[Point]:
+        by_size = {point.size: point for point in self.points}
+        return [by_size[size] for size in thinned(list(by_size), most)]
 
     def chart(self, link: Links, width: int = charts.WIDTH) -> Markup:
+        points = self.thinned(DOTS)
         vendor = [
             Dot(point.size, time_us, f"{point.answered.problem}\nvendor default, {figure(time_us)} µs")
-            for point in self.points
+            for point in points
             if (time_us := point.answered.vendor_time_us)
         ]
         series = [
             Series("vendor", vendor, line=True, radius=2.5),
-            Series("trace", [Dot(point.size, point.selection.time_us) for point in self.points], line=True, radius=0),
+            Series("trace", [Dot(point.size, point.selection.time_us) for point in points], line=True, radius=0),
         ]
         # A series for each colour, not each instance: pygal's time grows with their number times the longest.
-        for look in dict.fromkeys(reign.look for reign in self.reigns):
-            won = [point for reign in self.reigns if reign.look == look for run in reign.runs for point in run]
+        looks = {reign.instance: reign.look for reign in self.reigns}
+        for look in dict.fromkeys(looks.values()):
+            won = [point for point in points if looks[point.selection.instance] == look]
             dots = [point.answered.dot(point.size, point.selection.time_us, link) for point in won]
-            series.append(Series(look, dots, radius=5 if len(self.points) < 60 else 3))
-        name = self.field.upper() if len(self.field) == 1 else self.field
+            series.append(Series(look, dots, radius=5 if len(points) < 60 else 3))
+        name = size_name(self.field)
         return charts.scatter(f"The winner across {name}", Axis(name, base=2), Axis("µs"), series, width)
 
     def slowdowns(self, snapshot: Snapshot) -> list[tuple[Point, dict[str, float]]]:
         """At some of the sizes, each instance's time over the winner's, by id: what one choice for all would cost."""
         columns = []
-        by_size = {point.size: point for point in self.points}
-        for point in map(by_size.__getitem__, thinned(list(by_size), COLUMNS)):
+        for point in self.thinned(COLUMNS):
             winner = point.selection
             full = answer(snapshot, winner.device, winner.problem, EVERY_RIVAL).selection
             rivals = {each.instance.id: each.time_us / winner.time_us for each in full.alternatives} if full else {}
@@ -154,7 +172,5 @@ def sweep(
     protocols = Counter(point.selection.evidence["protocol"] for point in points)
     for protocol, count in protocols.most_common(1):
         if count > 1:
-            return Sweep(
-                field, protocol, [p for p in points if p.selection.evidence["protocol"] == protocol], len(sizes)
-            )
+            return Sweep(field, protocol, [p for p in points if p.selection.evidence["protocol"] == protocol], sizes)
     return None

@@ -23,10 +23,11 @@ from .. import errors
 from ..answers import Answer
 from ..bodies import parse_json
 from ..guard import Handler, TheService, router
-from ..openapi import body_of, parameters_of
+from ..openapi import EXAMPLE_PROBLEM, body_of, parameters_of
 
 T = TypeVar("T")
 JSON = "application/json"
+EXAMPLE = {"device": "sm90-132-h100", "count_miss": False}  # trying it queues no job
 SENT_PARTS = 512  # answers and their commas: about a megabyte
 
 selecting, reads = router("read", "selection", bare=True), router("read", "selection")
@@ -114,14 +115,20 @@ def _selector(op: str) -> Handler:
     return select
 
 
+def _importance(parameter: dict[str, Any]) -> tuple[bool, bool]:
+    return parameter["name"] != "device", not parameter["required"]
+
+
 for _op, _kind in operations().items():
+    _example = next((each.fields for each in _kind.examples()), {})
+    _parameters = parameters_of(_kind, _example) + parameters_of(Question, EXAMPLE)
     selecting.add_api_route(
         f"/v1/select/{_op}",
         _selector(_op),
         name=f"select_{_op}",
         summary=f"The best instance for one {_op} problem",
         response_model=Selection,
-        openapi_extra={"parameters": parameters_of(_kind) + parameters_of(Question)},
+        openapi_extra={"parameters": sorted(_parameters, key=_importance)},
     )
 
 
@@ -130,7 +137,9 @@ async def select_unknown(request: Request) -> Response:
     raise unknown_operation(request.path_params["op"])
 
 
-@selecting.post("/v1/select", response_model=Selections, openapi_extra=body_of(Questions))
+@selecting.post(
+    "/v1/select", response_model=Selections, openapi_extra=body_of(Questions, EXAMPLE | {"problems": [EXAMPLE_PROBLEM]})
+)
 async def select_many(request: Request) -> Response:
     """The best instance for each of many problems, in order and from one snapshot."""
     state, body = request.app.state, await request.body()

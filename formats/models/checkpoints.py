@@ -10,11 +10,12 @@ from typing import Any
 
 from ...kernels.dtypes import DTYPES
 from .. import values
+from ..options import Options
 from ..report import FormatError, RowError
 from .config import Config, Missing
 from .known import known_layers
 from .layers import Model
-from .quantisation import quantised
+from .quantisation import has_simple_lists, quantised
 
 CONFIG = "config.json"
 # Quantisers that leave config.json as it was write one of these beside it.
@@ -22,6 +23,7 @@ QUANTISATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json"
 MAX_BYTES = 1 << 24
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w-]*/[A-Za-z0-9][\w.-]*", re.ASCII)
 _FILE_SUFFIX = re.compile(r"\.(json|csv|tsv|txt|log|ya?ml|gz|bz2|xz|export|snapshot)$", re.IGNORECASE)
+_ON_THE_COMMAND_LINE = "give what `tilepick export --format workload MODEL` prints"
 _INSTALL = "pip install 'tilepick[models]'"
 
 
@@ -73,8 +75,9 @@ def _quantisation(config: Config, path: Path | None) -> Mapping[str, Any]:
     return {}
 
 
-def read_model(stated: Mapping[str, Any], path: Path | None = None, dtype: str | None = None) -> Model:
-    """The whole model. `path` is the config's own, and `dtype` overrides its type or its quantisation."""
+def read_model(stated: Mapping[str, Any], path: Path | None, options: Options) -> Model:
+    """The whole model. `path` is the config's own, and the options' `dtype` overrides its type or its quantisation."""
+    dtype = options.dtype
     config = Config({**stated, "quantization_config": _quantisation(Config(stated), path)})
     given = values.dtype("--dtype", dtype) if dtype else ""
     narrow = given if given and DTYPES[given].bits < 16 else ""
@@ -83,11 +86,15 @@ def read_model(stated: Mapping[str, Any], path: Path | None = None, dtype: str |
     wide = given if given and not narrow else "fp16" if own in ("float16", "half") else "bf16"
     if wide not in ("bf16", "fp16", "fp32"):
         raise RowError(f"a model cannot run in {wide}")
+    if options.untrusted and not has_simple_lists(config.part("quantization_config")):
+        raise RowError(f"its quantisation has regular expressions, or many patterns: {_ON_THE_COMMAND_LINE}")
     notes: list[str] = []
     _ = config.text.layers  # refuses a depth that would take too long to trace
     try:
         layers = known_layers(config, wide)
     except Missing as reason:
+        if options.untrusted:
+            raise RowError(f"{reason}, so it takes Transformers to read: {_ON_THE_COMMAND_LINE}") from None
         if not (find_spec("transformers") and find_spec("torch")):
             raise RowError(f"{reason}, so it takes Transformers to read: {_INSTALL}") from None
         from .tracing import traced_layers

@@ -1,6 +1,7 @@
 """Which layers a checkpoint quantises, and how, as each quantiser writes it down."""
 
 import fnmatch
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -17,6 +18,7 @@ _IGNORE_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_
 # A list names modules as the checkpoint's files do, and Transformers renames some as it loads them.
 _ROOTS = ("model.", "language_model.model.", "model.language_model.", "backbone.", "")
 _ALIASES = ((".mlp.", ".mlp."), (".mlp.", ".block_sparse_moe."), (".mlp.", ".ffn."), (".self_attn.", ".attn."))
+_FEW_PATTERNS = 16
 _ONE_EXPERT = ("", ".down_proj", ".0.down_proj", ".0.w2")
 
 
@@ -24,7 +26,7 @@ class Modules:
     """Those that a list names: by whole parts of their path, by a shell pattern, or by a regular expression."""
 
     def __init__(self, entries: Iterable[object]) -> None:
-        texts = [str(entry) for entry in entries]
+        texts = [entry for entry in entries if isinstance(entry, str)]
         self._everything = "Linear" in texts
         self._paths = {text.strip(".") for text in texts}
         globs = [text for text in texts if "*" in text and not text.startswith("re:")]
@@ -173,6 +175,13 @@ _METHODS: dict[str, Callable[[Config], Iterable[Rule]]] = {
     "quark": _quark,
     "modelopt": _model_optimizer,
 }
+
+
+def has_simple_lists(stated: Config) -> bool:
+    """Whether matching its modules takes little time, whoever wrote it."""
+    text = json.dumps(stated.values)
+    schemes = sum(len(stated.part(name).values) for name in ("config_groups", "layer_quant_config"))
+    return '"re:' not in text and not stated.part("dynamic").values and text.count("*") + schemes <= _FEW_PATTERNS
 
 
 def method_of(stated: Config) -> str:

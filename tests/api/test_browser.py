@@ -7,12 +7,16 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from rigs.dashboard import MARKUP, fill, fill_with_markup
-from rigs.service import DEVICE, SETTINGS, serving
+from rigs.service import DEVICE, SETTINGS, gemm, serving
 from tilepick.api.service import Service
 
 pytestmark = pytest.mark.slow
 
 PATIENCE_MS = 60_000
+CUT_OFF = """[...document.querySelectorAll("td, .stat, input, button")]
+    .filter(each => each.getBoundingClientRect().right > innerWidth).map(each => each.textContent)"""
+SMALLEST_LABEL_PX = """Math.min(99, ...[...document.querySelectorAll(".chart")]
+    .map(chart => 11 * chart.clientWidth / chart.viewBox.baseVal.width).filter(size => size > 0))"""
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +55,7 @@ def tab(browser, url, **options):
     assert faults == []
 
 
-@pytest.mark.parametrize(("width", "theme"), [(1320, "light"), (420, "dark")])
+@pytest.mark.parametrize(("width", "theme"), [(1320, "light"), (390, "dark")])
 def test_a_visit_from_the_fleet_to_one_problem_and_a_comparison(browser, fleet, tmp_path, width, theme):
     options = {"viewport": {"width": width, "height": 900}, "color_scheme": theme}
     with serving(fleet) as url, tab(browser, url, **options) as page:
@@ -60,6 +64,8 @@ def test_a_visit_from_the_fleet_to_one_problem_and_a_comparison(browser, fleet, 
             expect(page.locator(selector).first).to_contain_text(text)
             page.wait_for_load_state()
             assert page.evaluate("document.documentElement.scrollWidth") <= width
+            if width < 500:
+                assert page.evaluate(CUT_OFF) == [] and page.evaluate(SMALLEST_LABEL_PX) >= 9
             page.screenshot(path=tmp_path / f"{name}.png", full_page=True)
 
         page.goto("/")
@@ -73,7 +79,7 @@ def test_a_visit_from_the_fleet_to_one_problem_and_a_comparison(browser, fleet, 
         arrived("problem", ".ranking .served", "small")
         colours = page.locator("#across .dot").evaluate_all("dots => dots.map(dot => getComputedStyle(dot).fill)")
         assert len(set(colours) - {"none"}) == 2
-        page.locator("#across a .dot").last.click()
+        page.locator("#across a .dot:visible").last.click()
         expect(page.locator("h1")).to_contain_text("m=1024")
         page.get_by_role("link", name="Which wins where").click()
         arrived("across", "#slowdowns", "64 to 1024")
@@ -82,15 +88,36 @@ def test_a_visit_from_the_fleet_to_one_problem_and_a_comparison(browser, fleet, 
         page.get_by_role("link", name="Compare", exact=True).click()
         page.get_by_role("button", name="Compare").click()
         arrived("compare", "#changes tbody tr", "0.80")
+        page.get_by_role("link", name="Models", exact=True).click()
+        page.locator("textarea").fill("\n".join(f"{gemm(m).key} 3" for m in (1, 64)))
+        page.get_by_role("button", name="Show").click()
+        arrived("workload", "#layers", "1.50")
+
+
+def test_the_keyboard_reaches_the_search_at_once_and_stops_at_no_dot(browser, fleet):
+    with serving(fleet) as url, tab(browser, url) as page:
+        page.goto(f"/device?device={DEVICE}")
+        for key in ("Tab", "Tab", "Enter"):
+            page.keyboard.press(key)
+        expect(page.get_by_role("searchbox")).to_be_focused()
+        page.keyboard.type("16x512x256\n")
+        expect(page.locator("#problems tbody tr")).to_have_count(1)
+        assert page.locator(".chart a").count() > 0
+        for _ in range(40):
+            page.keyboard.press("Tab")
+            assert not page.evaluate("document.activeElement.closest('svg')")
 
 
 def test_the_api_reference_asks_a_question_with_no_internet(browser, fleet):
     with serving(fleet) as url, tab(browser, url) as page:
         page.goto("/docs")
-        page.locator('[data-path="/v1/devices"]').click()
+        page.locator('[data-path="/v1/select/gemm"]').click()
         page.get_by_role("button", name="Try it out").click()
         page.get_by_role("button", name="Execute").click()
-        expect(page.locator(".live-responses-table")).to_contain_text(DEVICE)
+        expect(page.locator(".live-responses-table")).to_contain_text("gemm_bf16_")
+        # The dashboard's dark ink for code must not reach Swagger's dark panel.
+        colour = page.locator(".live-responses-table code").first.evaluate("code => getComputedStyle(code).color")
+        assert colour == "rgb(255, 255, 255)"
 
 
 def test_the_token_is_the_password(browser, fleet):

@@ -1,7 +1,7 @@
 """The dashboard's pages as text. test_browser.py has them in Chromium."""
 
 import threading
-from contextlib import contextmanager
+from dataclasses import replace
 from urllib.parse import urldefrag, urljoin
 
 import httpx
@@ -9,26 +9,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rigs.dashboard import MARKUP, Page, fill, fill_with_markup
-from rigs.service import DEVICE, SETTINGS, eventually, gemm, result, serving
-from tilepick.api.dashboard import charts, comparisons, pages, problems, sweeps
+from rigs.dashboard import MARKUP, Page, fill, fill_with_markup, read, visiting
+from rigs.service import DEVICE, SETTINGS, eventually, gemm, result, worker
+from tilepick.api.dashboard import charts, comparisons, pages, searching, sweeps
 from tilepick.api.service import Service
 from tilepick.dispatcher.records import Revocation
 from tilepick.dispatcher.results import Results
 from tilepick.dispatcher.roofs import roof_of
 from tilepick.dispatcher.snapshot import Snapshot
 from tilepick.kernels.device import parse_device
+from tilepick.kernels.instance import foreign_instance
 from tilepick.kernels.problem import operations
 
 X = "\N{MULTIPLICATION SIGN}"
 NAME = "gemm m={} n=512 k=256 dtype=fp64".format
-
-
-@contextmanager
-def visiting(service, open_reads=True):
-    with serving(service, open_reads) as url, httpx.Client(base_url=url, timeout=60, verify=False) as web:
-        web.service = service
-        yield web
 
 
 @pytest.fixture(scope="module")
@@ -48,12 +42,6 @@ def blank(new_database):
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     monkeypatch.setattr(comparisons, "PATIENCE_S", 60)
-
-
-def read(web, path, status=200, **query):
-    response = web.get(path, params=query or None)
-    assert (response.status_code, response.headers["Content-Type"]) == (status, "text/html; charset=utf-8")
-    return Page(response.text)
 
 
 def test_the_first_page_has_devices_daemons_and_misses_by_stake(service):
@@ -87,10 +75,99 @@ def test_a_device_has_its_coverage_and_winners_without_the_probes(web):
 
 
 @pytest.mark.parametrize(
-    ("search", "sizes"), [("m=1", [1]), ("M=16 FP64", [16]), ("m=", [1, 16, 160]), ("m=1(", []), (gemm(16).key, [16])]
+    ("search", "sizes"),
+    [
+        ("m=1", [1]),
+        ("M=16 FP64", [16]),
+        ("m=", [1, 16, 160]),
+        ("m=1(", []),
+        (gemm(16).key, [16]),
+        ("16x512x256", [16]),
+        ("gemm m= 16\nn= 512", [16]),
+        ("rcr batch=1 m=160", [160]),
+        ("rrr", []),
+    ],
 )
 def test_a_search_matches_whole_values(search, sizes):
-    assert problems.matching([gemm(m).key for m in (1, 16, 160)], search) == [gemm(m).key for m in sizes]
+    assert searching.matching([gemm(m).key for m in (1, 16, 160)], search) == [gemm(m).key for m in sizes]
+
+
+def test_a_search_matches_the_defaults_that_a_key_leaves_out():
+    plain = "conv:n=2,c=8,h=8,w=8,k=8,dtype=fp16"
+    keys = [plain, f"{plain},groups=2", f"{plain},layout=nchw", f"{plain},direction=backward_data", gemm().key]
+    assert searching.matching(keys, "forward nhwc groups=1") == [plain]
+
+
+@pytest.mark.parametrize("search", ["24x512x256", "m=24 n=512 k=256 bf16", "gemm m=24 n=512 k=256 dtype=bf16 rcr"])
+def test_a_search_offers_the_prediction_of_a_problem_with_no_results(web, search):
+    page = read(web, "/device", device=DEVICE, search=search)
+    assert f"problem?device={DEVICE}&key=gemm:m=24,n=512,k=256,dtype=bf16" in page.addresses()
+
+
+def test_a_model_of_gpu_lists_its_familys_problems(blank):
+    blank.service.add([result("a", 1.0, device="gfx942-304", stage="import")])
+    assert [row[2] for row in read(blank, "/device", device=DEVICE).rows("problems")] == ["imported"]
+
+
+def test_a_page_past_the_end_says_so(web):
+    page = read(web, "/queue", state="done", page=5)
+    assert "Page 5 is past the end of these 5" in page.words and "No job" not in page.words
+    assert "?state=done&page=1" in page.addresses()
+
+
+def test_a_parked_jobs_problem_says_so(blank):
+    service = blank.service
+    service.announce(worker())
+    (job,) = service.submit(DEVICE, {gemm(): 1})
+    service.finish(service.claim(worker(), [job.id]), "declined", "no instance runs fp64")
+    assert "Its job is parked: no instance runs fp64" in read(blank, "/problem", device=DEVICE, key=gemm().key).words
+
+
+def test_a_mistyped_path_gives_a_browser_a_page_and_a_program_json(web):
+    page = Page(web.get("/devices/h100", headers={"Accept": "text/html"}).text)
+    assert "no page at /devices/h100" in page.words and "../static/dashboard.css" in page.addresses()
+    assert web.get("/devices").json()["status"] == 404
+    assert web.get("/v1/nothing", headers={"Accept": "text/html"}).json()["status"] == 404
+
+
+def test_instances_of_one_name_are_told_apart_and_counted_as_another_winner(blank):
+    def split(count, m, time_us):
+        instance = foreign_instance("aiter", "gemm", "kernel", {"libtype": "ck", "split_k": count})
+        return replace(result("", time_us, gemm(m), stage="import"), instance=instance)
+
+    blank.service.add([split(1, 1, 9.0), split(1, 2, 9.0), split(1, 3, 9.0)])
+    blank.service.create_snapshot("before")
+    blank.service.add([split(4, 2, 3.0), split(1, 3, 12.0)])
+    rows = read(blank, "/across", device=DEVICE, key=gemm(1).key).rows("slowdowns")
+    assert [row[:2] for row in rows[:2]] == [["aiter/kernel split_k=1", "1, 3"], ["aiter/kernel split_k=4", "2"]]
+
+    def changes(order):
+        page = read(blank, "/compare", before="before", after="live", order=order)
+        assert "Another winner 1" in page.words
+        return [(row[0], row[4]) for row in page.rows("changes")]
+
+    assert changes("best") == changes("worst")[::-1] == [(NAME(2), "kernel split_k=4"), (NAME(3), "kernel")]
+    assert changes("switched") == changes("best")[:1]
+
+
+def test_a_run_of_wins_ends_at_a_size_that_was_left_out():
+    stored = [result("b" if m == 3 else "a", 1.0, gemm(m)) for m in range(1, 6)]
+    snapshot, device = Snapshot().with_results(Results.of(enumerate(stored))), parse_device(DEVICE)
+    (reign,) = sweeps.sweep(snapshot, device, gemm(), "m", range(1, 6), 3).reigns
+    assert [[point.size for point in run] for run in reign.runs] == [[1, 2], [5]]
+
+
+def test_the_references_examples_work_as_they_stand_and_queue_nothing(blank):
+    paths = blank.get("/openapi.json").json()["paths"]
+    for op in operations():
+        parameters = paths[f"/v1/select/{op}"]["get"]["parameters"]
+        filled = {each["name"]: each.get("example", each["schema"].get("default")) for each in parameters}
+        query = {name: value for name, value in filled.items() if value not in (None, "", [])}
+        assert (parameters[0]["name"], blank.get(f"/v1/select/{op}", params=query).status_code) == ("device", 200)
+    example = paths["/v1/select"]["post"]["requestBody"]["content"]["application/json"]["example"]
+    assert blank.post("/v1/select", json=example).json()["selections"][0]["instance"]
+    blank.service.flush_misses()
+    assert blank.service.list_jobs() == []
 
 
 def test_a_problem_has_its_ranking_spread_gain_and_failures(web):
@@ -106,7 +183,7 @@ def test_a_problem_has_its_ranking_spread_gain_and_failures(web):
     assert f"{2 * 16 * 512 * 256 / 10e6:.3f} TFLOP/s" in page.words
     assert page.rows("failures") == [["crashed", "ck/broken", "an illegal address", "new", "node-w2"]]
     titles = [attributes.get("aria-label") for tag, attributes in page.elements if tag == "svg"]
-    assert titles[:2] == ["Roofline", "The winner across M"]
+    assert titles[:4:2] == ["Roofline", "The winner across M"]
 
 
 def test_the_winners_across_m_and_what_each_costs_elsewhere(web):
@@ -277,6 +354,6 @@ def test_any_dots_lie_inside_a_chart_with_their_tips_as_text(points, tip):
     dots = [charts.Dot(x, y, f"<b>{tip}") for x, y in points]
     page = Page(charts.scatter("t", charts.Axis("x", 2), charts.Axis("y"), [charts.Series("winner", dots)]))
     circles = [attributes for tag, attributes in page.elements if tag == "circle"]
-    assert len(circles) == len(points)
+    assert len(circles) == 2 * len(points)  # the chart is drawn for a phone too
     assert all(0 < float(each["cx"]) < charts.WIDTH and 0 < float(each["cy"]) < charts.HEIGHT for each in circles)
     assert "b" not in {tag for tag, _ in page.elements}

@@ -1,9 +1,12 @@
 """A small made-up fleet with something for every part of the dashboard, and a reader of its pages."""
 
+from contextlib import contextmanager
 from dataclasses import replace
 from html.parser import HTMLParser
 
-from rigs.service import DEVICE, gemm, result, tune, worker
+import httpx
+
+from rigs.service import DEVICE, gemm, result, serving, tune, worker
 from tilepick.dispatcher.records import ImportOptions
 from tilepick.kernels.instance import foreign_instance
 
@@ -59,9 +62,23 @@ def fill_with_markup(service, folder):
         f"/device?device={device}",
         f"/problem?{problem}",
         f"/across?{problem}",
+        f"/workload?device={device}",
         "/compare?kind=toolchains",
         "/compare?before=clean&after=live",
     ]
+
+
+@contextmanager
+def visiting(service, open_reads=True):
+    with serving(service, open_reads) as url, httpx.Client(base_url=url, timeout=60, verify=False) as web:
+        web.service = service
+        yield web
+
+
+def read(web, path, status=200, form=None, **query):
+    response = web.request("POST" if form else "GET", path, params=query or None, data=form)
+    assert (response.status_code, response.headers["Content-Type"]) == (status, "text/html; charset=utf-8")
+    return Page(response.text)
 
 
 class Page(HTMLParser):
