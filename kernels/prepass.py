@@ -1,4 +1,4 @@
-"""Pre-passes: launches that rearrange an operand in the workspace, so that a kernel can run more problems.
+"""Pre-passes: launches that take an operand through the workspace, so that a kernel can run more problems.
 
 A pre-pass is a value that wraps any kernel with a `prepass` field. The kernel asks that field where its operands lie.
 """
@@ -25,6 +25,9 @@ class Prepass:
 
     def headers(self) -> Sequence[str]:
         return []
+
+    def members(self, kernel: Any) -> Mapping[str, Trait]:
+        return {}
 
     def rules(self, kernel: Any) -> Mapping[str, bool]:
         return {}
@@ -66,7 +69,7 @@ class Wrapped(Kernel):
         return str(self.kernel.preamble())
 
     def members(self) -> Mapping[str, Trait]:
-        return dict(self.kernel.members())
+        return {**self.kernel.members(), **self.prepass.members(self.kernel)}
 
     def rules(self) -> Mapping[str, bool]:
         return {**self.prepass.rules(self.kernel), **self.kernel.rules()}

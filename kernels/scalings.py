@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
-from typing import Literal
+from typing import Literal, get_args
 
 from .errors import FieldError
 from .quantisation import WHOLE, Packing, Quantisation
@@ -54,6 +54,11 @@ def batched_weights(
     """The format of several experts' weights [experts, N, K], where `tensor` is a scale for each expert."""
     found = quantisation(dtype, scaling, SCALE_BLOCK, activations, zero_points, weight_format)
     return replace(found, group=(WHOLE, WHOLE)) if scaling == "tensor" else found
+
+
+def scaling_members(a: str, b: str) -> dict[str, int]:
+    """The traits that stand for values of `Scaling` in epilogues/scales.hpp."""
+    return {"scale_a": get_args(Scaling).index(a), "scale_b": get_args(Scaling).index(b)}
 
 
 def is_weight_only(activations: str, dtype: str, scaling: Scaling) -> bool:

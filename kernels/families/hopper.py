@@ -45,6 +45,7 @@ class Hopper(Contraction):
         "warp": "WarpStore",
         "async": "AsyncStore",
         "transposed": "TransposedStore",
+        "quantising": "QuantisingStore",
     }
 
     # Compiled in here, unlike in the tiled family: the exchange among the cluster's blocks is unrolled.
@@ -180,6 +181,8 @@ class Hopper(Contraction):
             return max(ceil_div(pieces, self.split_k) * halves * (self.split_k - 1), 1) * 512
         if self.store == "transposed":
             return round_up(ceil_div(self.strip * (self.block_n + 4) * 4, 4 * self._team), 16)
+        if self.store == "quantising":
+            return 16 * SCALE_BLOCK
         if self.store == "warp":
             return 16 * self.strip * (8 if self.fused.gated else 4)
         strip_bytes = 16 * self.strip * DTYPES[self.out_dtype].bytes
@@ -257,6 +260,8 @@ class Hopper(Contraction):
             "the store suits the side that A is on": self.store == "block" or self.swap == (self.store == "transposed"),
             "the store's strips are wide enough": self.store == "block"
             or self.strip >= (16 if self.store == "async" else 8),
+            "the quantising store has one block of columns, and 64 rows a warpgroup": self.store != "quantising"
+            or (self.columns, self.block_m) == (SCALE_BLOCK, 64 * self._team),
             "a cluster has at most 8 blocks, along one side": self.cluster <= 8
             and 1 in (self.cluster_m, self.cluster_n),
             "ping-pong has two consumers": self.scheduler != "pingpong" or self.consumers == 2,
@@ -304,6 +309,7 @@ class Hopper(Contraction):
             "pipelines/packed_weights.hpp": self.packed is not None,
             "pipelines/block_scaled.hpp": self.by_block,
             "epilogues/transposed_store.hpp": self.store == "transposed",
+            "epilogues/quantising_store.hpp": self.store == "quantising",
         }
         return [f"ops/{self.spec.op}/{self.family}.hpp", *(header for header, wanted in extras.items() if wanted)]
 
@@ -351,6 +357,14 @@ class Hopper(Contraction):
 
     def workspace(self, problem: Any) -> int:
         return 2 * MAX_UNITS * self.block_m * self.block_n * 4 if self.stores_partials else 0
+
+    def quantised_limit(self, columns: int) -> str | None:
+        """Why B's format rules out an output of so many columns, if it does."""
+        if self.packed and columns % self.packed.granule:
+            return f"TMA needs the columns to be a multiple of {self.packed.granule}"
+        if self.by_block and self.fused.gated and columns % SCALE_BLOCK:
+            return "it needs the second half of B to start a block of scales"
+        return None
 
     def limit(self, problem: Any) -> str | None:
         _, m, n, k = problem.extents

@@ -59,6 +59,14 @@ def format_source(name: str, quantisation: Quantisation, values: str, scale: str
     )
 
 
+def operand_formats(a: Quantisation, b: Quantisation) -> str:
+    """FormatA and FormatB, for tensors that are named as a GEMM's."""
+    formats = {"a": a, "b": b}.items()
+    return "".join(
+        format_source(f"Format{x.upper()}", each, x, f"scale_{x}", f"zero_{x}") + "\n" for x, each in formats
+    )
+
+
 def _largest_drawn(quantisation: Quantisation) -> int:
     """The largest magnitude of a random element less its zero point."""
     zero = quantisation.zero_point

@@ -216,4 +216,19 @@ TP_DEVICE void reference_patch(i64 patch, i64 rows, i64 columns, i64 depth, auto
   }
 }
 
+// The bounds of the largest size among values that share a scale. A kernel needs some floor for a group of zeros,
+// and vLLM's is 2^-9.
+struct Peak {
+  f64 least = 0, most = 0x1p-9;
+
+  TP_DEVICE void add(f64 value, f64 error) {
+    least = greater(least, exact::abs(value) - error);
+    most = value == value && most == most ? greater(most, exact::abs(value) + error) : value + most;
+  }
+  template <class Q> TP_DEVICE Expected scale() const {
+    f64 range = largest_of<Q>(), middle = (least + most) / 2;
+    return {f32(middle / range), f32((most - middle + 0x1p-20 * middle) / range)};
+  }
+};
+
 }  // namespace tile

@@ -35,8 +35,10 @@ def metadata(path, symbol):
 
 
 def spill_allowance_bytes(kernel):
-    """0, but for two kinds of instance whose rules for tiles do not count all the registers that they take."""
+    """0, but for some kinds of instance whose rules for tiles do not count all the registers that they take."""
     op, fields = kernel.spec.op, kernel.spec.fields
+    if kernel.family == "hopper" and op in ("grouped_gemm", "moe"):
+        return 128 if fields.keys() & {"scale_b", "scale_w"} else 0
     if kernel.family == "hopper" and op in ("gemm", "conv"):
         crowded = fields.keys() & {"epilogue", "scale_a", "scale_b"} or kernel.traits.get("scheduler") == "streamk"
         return 512 if crowded else 0

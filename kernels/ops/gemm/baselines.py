@@ -6,10 +6,13 @@ from typing import Any
 
 from ...scalings import SCALE_BLOCK, is_weight_only
 from ...torch_weights import dequantised
+from ..norm.baselines import quantise_dynamically
 from .problem import SUFFIXES, Gemm
 
 
 def default(problem: Gemm, torch: Any, tensors: Mapping[str, Any]) -> Callable[[], Any] | None:
+    if problem.scale_c != "none":
+        return _then_quantised(problem, torch, tensors)
     fused = problem.fused
     if any(stage.torch is None for stage in fused.stages) or problem.b_format == "preshuffled":
         return None
@@ -54,6 +57,18 @@ def _after_dequantising(problem: Gemm, torch: Any, tensors: Mapping[str, Any]) -
     a, weights = tensors["a"], (tensors["b"].mT, tensors["scale_b"], tensors.get("zero_b"))
     widened = partial(dequantised, torch, problem.quantisations[1], a.dtype, *weights)
     return lambda: problem.fused.on_torch(torch, a @ widened().mT, tensors)
+
+
+def _then_quantised(problem: Gemm, torch: Any, tensors: Mapping[str, Any]) -> Callable[[], Any] | None:
+    c = tensors["c"]
+    wide = {**tensors, "c": c.new_empty(0, dtype=torch.bfloat16)}
+    product = default(problem.replace(out_dtype=None, scale_c="none"), torch, wide)
+
+    def call(product: Callable[[], Any]) -> Any:
+        values, scales = quantise_dynamically(torch, product().view(c.shape), c.dtype, by_block=True)
+        return values, scales if problem.scale_c == "block128" else scales.mT.contiguous()
+
+    return None if product is None else partial(call, product)
 
 
 def int8_mm(torch: Any, a: Any, b: Any) -> Any:

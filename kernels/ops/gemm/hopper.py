@@ -14,9 +14,9 @@ from ...families.packed_weights import PackedWeights
 from ...instance import Trait
 from ...kernel import trait
 from ...launch import Argument, Pointer, Step, TensorMap, ceil_div
-from ...scalings import SCALE_BLOCK
 from .problem import Gemm
 from .realign import Realign
+from .requantise import output_scale_arguments
 from .tile import GemmContraction
 
 
@@ -28,7 +28,6 @@ class HopperGemm(GemmContraction, Hopper):
     stream: bool = trait("stream", compiled=False, default=False)  # B is read once, so L2 drops it first
     deep: bool = trait("deep", default=False)  # one TMA box holds all panels of a step; needs K in whole panels
     realign: bool = trait("realign", default=False)  # the pre-pass of that name sets it
-    prepass: Realign | None = None
 
     @cached
     def k_major(self) -> tuple[bool, bool]:
@@ -63,6 +62,8 @@ class HopperGemm(GemmContraction, Hopper):
 
     def members(self) -> Mapping[str, Trait]:
         members = {**super().members(), "a_deep": self._deep[0], "b_deep": self._deep[1], "a_trims": self._trims}
+        if self.store == "quantising":
+            members["Quantised"] = str(DTYPES[self.spec.out_dtype].cpp)
         # The pipeline applies the scales of packed weights, and leaves none for the sums.
         return members | {"scale_b": 0} if self.packed else members
 
@@ -75,19 +76,17 @@ class HopperGemm(GemmContraction, Hopper):
         return problem.batch * down * across
 
     def limit(self, problem: Gemm) -> str | None:
-        if self.prepass is None and not all(problem.addressable):
+        if not isinstance(self.prepass, Realign) and not all(problem.addressable):
             return "TMA needs the pointers and strides of A and B to be multiples of 16 bytes"
         if self.fused.gated and not self.k_major[1] and problem.columns * self._element_bytes % 16:
             return "TMA needs the second half of B to start at a multiple of 16 bytes"
-        if self.packed and problem.columns % self.packed.granule:
-            return f"TMA needs the columns to be a multiple of {self.packed.granule}"
-        if self.by_block and self.fused.gated and problem.columns % SCALE_BLOCK:
-            return "it needs the second half of B to start a block of scales"
+        if reason := self.quantised_limit(problem.columns):
+            return reason
         if any(self._deep) and problem.k * self._element_bytes % 128:
             return "its deep steps need K to be a multiple of 128 bytes"
         if self.scheduler == "single" and maximum(self._groups(problem)[1], problem.batch) > 65535:
             return "the grid would be too large"
-        if self.store == "async":
+        if self.store in ("async", "quantising"):
             c = problem.matrices[2]
             if (
                 (c.length | c.ld | c.stride | problem.n2 | problem.n3) * DTYPES[self.out_dtype].bytes | problem.align
@@ -121,6 +120,8 @@ class HopperGemm(GemmContraction, Hopper):
         if self.store == "async":
             shape = (c.length, c.lines, problem.batch)
             arguments["c_map"] = matrix_map(Pointer("c"), self.out_dtype, shape, c.ld, c.stride, (self.strip, 16))
+        if self.store == "quantising":
+            arguments |= output_scale_arguments(problem)
         return arguments | self._joined_maps(problem) if problem.joined > 1 else arguments
 
     def _joined_maps(self, problem: Gemm) -> dict[str, Argument]:
@@ -138,7 +139,7 @@ class HopperGemm(GemmContraction, Hopper):
     def _map(self, problem: Gemm, operand: int) -> TensorMap:
         matrix = problem.matrices[operand]
         pointer = Pointer(matrix.name)
-        if self.prepass is not None and not problem.addressable[operand]:
+        if isinstance(self.prepass, Realign) and not problem.addressable[operand]:
             pointer, matrix = self.prepass.copy_of(problem, operand)
         shape = (matrix.length, matrix.lines, problem.batches(matrix))
         flat = self.operand_map(operand, pointer, shape, matrix.ld, matrix.stride)

@@ -10,6 +10,7 @@ from typing import Any
 
 from ...families.wgmma import WGMMA_DTYPES
 from ...kernel import Kernel
+from ...scalings import SCALE_BLOCK
 from ...targets import Target
 from .hopper import HopperGemm
 from .problem import Gemm
@@ -68,6 +69,9 @@ def _one_round() -> Iterator[Row]:
     yield from _rows(64, (128,), 128, scheduler="pingpong")
     yield from _rows(64, (112,), 256, scheduler="pingpong", stream=True)
     yield from _rows(64, (64,), 256, (5, 7))
+    # For few columns, where only splitting K gives each multiprocessor a tile.
+    yield from _rows(64, (48, 64), 256, (2, 4), deep=True)
+    yield from _rows(64, (32,), 256, (2,), cluster_m=2)
     yield from _rows(64, (32, 64), 128, (8,), kib=_HALF)
     yield from _rows(64, (64,), 256, (4,), cluster_n=2)
     yield from _rows(64, (96, 128), 128, (2, 3), cluster_m=2)
@@ -159,6 +163,13 @@ def _packed() -> Iterator[Row]:
     yield from _rows(192, (192,), 128, scheduler="persistent", groups=3, **whole)
 
 
+def _quantising(width: int) -> Iterator[Row]:
+    """Tiles that hold a whole block of C's scales, and so write fp8 themselves."""
+    for scheduler, cluster_m in (("single", 1), ("persistent", 1), ("persistent", 2)):
+        yield from _rows(128, (width,), 128, scheduler=scheduler, cluster_m=cluster_m, store="quantising")
+    yield from _rows(64, (width,), 128, scheduler="pingpong", store="quantising")
+
+
 def _configure(spec: Gemm, target: Target, realign: bool = False, **row: Any) -> Kernel:
     kernel = HopperGemm.configure(spec, target, **row)
     return Realign().wrap(kernel) if realign else kernel
@@ -179,4 +190,6 @@ def hopper_space(spec: Gemm, target: Target) -> Iterator[Kernel]:
         ]
     if "block128" in (spec.scale_a, spec.scale_b):
         rows += _block_scaled()
+    if spec.scale_c != "none":
+        rows += _quantising(2 * SCALE_BLOCK if spec.fused.gated else SCALE_BLOCK)
     yield from {kernel.configuration: kernel for kernel in (_configure(spec, target, **row) for row in rows)}.values()

@@ -11,9 +11,10 @@ from ...cached import cached
 from ...dtypes import DTYPES, DtypeName
 from ...epilogue import Epilogue, parse_epilogue
 from ...errors import FieldError
+from ...launch import round_up
 from ...problem import MAX_SIZE, Extents, Size, Stride, check_bytes
 from ...quantisation import Quantisation
-from ...scalings import GROUPS, SCALE_BLOCK, Scaling, WeightFormat, check_weights, quantisation
+from ...scalings import GROUPS, SCALE_BLOCK, Scaling, WeightFormat, check_weights, is_weight_only, quantisation
 from ...tensor import Tensor
 from ..built_in import BuiltIn
 
@@ -22,6 +23,7 @@ SUFFIXES = ("", "2", "3")  # of the tensors of a joined GEMM's weights
 _PLAIN = frozenset({"m", "n", "k", "dtype", "layout"})
 _ONE_WEIGHT = "fragments is for one dense weight [N, K]"
 _PLAIN_LAYERS = "takes unscaled linear layers, in one batch, with packed weights and outputs"
+_ONE_OUTPUT = f"takes one packed C, whose rows are whole blocks of {SCALE_BLOCK}"
 _NEVER_TOO_LARGE = 1 << 18  # its square in the widest dtype is MAX_TENSOR_BYTES
 
 
@@ -40,7 +42,7 @@ class Gemm(BuiltIn):
     ranging: ClassVar[tuple[str, ...]] = ("m",)
     compiled: ClassVar[tuple[str, ...]] = (
         "dtype", "layout", "b_dtype", "out_dtype", "scale_a", "scale_b", "epilogue", "b_format", "joined", "zero_b",
-        "scale_a_transposed",
+        "scale_a_transposed", "scale_c",
     )  # fmt: skip
 
     m: Size
@@ -71,6 +73,10 @@ class Gemm(BuiltIn):
         bool, Field(description="uint4 weights have a zero point beside each scale; otherwise it is 8")
     ] = False
     scale_a_transposed: Annotated[bool, Field(description="A's block128 scales are [K / 128, M]")] = False
+    scale_c: Annotated[
+        Literal["none", "block128", "block128_transposed"],
+        Field(description="An fp8 C gets a scale for each row's 128 columns: [M, blocks], or [blocks, M]"),
+    ] = "none"
 
     def canonical(self) -> dict[str, Any]:
         short: dict[str, Any] = {}
@@ -88,6 +94,8 @@ class Gemm(BuiltIn):
             raise FieldError("scale_a", "only weights can be uint4, or scaled by group")
         if self.scale_a_transposed and self.scale_a != "block128":
             raise FieldError("scale_a_transposed", "needs scale_a=block128")
+        if self.scale_c != "none":
+            self._check_quantised_output()
         if self.b_format == "fragments" and (self.layout[1] != "c" or self.batch > 1):
             raise FieldError("b_format", _ONE_WEIGHT)
         if self.b_dtype == self.dtype:
@@ -124,8 +132,16 @@ class Gemm(BuiltIn):
             raise FieldError("stride_c", "makes the batches of C overlap")
         if self.b_format == "fragments" and b.ld != b.length:
             raise FieldError("b_format", _ONE_WEIGHT)
+        if self.scale_c != "none" and (c.ld != c.length or c.length % SCALE_BLOCK):
+            raise FieldError("scale_c", _ONE_OUTPUT)
         if self.joined > 1 and (b.ld != b.length or c.ld != c.length):
             raise FieldError("joined", _PLAIN_LAYERS)
+
+    def _check_quantised_output(self) -> None:
+        if self.out_dtype not in ("fp8", "fp8_fnuz") or self._default_out != "bf16":
+            raise FieldError("scale_c", "needs an fp8 out_dtype, and an A in bf16 or in 8 bits")
+        if self.batch > 1 or self.joined > 1:
+            raise FieldError("scale_c", _ONE_OUTPUT)
 
     def _check_joined(self) -> dict[str, Any]:
         if self.joined < 3 and self.n3:
@@ -160,6 +176,11 @@ class Gemm(BuiltIn):
     @property
     def dtypes(self) -> tuple[str, str, str]:
         return self.dtype, self.b_dtype or self.dtype, self.out_dtype or self._default_out
+
+    @property
+    def result_dtype(self) -> str:
+        """What the epilogue rounds to, and its operands are in. `scale_c` then quantises that."""
+        return self.dtypes[2] if self.scale_c == "none" else "bf16"
 
     @property
     def quantisations(self) -> tuple[Quantisation, Quantisation]:
@@ -253,7 +274,11 @@ class Gemm(BuiltIn):
         if self.scale_b != "none":
             by_rows, *scales_b = b.transposed().quantised(self.quantisations[1], "scale_b", "zero_b")
             b, scales = by_rows.transposed(), scales + scales_b
-        return [a, b, *scales, *self.fused.tensors(c), c]
+        outputs = [c]
+        if self.scale_c != "none":
+            by_block = Quantisation(c.dtype, (1, SCALE_BLOCK), scales_transposed=self.scale_c != "block128")
+            outputs = c.quantised(by_block, "scale_c")
+        return [a, b, *scales, *self.fused.tensors(replace(c, dtype=self.result_dtype)), *outputs]
 
     def _joined_tensors(self) -> Sequence[Tensor]:
         (a, _, _), m, k = self.matrices, self.m, self.k
@@ -277,6 +302,7 @@ class Gemm(BuiltIn):
             cls(**shape, dtype="fp8_fnuz", scale_a="tensor", scale_b="tensor", epilogue="swiglu"),
             cls(**shape, dtype="bf16", epilogue="bias", joined=3, n2=64, n3=64),
             cls(**shape, dtype="fp16", b_dtype="uint4", scale_b="group128", zero_b=True),
+            cls(**shape, dtype="bf16", epilogue="swiglu", out_dtype="fp8", scale_c="block128_transposed"),
         ]
 
     def probes(self) -> Sequence[Self]:
@@ -287,9 +313,13 @@ class Gemm(BuiltIn):
         shapes = [(2, 67, 131, 203), (2, 144, 272, ragged_k), (2, 80, 176, 1152), (1, 1, 1, 1)]
         if self.fused.gated and self.scale_b == "block128":
             shapes += [(2, 83, 3 * SCALE_BLOCK, 1152), (2, 67, SCALE_BLOCK, 203)]
+        if self.scale_c != "none":
+            return [type(self)(m=m, n=n * width, k=k, **compiled) for m, n, k in ((144, 384, 1152), (1, 128, 192))]
         if self.b_format == "fragments":
             sizes = ((67, 144, 192), (144, 288, 1088), (5, 160, 1152), (1, 32, 64))
             return [type(self)(m=m, n=n * width, k=k, **compiled) for m, n, k in sizes]
+        if is_weight_only(*self.dtypes[:2], self.scale_b):  # whose rows our kernels load in chunks of 16 bytes
+            shapes = [(batch, m, n, round_up(k, 32)) for batch, m, n, k in shapes]
         if self.joined > 1:
             return [self._joined_probe(m, n, k) for _, m, n, k in shapes]
         probes = [type(self)(batch=batch, m=m, n=n * width, k=k, **compiled) for batch, m, n, k in shapes]

@@ -71,4 +71,17 @@ template <class Traits> TP_DEVICE void gemm_reference(const auto& g, char*) {
   else sum_up.template operator()<f64, 4>();
 }
 
+// A thread takes a block of a quantised C.
+template <class Traits> TP_DEVICE void gemm_scales_reference(const auto& g, char*) {
+  i64 item = i64(block_id()) * Traits::threads + thread_id();
+  if (item >= g.m * g.blocks) return;
+  Peak peak;
+  for (int i = 0; i < 128; ++i) {
+    auto [value, error] = static_cast<const Expected*>(g.c_expected)[item * 128 + i];
+    peak.add(value, error);
+  }
+  i64 place = g.transposed ? item % g.blocks * g.m + item / g.blocks : item;
+  static_cast<Expected*>(g.scale_c_expected)[place] = peak.scale<typename Traits::Quantised>();
+}
+
 }  // namespace tile

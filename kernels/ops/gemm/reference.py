@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 from ...device import Device
 from ...dtypes import DTYPES
-from ...families.reference import Reference, format_source, patches
+from ...families.reference import Reference, operand_formats, patches
 from ...instance import Trait
 from ...kernel import Kernel
 from ...launch import Pointer, Step
+from ...scalings import SCALE_BLOCK
 from ...targets import Target
 from .problem import SUFFIXES, Gemm
 from .tile import size_arguments
@@ -23,14 +24,12 @@ class GemmReference(Reference):
         return ["ops/gemm/reference.hpp"]
 
     def preamble(self) -> str:
-        formats = (
-            format_source(f"Format{name.upper()}", quantisation, name, f"scale_{name}", f"zero_{name}")
-            for name, quantisation in zip("ab", self.spec.quantisations, strict=True)
-        )
-        return "\n".join([*formats, self.spec.fused.source(exact=True)])
+        return operand_formats(*self.spec.quantisations) + str(self.spec.fused.source(exact=True))
 
     def members(self) -> Mapping[str, Trait]:
-        types = {"A": "FormatA", "B": "FormatB", "C": str(DTYPES[self.spec.dtypes[2]].cpp), "Fused": "tile::Fused"}
+        types = {"A": "FormatA", "B": "FormatB", "C": str(DTYPES[self.spec.result_dtype].cpp), "Fused": "tile::Fused"}
+        if self.spec.scale_c != "none":
+            types["Quantised"] = str(DTYPES[self.spec.out_dtype].cpp)
         return {**super().members(), **types, "a_k_major": self.spec.k_major[0], "b_k_major": self.spec.k_major[1]}
 
     def steps(self, problem: Gemm, device: Device) -> Sequence[Step]:
@@ -38,7 +37,12 @@ class GemmReference(Reference):
             return [self._weight_step(problem, *each) for each in zip(SUFFIXES, problem.widths, strict=False)]
         each = patches(problem.m, problem.columns)
         sizes = {**size_arguments(problem), "batch": problem.batch, "patches": each}
-        return [self.step("gemm_reference", problem, problem.batch * each, sizes)]
+        steps = [self.step("gemm_reference", problem, problem.batch * each, sizes)]
+        if problem.scale_c != "none":
+            blocks = problem.columns // SCALE_BLOCK
+            places = {"m": problem.m, "blocks": blocks, "transposed": int(problem.scale_c != "block128")}
+            steps.append(self.step("gemm_scales_reference", problem, problem.m * blocks, places))
+        return steps
 
     def _weight_step(self, problem: Gemm, suffix: str, width: int) -> Step:
         """One weight of a joined GEMM, as the plain GEMM that it is."""
@@ -50,7 +54,7 @@ class GemmReference(Reference):
 
 
 def reference(spec: Gemm, target: Target) -> Kernel:
-    a, b, c = spec.dtypes
+    (a, b, _), c = spec.dtypes, spec.result_dtype
     raw_sums = c == "int32" and {a, b} <= _INTEGERS and spec.scale_a == spec.scale_b == "none" and not spec.epilogue
     known_types = {a, b} <= _FLOATS | _INTEGERS and (raw_sums or c in ("fp32", "fp16", "bf16"))
     # Each library that preshuffles has an order of its own, which the key does not name.

@@ -3,17 +3,27 @@
 from collections.abc import Iterable
 
 from ...kernel import Kernel
+from ...prepass import Wrapped
 from ...scalings import is_weight_only
 from ...targets import Target
 from .hopper_space import hopper_space
 from .problem import Gemm
+from .requantise import Requantise
 from .skinny import skinny_space
 from .tiled import TiledGemm
 from .weight_only import WeightOnlyGemm
 
 
 def space(spec: Gemm, target: Target) -> Iterable[Kernel]:
-    a, b, c = spec.dtypes
+    for kernel in _families(spec, target):
+        if spec.scale_c == "none" or kernel.traits.get("store") == "quantising":
+            yield kernel
+        elif not isinstance(kernel, Wrapped):
+            yield Requantise().wrap(kernel)
+
+
+def _families(spec: Gemm, target: Target) -> Iterable[Kernel]:
+    (a, b, _), c = spec.dtypes, spec.result_dtype
     scalings = {spec.scale_a, spec.scale_b}
     raw_sums = (a, c) == ("int8", "int32") and scalings == {"none"} and not spec.epilogue
     plain = (

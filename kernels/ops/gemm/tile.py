@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import get_args
 
 from ...dtypes import DTYPES
 from ...families.tiled import Contraction
 from ...instance import Trait
 from ...launch import Argument, Pointer, ceil_div
-from ...scalings import Scaling
+from ...prepass import Prepass
+from ...scalings import scaling_members
 from .problem import SUFFIXES, Gemm
 
 
@@ -16,8 +16,7 @@ def layout_members(spec: Gemm) -> dict[str, Trait]:
     return {
         "a_k_major": spec.k_major[0],
         "b_k_major": spec.k_major[1],
-        "scale_a": get_args(Scaling).index(spec.scale_a),
-        "scale_b": get_args(Scaling).index(spec.scale_b),
+        **scaling_members(spec.scale_a, spec.scale_b),
         **({"scale_a_transposed": True} if spec.scale_a_transposed else {}),
     }
 
@@ -30,9 +29,11 @@ def size_arguments(problem: Gemm) -> dict[str, Argument]:
 class GemmContraction(Contraction):
     """The arguments of tile.hpp."""
 
+    prepass: Prepass | None = None
+
     @property
     def out_dtype(self) -> str:
-        return str(self.spec.dtypes[2])
+        return str(self.spec.result_dtype)
 
     @property
     def by_block(self) -> bool:

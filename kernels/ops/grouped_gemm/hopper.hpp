@@ -1,17 +1,17 @@
 // Grouped GEMM on Hopper.
 #pragma once
-#include "ops/grouped_gemm/tile.hpp"
+#include "ops/grouped_gemm/quantised.hpp"
 #include "pipelines/hopper_mainloop.hpp"
 
 namespace tile {
 
 template <class Arguments>
 concept HopperGroupedArguments = requires(Arguments g) {
-  g.a_map, g.b_map;  // and c_map for the asynchronous store
+  g.a_map, g.b_map;  // and c_map for the asynchronous store; scale_map and zero_map for packed weights
   g.band;            // rows of a group's tiles that are walked together
 };
 
-template <class Traits, class Arguments, class Base = GroupedTile<Traits, Arguments>> struct TmaGroupedTile : Base {
+template <class Traits, class Arguments, class Base = AnyGroupedTile<Traits, Arguments>> struct TmaGroupedTile : Base {
   using Base::g, Base::group, Base::row, Base::column;
 
   TP_DEVICE void load_b(const auto& b, int k, Mbarrier full) const {
@@ -63,9 +63,9 @@ template <class Traits, class Arguments> struct GroupedPlan {
       group = group.next(g);
     }
     Place place = grouped_order(index - first_tile, group.tiles(ROWS), across(), g.band);
-    return {GroupedTile<Traits, Arguments>::at(g, group,
-                                               place.down * Traits::cluster_m + block_id() % Traits::cluster_m,
-                                               place.across * Traits::cluster_n + block_id() % Traits::cluster_n)};
+    return {AnyGroupedTile<Traits, Arguments>{
+        GroupedTile<Traits, Arguments>::at(g, group, place.down * Traits::cluster_m + block_id() % Traits::cluster_m,
+                                           place.across * Traits::cluster_n + block_id() % Traits::cluster_n)}};
   }
 
   TP_DEVICE void prefetch_maps() const {

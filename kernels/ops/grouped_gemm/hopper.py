@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
+from ...cached import cached
 from ...dtypes import DTYPES
 from ...families.hopper import Hopper, matrix_map
+from ...families.packed_weights import PackedWeights
 from ...kernel import trait
 from ...launch import Argument, Pointer, TensorMap
 from .problem import GroupedGemm
@@ -24,9 +26,15 @@ class HopperGrouped(GroupedContraction, Hopper):
     def k_major(self) -> tuple[bool, bool]:
         return True, self.spec.layout == "rcr"
 
+    @cached
+    def packed(self) -> PackedWeights | None:
+        return PackedWeights(self.spec.quantisations[1], self.columns, self.block_k) if self.spec.weight_only else None
+
     def limit(self, problem: GroupedGemm) -> str | None:
         if self.store == "async" and problem.columns % 8:
             return "TMA needs the rows of C to be multiples of 16 bytes"
+        if reason := self.quantised_limit(problem.columns):
+            return reason
         if problem.m >= (1 << 31) - 1024:
             return "TMA takes sizes under 2^31"
         return self.operand_limit(problem) or super().limit(problem)
@@ -38,10 +46,13 @@ class HopperGrouped(GroupedContraction, Hopper):
             **super().arguments(problem),
             "band": self.band,
             "a_map": self.operand_map(0, Pointer("a"), (k, m, 1), k, 0),
-            "b_map": self.operand_map(1, Pointer("b"), (length, lines, groups), length, n * k),
         }
+        if self.packed:
+            arguments |= self.packed.maps("b", "scale_b", "zero_b", n, k, groups)
+        else:
+            arguments["b_map"] = self.operand_map(1, Pointer("b"), (length, lines, groups), length, n * k)
         if self.store == "async":
-            arguments["c_map"] = ragged_store_map(Pointer("c"), self.dtype, m, columns, self.strip)
+            arguments["c_map"] = ragged_store_map(Pointer("c"), self.out_dtype, m, columns, self.strip)
         return arguments
 
 

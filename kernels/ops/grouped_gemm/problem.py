@@ -1,6 +1,7 @@
 """Grouped GEMM with fixed N and K: rows offsets[g-1] to offsets[g] of C are epilogue(those of A times B[g])."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 from random import Random
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -13,7 +14,8 @@ from ...epilogue import Epilogue, parse_epilogue
 from ...errors import FieldError
 from ...launch import ceil_div
 from ...problem import Extents, Size, check_bytes
-from ...scalings import Scaling
+from ...quantisation import Quantisation
+from ...scalings import Scaling, batched_weights, check_weights, is_weight_only, quantisation
 from ...tensor import Tensor
 from ..built_in import BuiltIn
 
@@ -24,7 +26,9 @@ MAX_ROWS = (1 << 31) - 1  # the offsets are int32, as PyTorch's are
 class GroupedGemm(BuiltIn):
     op: ClassVar[str] = "grouped_gemm"
     ranging: ClassVar[tuple[str, ...]] = ("m",)
-    compiled: ClassVar[tuple[str, ...]] = ("dtype", "layout", "b_dtype", "out_dtype", "scale_a", "scale_b", "epilogue")
+    compiled: ClassVar[tuple[str, ...]] = (
+        "dtype", "layout", "b_dtype", "out_dtype", "scale_a", "scale_b", "epilogue", "b_format", "zero_b",
+    )  # fmt: skip
 
     groups: Annotated[int, Field(ge=1, le=MAX_GROUPS)]
     m: Annotated[int, Field(ge=1, le=MAX_ROWS, description="Rows of A and C, which bounds the sum of the groups' rows")]
@@ -40,10 +44,13 @@ class GroupedGemm(BuiltIn):
     load: Annotated[
         Literal["even", "skewed"], Field(description="The spread of rows to tune for; results are right for any")
     ] = "even"
+    b_format: Literal["plain", "fragments"] = "plain"
+    zero_b: Annotated[bool, Field(description="uint4 weights have a zero point beside each scale")] = False
 
     def canonical(self) -> dict[str, Any]:
         if self.epilogue and self.fused.gated and self.n % 2:
             raise FieldError("n", "must be even under a gated epilogue")
+        check_weights(*self.dtypes[:2], self.scale_b, self.zero_b, self.b_format, self.n, self.k)
         check_bytes(self, maximum(self.m * self.k, self.groups * self.n * self.k, self.m * self.columns), self.dtype)
         return {
             "b_dtype": None if self.b_dtype == self.dtype else self.b_dtype,
@@ -55,6 +62,17 @@ class GroupedGemm(BuiltIn):
     @property
     def _default_out(self) -> str:
         return "bf16" if DTYPES[self.dtype].bits < 16 else self.dtype
+
+    @property
+    def dtypes(self) -> tuple[str, str, str]:
+        """Of A, B and C."""
+        return self.dtype, self.b_dtype or self.dtype, self.out_dtype or self._default_out
+
+    @property
+    def quantisations(self) -> tuple[Quantisation, Quantisation]:
+        """Of A as [1, M, K], and of B as [groups, N, K]."""
+        a, b, _ = self.dtypes
+        return quantisation(a, self.scale_a, 1), batched_weights(b, self.scale_b, a, self.zero_b, self.b_format)
 
     @property
     def fused(self) -> Epilogue:
@@ -93,16 +111,21 @@ class GroupedGemm(BuiltIn):
 
     def tensors(self) -> Sequence[Tensor]:
         groups, m, n, k = self.groups, self.m, self.n, self.k
-        c = Tensor.packed("c", self.out_dtype or self._default_out, (m, self.columns), "output")
+        c = Tensor.packed("c", self.dtypes[2], (m, self.columns), "output")
         by_group = {stage.name for stage in self.fused.stages if stage.by_column}
+        a = Tensor.packed("a", self.dtype, (m, k))
+        b = Tensor("b", self.dtypes[1], (groups, k, n), (n * k, 1, k) if self.layout == "rcr" else (n * k, n, 1))
+        scales: list[Tensor] = []
+        if self.eight_bits:
+            of_a = self.quantisations[0]
+            a, *scales = a.quantised(replace(of_a, group=of_a.group_shape(3)[1:]), "scale_a")
+        if self.eight_bits or self.weight_only:
+            by_rows, *scales_b = b.transposed().quantised(self.quantisations[1], "scale_b", "zero_b")
+            b, scales = by_rows.transposed(), scales + scales_b
         return [
-            Tensor.packed("a", self.dtype, (m, k)),
-            Tensor(
-                "b",
-                self.b_dtype or self.dtype,
-                (groups, k, n),
-                (n * k, 1, k) if self.layout == "rcr" else (n * k, n, 1),
-            ),
+            a,
+            b,
+            *scales,
             Tensor.packed("offsets", "int32", (groups,), "index", self.offsets),
             *(
                 Tensor.packed(operand.name, operand.dtype, (groups, *operand.shape))
@@ -119,6 +142,8 @@ class GroupedGemm(BuiltIn):
         return [
             cls(**shape, dtype="bf16"),
             cls(**shape, dtype="fp16", layout="rrr", epilogue="bias+swiglu", load="skewed"),
+            cls(**shape, dtype="fp8", scale_a="block128", scale_b="block128"),
+            cls(**shape, dtype="fp16", b_dtype="uint4", scale_b="group64", zero_b=True, epilogue="swiglu"),
         ]
 
     def probes(self) -> Sequence[Self]:
@@ -126,6 +151,10 @@ class GroupedGemm(BuiltIn):
         width = 2 if self.fused.gated else 1
         # Odd everything; the raggedest sizes that 16-byte loads allow; more groups than rows or threads of a wave.
         shapes = [(3, 150, 67, 43), (5, 331, 136, 328), (71, 41, 8, 8)]
+        if self.weight_only:
+            shapes = [(5, 331, 160, 320), (71, 41, 32, 64)]
+        elif self.eight_bits:
+            shapes = [shapes[0], (5, 331, 256, 336), (71, 41, 8, 16)]
         return [
             type(self)(groups=groups, m=m, n=n * width, k=k, load="skewed", **compiled) for groups, m, n, k in shapes
         ]
@@ -135,6 +164,17 @@ class GroupedGemm(BuiltIn):
         return not (self.b_dtype or self.out_dtype) and self.scale_a == self.scale_b == "none"
 
     @property
+    def eight_bits(self) -> bool:
+        """Whether A and B are in one 8-bit type, each with fp32 scales."""
+        scaled = {self.scale_a, self.scale_b} <= {"tensor", "row", "block128"}
+        return scaled and self.dtype in ("fp8", "fp8_fnuz", "int8") and not self.b_dtype
+
+    @property
+    def weight_only(self) -> bool:
+        return self.scale_a == "none" and is_weight_only(*self.dtypes[:2], self.scale_b)
+
+    @property
     def has_kernels(self) -> bool:
         """Whether we have kernels and a reference for it."""
-        return self.plain and self.dtype in ("fp16", "bf16") and self.fused.compilable
+        quantised = self.layout == "rcr" and (self.eight_bits or (self.weight_only and not self.out_dtype))
+        return (self.plain or quantised) and self.dtypes[2] in ("fp16", "bf16") and self.fused.compilable

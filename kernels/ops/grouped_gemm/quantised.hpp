@@ -56,4 +56,9 @@ template <class Traits, class Arguments> struct QuantisedGroupedTile : GroupedTi
   }
 };
 
+// Plain operands need no more than a GroupedTile.
+template <class Traits, class Arguments>
+using AnyGroupedTile = choose<Traits::scale_a != 0 || DequantisesWeights<Traits>,
+                              QuantisedGroupedTile<Traits, Arguments>, GroupedTile<Traits, Arguments>>;
+
 }  // namespace tile

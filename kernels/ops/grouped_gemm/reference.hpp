@@ -6,7 +6,8 @@ namespace tile {
 
 // Threads take patches as if each group began a new one, and then those of the rows that belong to no group.
 template <class Traits> TP_DEVICE void grouped_gemm_reference(const auto& g, char*) {
-  using T = typename Traits::T;
+  using A = typename Traits::A;
+  using B = typename Traits::B;
   constexpr bool GATED = Traits::Fused::GATED;
   i64 columns = GATED ? g.n / 2 : g.n, across = ceil_div<i64>(columns, REFERENCE_SIDE);
   i64 patch = i64(block_id()) * Traits::threads + thread_id(), group = 0, first = 0, end;
@@ -18,19 +19,28 @@ template <class Traits> TP_DEVICE void grouped_gemm_reference(const auto& g, cha
     patch -= patches;
   }
 
-  auto a = [&](i64 row, i64 k) { return to_double(static_cast<const T*>(g.a)[(first + row) * g.k + k]); };
+  auto a = [&](i64 row, i64 k) {
+    auto matrix = A::matrices(g, g.m, g.k);
+    return matrix.dequantised(matrix.stored(0, g.k, first + row, k), 0, first + row, k);
+  };
   auto b = [&](i64 column, i64 k) {
-    return to_double(
-        static_cast<const T*>(g.b)[group * g.n * g.k + (Traits::b_k_major ? column * g.k + k : k * g.n + column)]);
+    auto matrices = B::matrices(g, g.n, g.k);
+    i64 start = group * g.n * g.k;
+    f64 stored = Traits::b_k_major ? matrices.stored(start, g.k, column, k) : matrices.stored(start, g.n, k, column);
+    return matrices.dequantised(stored, group, column, k);
   };
   bool unused = group == g.groups;
-  f64 error = *static_cast<const i32*>(g.exact) ? 0 : summation_error<T>(g.k);
-  reference_patch<GATED>(patch, end - first, columns, unused ? 0 : g.k, a, b,
-                         [&](i64 row, i64 column, f64 sum, f64 partner) {
-                           Position at{(first + row) * columns + column, column, columns, group};
-                           static_cast<Expected*>(g.c_expected)[at.offset] =
-                               unused ? Expected{0, -1} : expect<typename Traits::Fused, T>(g, at, sum, error, partner);
-                         });
+  f64 error = *static_cast<const i32*>(g.exact) ? 0 : product_error<A, B>(g.k);
+  reference_patch<GATED>(
+      patch, end - first, columns, unused ? 0 : g.k, a, b, [&](i64 row, i64 column, f64 sum, f64 partner) {
+        Position at{(first + row) * columns + column, column, columns, group};
+        // A sum of integers is exact until it becomes an f32.
+        f64 conversion =
+            is_integer<typename A::T> ? rounding_error<f32>(greater(exact::abs(sum), exact::abs(partner))) : 0;
+        static_cast<Expected*>(g.c_expected)[at.offset] =
+            unused ? Expected{0, -1}
+                   : expect<typename Traits::Fused, typename Traits::C>(g, at, sum, error + conversion, partner);
+      });
 }
 
 }  // namespace tile

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ...device import Device
 from ...dtypes import DTYPES
-from ...families.reference import PATCH_SIDE, Reference, patches
+from ...families.reference import PATCH_SIDE, Reference, operand_formats, patches
 from ...instance import Trait
 from ...kernel import Kernel
 from ...launch import Step
@@ -20,10 +20,10 @@ class GroupedReference(Reference):
         return ["ops/grouped_gemm/reference.hpp"]
 
     def preamble(self) -> str:
-        return str(self.spec.fused.source(exact=True))
+        return operand_formats(*self.spec.quantisations) + str(self.spec.fused.source(exact=True))
 
     def members(self) -> Mapping[str, Trait]:
-        types = {"T": str(DTYPES[self.spec.dtype].cpp), "Fused": "tile::Fused"}
+        types = {"A": "FormatA", "B": "FormatB", "C": str(DTYPES[self.spec.dtypes[2]].cpp), "Fused": "tile::Fused"}
         return {**super().members(), **types, "b_k_major": self.spec.layout == "rcr"}
 
     def steps(self, problem: GroupedGemm, device: Device) -> Sequence[Step]:

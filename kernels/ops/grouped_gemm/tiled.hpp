@@ -1,6 +1,6 @@
 // Grouped GEMM on any target.
 #pragma once
-#include "ops/grouped_gemm/tile.hpp"
+#include "ops/grouped_gemm/quantised.hpp"
 #include "pipelines/tiled_mainloop.hpp"
 
 namespace tile {
@@ -20,7 +20,9 @@ template <class Traits, class Arguments> TP_DEVICE void grouped_gemm(const Argum
   u32 index = block_id() - first_tile(low);
   if (index >= group.tiles(Traits::block_m) * u32(g.tiles_n)) return;
   Place place = grouped_order(index, group.tiles(Traits::block_m), g.tiles_n, Traits::band, chiplets_of(g));
-  contract<Traits>(GroupedTile<Traits, Arguments>::at(g, group, place.down, place.across), g, shared);
+  contract<Traits>(
+      AnyGroupedTile<Traits, Arguments>{GroupedTile<Traits, Arguments>::at(g, group, place.down, place.across)}, g,
+      shared);
 }
 
 }  // namespace tile

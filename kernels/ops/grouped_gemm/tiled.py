@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ...families.tiled import Tiled
+from ...families.weights import weights_limit
+from ...quantisation import Quantisation
 from .problem import GroupedGemm
 from .tile import GroupedContraction
 
@@ -13,13 +15,20 @@ from .tile import GroupedContraction
 class TiledGrouped(GroupedContraction, Tiled):
     entry: ClassVar[str] = "grouped_gemm"
 
+    @property
+    def dequantised(self) -> Quantisation | None:
+        return self.spec.quantisations[1] if self.spec.weight_only else None
+
     def rules(self) -> Mapping[str, bool]:
         return {
             "the groups give enough blocks without splitting K": self.split_k == 1,
             "it can transpose a B that does not run along K": self.spec.layout == "rcr" or self.transposes_operands,
+            **(self.block_scale_rules() if self.by_block else {}),
             **super().rules(),
         }
 
     def limit(self, problem: GroupedGemm) -> str | None:
-        reason = self.buffer_limit(max(self.block_m, self.block_n) * problem.k, problem.columns, problem.k)
+        reason = self.dequantised and weights_limit(self.dequantised, problem.n, problem.k)
+        elements = max(self.block_m, self.block_n) * problem.k
+        reason = reason or self.buffer_limit(elements, problem.columns, problem.k, self.by_block)
         return reason or (self.operand_limit(problem) if self.aligned else None) or super().limit(problem)

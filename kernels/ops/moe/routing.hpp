@@ -39,6 +39,8 @@ TP_DEVICE constexpr u32 routing_words(u32 experts) { return experts + greater<u3
 template <class Traits, class Arguments> class Router {
   static_assert(RoutingInputs<Traits, Arguments>);
   enum { LANES = Traits::lanes, BIASED = HasRoutingBias<Arguments> };
+  // How many turns of a loop are unrolled. In a wave of 64, each one's mask takes two of the few scalar registers.
+  enum { TURNS = LANES == 64 ? 2 : 8 };
 
   const Arguments& g;
   u32 token, lane, experts, top_k;
@@ -140,19 +142,18 @@ template <class Traits, class Arguments> class Router {
     auto logits = [&](u32 expert) { return logit(expert); };
     if constexpr (Routing(Traits::routing) == Routing::softmax) {
       u32 top = 0;
-      each_own<512 / greater<int>(LANES, 32)>(
-          logits, [&](u32 expert, f32 logit) { top = greater(top, keys[expert] = key_of(logit)); });
+      each_own<2 * TURNS>(logits, [&](u32 expert, f32 logit) { top = greater(top, keys[expert] = key_of(logit)); });
       largest = value_of(wave_max<LANES>(top));
       if (BIASED || !g.renormalise) {
         f32 sum = 0;
-        each_own<4>(logits, [&](u32, f32 logit) { sum += score(logit); });
+        each_own<TURNS / 2>(logits, [&](u32, f32 logit) { sum += score(logit); });
         inverse_sum = fast_reciprocal(wave_sum<LANES>(sum));
       }
     } else if constexpr (!BIASED) {
-      each_own<8>(logits, [&](u32 expert, f32 logit) { keys[expert] = key_of(logit); });
+      each_own<TURNS>(logits, [&](u32 expert, f32 logit) { keys[expert] = key_of(logit); });
     }
     if constexpr (BIASED) {
-      each_own<8>(
+      each_own<TURNS>(
           [&](u32 expert) { return Vector<f32, 2>{logit(expert), static_cast<const f32*>(g.routing_bias)[expert]}; },
           [&](u32 expert, Vector<f32, 2> read) { keys[expert] = key_of(score(read[0]) + read[1]); });
     }
@@ -165,7 +166,7 @@ template <class Traits, class Arguments> class Router {
     wave_barrier();
     for (u32 first = 0; first < groups; first += LANES / SHARERS) {
       u32 group = first + lane / SHARERS, best = 0, second = 0;
-      TP_UNROLL_BY(8)
+      TP_UNROLL_BY(TURNS)
       for (u32 at = lane % SHARERS; at < size; at += SHARERS) {
         u32 key = keys[lesser(group, groups - 1) * size + at];
         second = greater(second, lesser(best, key));
@@ -183,7 +184,7 @@ template <class Traits, class Arguments> class Router {
     wave_barrier();
     for (u32 group = lane / SHARERS; group < groups; group += LANES / SHARERS) {
       u32 ahead = 0, own = picks[group];
-      TP_UNROLL_BY(8)
+      TP_UNROLL_BY(TURNS)
       for (u32 other = 0; other < groups; ++other)
         ahead += picks[other] > own || (picks[other] == own && other < group);
       if (ahead >= u32(g.top_groups))
@@ -201,7 +202,7 @@ template <class Traits, class Arguments> class Router {
     TP_NO_UNROLL
     for (u32 slot = 0; slot < count; ++slot) {
       if (spent) {
-        TP_UNROLL_BY(4)
+        TP_UNROLL_BY(TURNS / 2)
         for (u32 expert = lane; expert < experts; expert += LANES) {
           Held next{keys[expert], expert};
           second = next.key > best.key ? best : next.key > second.key ? next : second;

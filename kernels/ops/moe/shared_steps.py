@@ -1,19 +1,19 @@
-"""The launches around the two products, for every family that sorts; see sort.hpp, quantise.hpp and sum.hpp."""
+"""The launches around the two products, for every family that sorts; see sort.hpp and sum.hpp."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ...arithmetic import maximum, minimum
-from ...dtypes import DTYPES
+from ...families.quantise_rows import HEADER as QUANTISE_HEADER
+from ...families.quantise_rows import quantise_members, quantise_step, row_threads, scale_arguments
 from ...families.rowwise import MAX_RUNS
 from ...instance import Trait
 from ...launch import Argument, Pointer, Step, ceil_div, reciprocal
-from ...scalings import SCALE_BLOCK
 from ...targets import Target
 from .problem import Moe
 from .routing import routing_arguments, routing_members
 
-HEADERS = ("ops/moe/sort.hpp", "ops/moe/quantise.hpp", "ops/moe/sum.hpp")
+HEADERS = ("ops/moe/sort.hpp", QUANTISE_HEADER, "ops/moe/sum.hpp")
 
 ONE_BLOCK_TOKENS = 256
 
@@ -43,26 +43,13 @@ class SharedSteps:
         return 1 if self._on_host else 1024
 
     @property
-    def _row_threads(self) -> int:
-        return 1 if self._on_host else 256
-
-    @property
     def _row_runs(self) -> int:
-        return 4096 if self._on_host else self._row_threads
-
-    @property
-    def _row_blocks(self) -> int:
-        return self._row_runs // 8
+        return 4096 if self._on_host else row_threads(self.target)
 
     def members(self) -> dict[str, Trait]:
-        return routing_members(self.spec, self.target) | {
-            "Quantised": str(DTYPES[self.spec.weight_dtype].cpp),
-            "tile_rows": self.tile_rows,
-            "sort_threads": self._sort_threads,
-            "row_threads": self._row_threads,
-            "row_runs": self._row_runs,
-            "row_blocks": self._row_blocks,
-        }
+        own = {"tile_rows": self.tile_rows, "sort_threads": self._sort_threads, "row_runs": self._row_runs}
+        quantising = quantise_members(self.target, self.spec.dtype, self.spec.weight_dtype)
+        return {**routing_members(self.spec, self.target), **quantising, **own}
 
     def limit(self, problem: Moe) -> str | None:
         if self.one_block and problem.tokens > ONE_BLOCK_TOKENS:
@@ -90,51 +77,39 @@ class SharedSteps:
             "chunk_counts": 0 if self.one_block else 4 * _MOST_CHUNKS * problem.local,
         }
 
-    def sort(self, problem: Moe, at: Arrays) -> list[Step]:
+    def sort(self, problem: Moe, at: Arrays, beside: Step | None = None) -> list[Step]:
+        """`beside` is a launch that needs nothing of the sort, and overlaps it."""
         chunk_tokens = self._chunk_tokens(problem)
         chunks = 1 if self.one_block else ceil_div(problem.tokens, chunk_tokens)
         arguments = routing_arguments(problem) | {name: at[name] for name in self.arrays(problem)}
         arguments |= {"chunk_tokens": chunk_tokens, "chunks": chunks}
         entries = ["moe_sort"] if self.one_block else ["moe_count", "moe_place"]
-        return [self._step(entry, chunks, self._sort_threads, arguments, _SORT_SHARED_BYTES) for entry in entries]
+        steps = [beside] if beside else []
+        for entry in entries:
+            own = arguments | {"runs_beside": int(steps == [beside])}
+            steps.append(self._step(entry, chunks, self._sort_threads, own, _SORT_SHARED_BYTES))
+        return steps
 
-    def quantise(
-        self, source: Pointer, rows: int, columns: int, values: Pointer, scales: Pointer, by_block_ld: int | None = None
-    ) -> Step:
-        """Rows of x's type to fp8. The scales are [rows, blocks], or [blocks, by_block_ld]."""
-        arguments = _scale_arguments(scales, columns, by_block_ld)
-        return self._over_blocks("moe_quantise", source, rows, columns, values, arguments)
+    def quantise(self, source: Pointer, rows: int, columns: int, values: Pointer, scales: Pointer) -> Step:
+        """Rows of x's type to fp8."""
+        return quantise_step(self.target, source, rows, columns, values, scale_arguments(scales, rows, columns))
 
-    def gather(
-        self, problem: Moe, at: Arrays, values: Pointer, scales: Pointer | None = None, by_block_ld: int | None = None
-    ) -> Step:
-        """Each token of x to the rows of its pairs, for a product that cannot gather. With `scales`, as fp8."""
-        arguments: dict[str, Argument] = {"pair_rows": at["pair_rows"], "top_k": problem.top_k}
-        if scales is not None:
-            arguments |= _scale_arguments(scales, problem.hidden, by_block_ld)
-        return self._over_blocks("moe_gather", Pointer("x"), problem.tokens, problem.hidden, values, arguments)
+    def gather(self, problem: Moe, at: Arrays, values: Pointer, scales: Pointer) -> Step:
+        """The same from each token of x to the rows of its pairs, for a product that cannot gather."""
+        more = scale_arguments(scales, problem.pairs, problem.hidden)
+        more |= {"places": at["pair_rows"], "copies": problem.top_k}
+        return quantise_step(self.target, Pointer("x"), problem.tokens, problem.hidden, values, more)
 
     def sum(self, problem: Moe, at: Arrays, expert_outputs: Pointer) -> Step:
         runs = problem.hidden // _RUN
         arguments: dict[str, Argument] = {name: at[name] for name in ("pair_rows", "pair_weights")}
         arguments |= {"expert_outputs": expert_outputs, "y": Pointer("y"), "tokens": problem.tokens}
         arguments |= {"top_k": problem.top_k, "runs": runs, "by_runs": reciprocal(runs)}
-        return self._step("moe_sum", ceil_div(problem.tokens * runs, self._row_runs), self._row_threads, arguments)
-
-    def _over_blocks(
-        self, entry: str, source: Pointer, rows: int, columns: int, values: Pointer, more: Mapping[str, Argument]
-    ) -> Step:
-        blocks = ceil_div(columns, SCALE_BLOCK)
-        sizes = {"rows": rows, "columns": columns, "blocks": blocks, "by_blocks": reciprocal(blocks)}
-        arguments: dict[str, Argument] = {"source": source, "values": values, **sizes, **more}
-        return self._step(entry, ceil_div(rows * blocks, self._row_blocks), self._row_threads, arguments)
+        return self._step(
+            "moe_sum", ceil_div(problem.tokens * runs, self._row_runs), row_threads(self.target), arguments
+        )
 
     def _step(
         self, entry: str, blocks: int, threads: int, arguments: Mapping[str, Argument], shared_bytes: int = 0
     ) -> Step:
         return Step(entry, (blocks, 1, 1), threads, arguments, shared_bytes, overlap="wgmma" in self.target.features)
-
-
-def _scale_arguments(scales: Pointer, columns: int, by_block_ld: int | None) -> dict[str, Argument]:
-    row_stride, block_stride = (ceil_div(columns, SCALE_BLOCK), 1) if by_block_ld is None else (1, by_block_ld)
-    return {"scales": scales, "scale_row_stride": row_stride, "scale_block_stride": block_stride}

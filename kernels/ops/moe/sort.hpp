@@ -24,6 +24,7 @@ concept SortInputs = requires(Arguments g) {
   g.expert_rows;                   // i32 [local_experts + 1]: where each expert's rows start, and where the last's end
   g.row_tiles, g.row_tile_count;   // the RowTiles that cover the rows, by expert, and an i32
   g.chunk_tokens, g.chunks;
+  g.runs_beside;   // the launch before is the layer's own, and writes nothing that this one reads
   g.chunk_counts;  // u32 [chunks, local_experts]
 };
 
@@ -148,10 +149,11 @@ template <class Traits, class Arguments> struct ChunkSort {
   }
 };
 
-// Each of the layer's launches waits before it lets the next one start. So when one starts, all but the last are done.
+// Each of the layer's launches waits before it lets the next one start, so then all before it are done. One that runs
+// beside the launch before it waits at its end instead.
 template <class Traits, class Arguments> TP_DEVICE auto start_sort(const Arguments& g, char* shared) {
   static_assert(sizeof(SortMemory) == 41216, "as in shared_steps.py");
-  grid_dependency_wait();
+  if (!g.runs_beside) grid_dependency_wait();
   launch_dependents();
   return ChunkSort<Traits, Arguments>{g, *reinterpret_cast<SortMemory*>(shared)};
 }
@@ -162,6 +164,7 @@ template <class Traits> TP_DEVICE void moe_sort(const auto& g, char* shared) {
   sort.count();  // which leaves `starts` zero, as it does the masks
   sort.find_starts();
   sort.place();
+  grid_dependency_wait();
 }
 
 template <class Traits> TP_DEVICE void moe_count(const auto& g, char* shared) {
@@ -170,6 +173,7 @@ template <class Traits> TP_DEVICE void moe_count(const auto& g, char* shared) {
   sort.count();
   for (u32 expert = sort.thread; expert < sort.experts; expert += Traits::sort_threads)
     static_cast<u32*>(g.chunk_counts)[block_id() * sort.experts + expert] = sort.memory.counts[expert];
+  grid_dependency_wait();
 }
 
 template <class Traits> TP_DEVICE void moe_place(const auto& g, char* shared) {

@@ -4,10 +4,14 @@ from collections.abc import Iterator
 
 from ...kernel import Kernel
 from ...targets import Target
+from .hopper_space import hopper_space
 from .problem import Moe
+from .streaming import streaming_space
 from .tiled import tiled_space
 
 
 def space(spec: Moe, target: Target) -> Iterator[Kernel]:
+    yield from streaming_space(spec, target)
+    yield from hopper_space(spec, target)
     if spec.w_format == "plain":
         yield from tiled_space(spec, target)

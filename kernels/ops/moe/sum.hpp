@@ -19,7 +19,7 @@ template <class Traits, class Arguments> TP_DEVICE void moe_sum(const Arguments&
   static_assert(SumInputs<Traits, Arguments>);
   using X = typename Traits::X;
   using Words = Vector<u32, 4>;
-  constexpr int BATCH = 8;  // rows in flight
+  constexpr int BATCH = 10;  // rows in flight: all of a token's, in the models of today
   grid_dependency_wait();
   launch_dependents();
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, get_args
+from typing import ClassVar
 
 from ...arithmetic import maximum
 from ...cached import cached
@@ -15,7 +15,7 @@ from ...instance import Trait
 from ...kernel import trait
 from ...launch import Argument, Pointer, Step, ceil_div
 from ...quantisation import Quantisation
-from ...scalings import SCALE_BLOCK, Scaling
+from ...scalings import SCALE_BLOCK, scaling_members
 from ...targets import Target
 from .problem import Moe
 from .routing import weight_arguments
@@ -77,7 +77,7 @@ class TiledMoe(Tiled):
         return {
             **super().members(),
             **self.shared.members(),
-            **{f"scale_{name}": get_args(Scaling).index(each) for name, each in zip("ab", scalings, strict=True)},
+            **scaling_members(*scalings),
             "b_k_major": True,
             "DownFused": "Stages<bias_stage>" if self.spec.bias else "Stages<>",
         }

@@ -32,7 +32,8 @@ template <class Traits> TP_DEVICE void norm_reference(const auto& g, char*) {
   };
   auto rounded_sum = [&](i64 column) { return to_double(from_float<T>(f32(sum(column)))); };
   RowMoments<Traits> moments(g, sum), rounded_moments(g, rounded_sum);
-  f64 fp32_error = 0x1p-19 + 0x1p-24 * exact::sqrt(g.columns), least_peak = 0, most_peak = 0;
+  f64 fp32_error = 0x1p-19 + 0x1p-24 * exact::sqrt(g.columns);
+  Peak peak;
 
   for (i64 column = 0; column < g.columns; ++column) {
     i64 at = row * g.columns + column;
@@ -57,16 +58,12 @@ template <class Traits> TP_DEVICE void norm_reference(const auto& g, char*) {
     static_cast<Expected*>(g.y_expected)[at] = {f32(value), f32(error)};
 
     if constexpr (Traits::by_row || Traits::by_block) {
-      least_peak = greater(least_peak, exact::abs(value) - error);
-      // A kernel needs some floor for a group of zeros, and vLLM's is 2^-9.
-      most_peak = greater(greater(most_peak, 0x1p-9), exact::abs(value) + error);
+      peak.add(value, error);
       if (column + 1 == g.columns || (Traits::by_block && column % 128 == 127)) {
         i64 place = row;
         if constexpr (Traits::by_block) place = row * g.scale_row_stride + column / 128 * g.scale_block_stride;
-        f64 range = largest_of<typename Traits::Out>(), middle = (least_peak + most_peak) / 2;
-        static_cast<Expected*>(g.y_scale_expected)[place] = {f32(middle / range),
-                                                             f32((most_peak - middle + 0x1p-20 * middle) / range)};
-        least_peak = most_peak = 0;
+        static_cast<Expected*>(g.y_scale_expected)[place] = peak.scale<typename Traits::Out>();
+        peak = {};
       }
     }
   }

@@ -38,9 +38,9 @@ template <class Traits> struct BlockScaledPipeline : TmaPipeline<Traits> {
     u32 rows[OWN_ROWS], last_run = u32(factors.a.blocks | factors.b.blocks) - 1;
     TP_UNROLL
     for (int i = 0; i < OWN_ROWS; ++i) {
-      int row = lesser<int>(thread + i * Traits::copiers, output.rows.count - 1);
-      if constexpr (requires { work.source_row(row); }) rows[i] = work.source_row(row);
-      else rows[i] = factors.first_row + row;
+      int row = thread + i * Traits::copiers;
+      if constexpr (requires { work.source_row(row); }) rows[i] = work.source_row(lesser(row, output.rows.count - 1));
+      else rows[i] = lesser<i64>(factors.first_row + row, factors.a.rows - 1);
     }
     u32 column = thread * Traits::span;
     column += output.first_column + (Traits::Fused::GATED && column >= WIDTH ? output.end_column - WIDTH : 0);
@@ -79,7 +79,7 @@ template <class Traits> struct BlockScaledPipeline : TmaPipeline<Traits> {
 
         // A product's row is the tile's column when swapped. A short tile's extra rows repeat its last.
         int upper = lesser<int>(product.row(down, 0), (SWAP ? Traits::block_n : Traits::block_m) - 1);
-        int lower = Traits::block_m % 16 ? lesser<int>(upper + 8, Traits::block_m - 1) : upper + 8;
+        int lower = Traits::block_m < Product::ROWS ? lesser<int>(upper + 8, Traits::block_m - 1) : upper + 8;
         auto factor = [&](int i) {
           int column = across * Atom::N + i / 4 * 8;
           if constexpr (SWAP) return of_row(column + product.column(0, 0) + i % 2) * of_column(upper);

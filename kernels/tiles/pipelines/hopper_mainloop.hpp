@@ -4,6 +4,7 @@
 //   work(tile)    this block's Work: depth() and output() as in the tiled contraction, and
 //                 load(tile_a, tile_b, k, barrier), which starts the copies of one stage, less any skipped_bytes()
 //                 With copiers it may have gatherer(thread), whose copy(tile_a, k) copies that thread's share of A
+//                 With rows(), a warpgroup that has none of those leaves the tensor cores to the others
 //   prefetch_maps()     prefetches of tensor maps, which run before the previous kernel is known to have ended
 #pragma once
 #include "schedulers/jobs.hpp"
@@ -108,6 +109,13 @@ template <class Traits> struct TmaPipeline {
   }
   TP_DEVICE void produce_together(const auto& work, Slice slice, u32 thread) {
     produce_together(work, slice, thread, [](u32) {});
+  }
+
+  TP_DEVICE void let_pass(Slice slice) {
+    for (u32 step = 0; step < slice.count; ++step, ring.advance()) {
+      ring.await_full();
+      ring.template release<SHARERS>(ring.index);
+    }
   }
 
   // One step's multiplies stay in flight while the next are issued, unless `eager` frees their stage first.
@@ -259,6 +267,9 @@ template <class Traits, class Plan, class Arguments> struct HopperMainloop {
       auto work = plan.work(job.tile);
       prefetch_operands<Traits, Sums::THREADS>(work.output());
       Sums product(typename Sums::Uncleared{});
+      if constexpr (requires { work.rows(); } && TEAM > 1 && !Traits::swap) {
+        if (product.first_row >= uniform(work.rows())) return pipeline.let_pass(job.slice);
+      }
       if constexpr (Traits::staged) store.stage_operand(product, work.output());
       turns.wait();
       pipeline.consume(product, work, job.slice, [&] { turns.pass(); });

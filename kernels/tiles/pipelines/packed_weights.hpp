@@ -2,7 +2,7 @@
 // reads its fragments from the stage and widens them, while the tensor cores multiply those before.
 // families/packed_weights.py gives the Traits and the tensor maps, and FRAGMENTS in scalings.py the weights' order.
 #pragma once
-#include "arch/widen.hpp"
+#include "arch/widen_nvidia.hpp"
 #include "pipelines/hopper_mainloop.hpp"
 
 namespace tile {

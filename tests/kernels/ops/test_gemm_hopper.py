@@ -12,6 +12,7 @@ BY_BLOCK = {"dtype": "fp8", "scale_a": "block128", "scale_b": "block128"}
 FORMATS = {
     "block": BY_BLOCK,
     "block gated": {**BY_BLOCK, "scale_a_transposed": True, "epilogue": "swiglu"},
+    "fp8 out": {**BY_BLOCK, "epilogue": "swiglu", "out_dtype": "fp8", "scale_c": "block128"},
     "int4": {"dtype": "fp16", "b_dtype": "uint4", "scale_b": "group128", "zero_b": True, "b_format": "fragments"},
     "mxfp4": {"dtype": "bf16", "b_dtype": "fp4", "scale_b": "block32", "b_format": "fragments", "epilogue": "swiglu"},
 }

@@ -42,8 +42,8 @@ def test_a_bad_field_is_named(fields, culprit):
     assert error.value.field == culprit
 
 
-def test_quantised_experts_have_a_key_and_no_kernel():
-    problem = grouped(dtype="fp8", scale_a="block128", scale_b="block128")
+def test_other_quantised_experts_have_a_key_and_no_kernel():
+    problem = grouped(dtype="fp4", scale_a="block32", scale_b="block32")
     assert not problem.kernels(TARGETS["sm90"])
     with pytest.raises(NotImplementedError):
         problem.reference(TARGETS["sm90"])
@@ -68,6 +68,24 @@ def test_the_reference_agrees_with_numpy(layout, seed):
         gate, up = np.split(operands["a"][first:end] @ operands["b"][group] + operands["bias"][group], 2, axis=1)
         wanted[first:end] = gate / (1 + np.exp(-gate)) * up
     np.testing.assert_allclose(expected, wanted, rtol=1e-6, atol=1e-8)
+
+
+@pytest.mark.parametrize(("scaling", "block"), [("tensor", (999, 999)), ("row", (1, 999)), ("block128", (128, 128))])
+def test_the_reference_gives_each_group_its_own_scales(scaling, block):
+    problem = grouped(n=136, k=144, dtype="fp8", scale_a="row", scale_b=scaling)
+    expected, operands = reference_and_operands(problem)
+    scales = operands["scale_b"].reshape(6, -(-136 // block[0]), -1).repeat(block[0], 1)[:, :136].repeat(block[1], 2)
+    a, b = operands["a"] * operands["scale_a"].reshape(-1, 1), operands["b"] * scales[..., :144].swapaxes(1, 2)
+    wanted = [a[first:end] @ b[group] for group, (first, end) in enumerate(pairwise([0, *problem.offsets(0)]))]
+    np.testing.assert_allclose(expected, np.concatenate(wanted), rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fields", [{"b_format": "fragments"}, {}], ids=["4 bits", "fp8"])
+def test_quantised_groups_on_hopper_in_the_simulator(fields):
+    problem = GroupedGemm.examples()[3 if fields else 2].replace(**fields, m=70)
+    kernels = [k for k in problem.kernels(TARGETS["sm90"]) if k.family == "hopper" and k.swap]
+    assert_simulated("sm90", problem, cover(kernels, lambda kernel: {kernel.store}))
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -50,6 +50,26 @@ def test_each_kind_of_instance_in_the_simulator(arch, example):
         assert_simulated(arch, problem if kernel.supports(problem) else problem.replace(tokens=2), [kernel])
 
 
+FRAGMENTS = [each.replace(w_format="fragments") for each in EXAMPLES if each.weight_dtype in ("uint4", "fp4")]
+
+
+@pytest.mark.slow
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("example", [*EXAMPLES[:2], *FRAGMENTS], ids=lambda example: example.weight_dtype)
+def test_hoppers_instances_in_the_simulator(example):
+    """It has no stores by TMA. 4-bit fragments are also the only way to the streaming family's tensor cores."""
+    problem = example.replace(tokens=19, hidden=384)
+    kernels = [each for each in smallest_first(example, TARGETS["sm90"]) if "async" not in each.name]
+    kernels = [each for each in kernels if each.family != "tiled"]
+    assert_simulated("sm90", problem, cover(kernels, lambda kernel: {(kernel.family, kernel.traits.get("store"))}))
+
+
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.slow), DEVICES[1]])
+def test_fragments_pass_their_probes(device):
+    on, example = runtime(device), FRAGMENTS[-1]
+    assert_right(example.probes()[2], cover(smallest_first(example, on.target), ways), on)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sort(Kernel):
     family = "sort"

@@ -1,8 +1,7 @@
-// Brings 16-bit rows into the form in which a product reads them: as fp8, with a scale for each 128 columns; or in the
-// order of the sort; or both.
+// Brings 16-bit rows into the form in which a product reads them: as fp8, with a scale for each 128 columns; or copied
+// to other rows; or both.
 #pragma once
-#include "arch/wave.hpp"
-#include "compute/register_tile.hpp"
+#include "compute/quantise.hpp"
 #include "schedulers/order.hpp"
 
 namespace tile {
@@ -10,19 +9,19 @@ namespace tile {
 template <class Arguments>
 concept ToFp8 = requires(Arguments g) { g.scales, g.scale_row_stride, g.scale_block_stride; };
 template <class Arguments>
-concept ToSortedRows = requires(Arguments g) { g.pair_rows, g.top_k; };
+concept ToOtherRows = requires(Arguments g) { g.places, g.copies; };  // i32 [rows, copies], or -1 for none
 
-// shared_steps.py gives these.
+// families/quantise_rows.py gives these.
 template <class Traits, class Arguments>
 concept QuantiseInputs = requires(Arguments g) {
   typename Traits::X;
-  typename Traits::Quantised;                              // the weights' fp8
+  typename Traits::Quantised;
   Traits::lanes, Traits::row_threads, Traits::row_blocks;  // of a block, and the pieces of 128 columns that it takes
   g.source, g.values, g.rows, g.columns;
   g.blocks, g.by_blocks;  // pieces in a row, and its reciprocal
 };
 
-template <class Traits, class Arguments> TP_DEVICE void moe_quantise(const Arguments& g, char*) {
+template <class Traits, class Arguments> TP_DEVICE void quantise_rows(const Arguments& g, char*) {
   static_assert(QuantiseInputs<Traits, Arguments>);
   using X = typename Traits::X;
   using Q = typename Traits::Quantised;
@@ -39,20 +38,17 @@ template <class Traits, class Arguments> TP_DEVICE void moe_quantise(const Argum
 
     auto each_destination = [&](auto write) {
       if (!exists) return;
-      if constexpr (ToSortedRows<Arguments>) {
+      if constexpr (ToOtherRows<Arguments>) {
         TP_UNROLL_BY(4)
-        for (u32 slot = 0; slot < u32(g.top_k); ++slot)
-          if (i32 to = static_cast<const i32*>(g.pair_rows)[row * u32(g.top_k) + slot]; to >= 0) write(to);
+        for (u32 slot = 0; slot < u32(g.copies); ++slot)
+          if (i32 to = static_cast<const i32*>(g.places)[row * u32(g.copies) + slot]; to >= 0) write(to);
       } else {
         write(row);
       }
     };
     if constexpr (ToFp8<Arguments>) {
-      f32 largest = reduce(Max{}, map([](f32 value) { return maximum(value, -value); }, x));
-      // The floor keeps the reciprocal of a block of zeros finite.
-      f32 scale = maximum(wave_reduce<SHARERS>(largest, Max{}), 0x1p-100f) * (1 / largest_of<Q>());
-      f32 inverse = fast_reciprocal(scale);
-      auto rounded = convert<Q>(map([&](f32 value) { return value * inverse; }, x));
+      f32 scale;
+      auto rounded = quantise_group<Q, SHARERS>(x, scale);
       each_destination([&](i64 to) {
         store(static_cast<Q*>(g.values) + to * g.columns, share, rounded);
         if (thread_id() % SHARERS == 0)
@@ -64,7 +60,7 @@ template <class Traits, class Arguments> TP_DEVICE void moe_quantise(const Argum
   }
 }
 
-// The same with `pair_rows`. An entry has one struct of arguments.
-template <class Traits> TP_DEVICE void moe_gather(const auto& g, char* shared) { moe_quantise<Traits>(g, shared); }
+// The same with `places`. An entry has one struct of arguments.
+template <class Traits> TP_DEVICE void scatter_rows(const auto& g, char* shared) { quantise_rows<Traits>(g, shared); }
 
 }  // namespace tile
