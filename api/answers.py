@@ -97,7 +97,8 @@ class Answers:
     def _work_out(self, snapshot: Snapshot, device: Device, problem: Problem, filters: Filters) -> Answer:
         try:
             selection = select(snapshot, device, problem, Constraints.of(filters), filters.top)
-            fields, is_miss = selection.to_json(launch=filters.launch), selection.is_miss
+            fields = selection.to_json(launch=filters.launch)
+            is_miss = selection.is_miss or selection.source == "range"
             stake_us = selection.stake_us if is_miss else 0
         except NoInstance as error:
             fields = {"device": device.name, "problem": write_problem(problem)}
@@ -123,7 +124,7 @@ class Answers:
 
     def _counted(self, answer: Answer) -> Answer:
         if answer.miss is not None:
-            self._misses.add(answer.miss, 1, answer.stake_us)
+            (self._misses.earn if answer.source == "range" else self._misses.add)(answer.miss, 1, answer.stake_us)
         return answer
 
     def _remember(self, spelling: Hashable, answer: Answer) -> None:

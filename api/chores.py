@@ -58,7 +58,7 @@ class Chores:
             fleet.forget_absent(connection)
 
     def _queue_misses(self) -> None:
-        self._misses.flush(self._database, self._replica.live, self._settings.max_misses)
+        self._misses.flush(self._database, self._replica.live, self._settings)
 
     def _number(self) -> None:
         feed.number_batches(self._database)

@@ -46,6 +46,7 @@ class Replica:
         self._follower = Follower(database)
         self._promoted: _Named | None = None
         self._named = lru_cache(maxsize=4)(self._load)
+        self._versions: set[tuple[str, str]] = set()
         self._refreshing = threading.Lock()
         self._wanted = threading.Event()
         self._stopping = threading.Event()
@@ -77,7 +78,10 @@ class Replica:
             began = time.monotonic()
             with self._database.read() as connection:
                 self.grants = tokens.grants(connection)
-                name = decisions.promoted(connection)
+                name, versions = decisions.promoted(connection), decisions.versions(connection)
+            if not self._versions <= versions:  # one was deleted, and its name may be another's by now
+                self._named.cache_clear()
+            self._versions = versions
             self._promoted = None if name == LIVE else self._named(name)
             self._follower.refresh()
             self.refreshed_at = began

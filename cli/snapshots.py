@@ -14,7 +14,7 @@ from .connection import takes_service
 from .listing import print_values, show
 from .options import DeviceName, Json
 
-app = typer.Typer(help="Keep, compare, promote and roll back named snapshots.", rich_markup_mode=None)
+app = typer.Typer(help="Keep, compare, promote and delete named snapshots.", rich_markup_mode=None)
 
 Limit = Annotated[int, typer.Option(min=0, max=10_000, help="How many changes to list, the worst first.")]
 Check = Annotated[bool, typer.Option("--check", help="Exit with status 1 if any problem is slower.")]
@@ -32,6 +32,14 @@ def create(service: Backend, name: str) -> None:
 def list_(service: Backend, as_json: Json = False) -> None:
     """List the snapshots."""
     show(service.snapshots(), ["name", "created", "measurements", "promoted"], as_json, "There are no snapshots.")
+
+
+@app.command()
+@takes_service
+def delete(service: Backend, name: str) -> None:
+    """Delete a snapshot that is not being served. Dispatchers that follow it keep their answers, but get no bars."""
+    service.delete_snapshot(name)
+    print(f"Deleted {name}.")
 
 
 @app.command()

@@ -19,6 +19,7 @@ from ..dispatcher.records import (
     MeasurementQuery,
     NewToken,
     Promoted,
+    Pruned,
     QueueStatus,
     Revocation,
     Scope,
@@ -53,11 +54,12 @@ class Backend(Protocol):
         problem: Tunable | None = None,
         *,
         predicting: bool = True,
+        since: str | None = None,
     ) -> Served | None:
         """What selection on this device (of this one problem) needs, or None if `etag` is still current.
 
         The name `live` ignores a promotion. Where there is no service, a model that is behind is fitted first, unless
-        the caller is not `predicting`.
+        the caller is not `predicting`. With `since`, from `deltas.attempts`, the answer may be a delta.
         """
 
     def report_misses(self, device: str, calls: Mapping[Problem, int], toolchain: str | None = None) -> None: ...
@@ -79,6 +81,9 @@ class Backend(Protocol):
         self, device: str | None = None, state: JobState | None = None, offset: int = 0, limit: int = 100
     ) -> list[Job]:
         """The most urgent first. Those that are not `requested` came from misses."""
+
+    def cancel(self, ids: Sequence[int]) -> list[Job]:
+        """Remove those of the jobs that are not done, and return them as they were."""
 
     def queue(self) -> list[QueueStatus]: ...
 
@@ -121,6 +126,9 @@ class Backend(Protocol):
     ) -> Imported:
         """All of another tool's file or of an exported database, or none of it. `progress` gets the bytes read."""
 
+    def prune(self, *, other_toolchains: bool = False, delete: bool = False) -> Pruned:
+        """Count, or delete, the measurements that later ones have replaced."""
+
     def export_database(self, out: IO[bytes]) -> None: ...
 
     def create_token(self, name: str, scope: Scope) -> NewToken: ...
@@ -144,6 +152,8 @@ class Backend(Protocol):
     def create_snapshot(self, name: str) -> SnapshotInfo: ...
 
     def snapshots(self) -> list[SnapshotInfo]: ...
+
+    def delete_snapshot(self, name: str) -> None: ...
 
     def promote(self, name: str) -> Promoted: ...
 

@@ -10,10 +10,11 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import islice
+from math import inf
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
-from ..dispatcher.selection import Constraints, NoInstance, Selection, select
+from ..dispatcher.selection import EXPECTED_GAIN, Constraints, NoInstance, Selection, select
 from ..dispatcher.snapshot import Snapshot
 from ..dispatcher.storage import dump_snapshot, read_snapshot
 from ..kernels.cache import CodeCache
@@ -22,13 +23,17 @@ from ..kernels.errors import FieldError
 from ..kernels.files import write_whole
 from ..kernels.problem import Problem, make_problem, operations
 from ..kernels.runtimes import local_devices
+from .layers import Layer
 from .subscription import Subscription
 
-MAX_ANSWERS = 1 << 16
+MAX_ANSWERS = 1 << 14
+REUSED = 4  # calls that earn the oldest answer another round
+REPORTED_STAKE_US = 10_000  # the calls of a size in a tuned range are reported once this much is at stake
 MAX_UNREPORTED = 10_000
 
 # Held while an answer is worked out, and across a fork, so that a child inherits no half-built cache or held lock.
 _SELECTING = threading.RLock()
+_RANGE_GAIN = EXPECTED_GAIN["range"]
 _DISPATCHERS: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
 _FORKING = threading.Lock()
 _HELD = ExitStack()  # the locks that the forking thread has taken
@@ -46,11 +51,18 @@ class Options(TypedDict, total=False):
 class _Slot:
     """An answer and its calls. Only callers write `calls` and only the reporter `reported`, so neither locks."""
 
-    __slots__ = ("calls", "reported", "selection")
+    __slots__ = ("aged", "calls", "due", "key", "reported", "selection")
 
-    def __init__(self, selection: Selection) -> None:
+    def __init__(self, selection: Selection, key: str) -> None:
+        self.key = key  # the problem's
+        self.calls = self.reported = self.aged = 0
+        self.answer(selection)
+
+    def answer(self, selection: Selection) -> None:
         self.selection = selection
-        self.calls = self.reported = 0
+        self.due = 1 if selection.is_miss else inf  # calls that make a report
+        if selection.source == "range":
+            self.due = REPORTED_STAKE_US / (selection.time_us * _RANGE_GAIN)
 
 
 class Dispatcher:
@@ -66,6 +78,7 @@ class Dispatcher:
         self._top = options.get("top", 1)
         self._snapshot = snapshot
         self._slots: dict[Hashable, _Slot] = {}
+        self._layers: dict[Hashable, Layer] = {}  # by the spelling of all but M
         self._unreported: Counter[Problem] = Counter()
         self._subscription: Subscription | None = None
         self._pinned = False
@@ -102,12 +115,12 @@ class Dispatcher:
 
     def gemm(self, m: int, n: int, k: int, dtype: str = "bf16", layout: str = "rcr", **fields: Any) -> Selection:
         key = (m, n, k, dtype, layout, *fields.items()) if fields else (m, n, k, dtype, layout)
-        slot = self._slots.get(key)
-        if slot is None:
+        slot = self._slots.get(key) or (self._layers and self._from_layer(key))
+        if not slot:
             fields.update(m=m, n=n, k=k, dtype=dtype)
             if layout != "rcr":  # a fifth field given triples the set in which pydantic lists them
                 fields["layout"] = layout
-            slot = self._answer(key, make_problem("gemm", fields))
+            slot = self._answer(key, make_problem("gemm", fields), key[1:])
         slot.calls += 1
         return slot.selection
 
@@ -180,44 +193,63 @@ class Dispatcher:
         joined = self._by_bundle and self._given.toolchain in current.split("+")
         return replace(self._given, toolchain=current) if joined else self._given
 
-    def _answer(self, key: Hashable, problem: Problem) -> _Slot:
+    def _from_layer(self, key: tuple[Any, ...]) -> _Slot | None:
+        with _SELECTING:
+            layer = self._layers.get(key[1:])
+            found = layer.answer(self._snapshot, key[0]) if layer and type(key[0]) is int else None
+            return found and self._keep(key, _Slot(*found))
+
+    def _answer(self, key: Hashable, problem: Problem, layer: Hashable = None) -> _Slot:
         with _SELECTING:
             if self._subscription is not None and not self._subscription.following:
                 self._subscription.follow(self.refresh)
             try:
-                slot = _Slot(select(self._snapshot, self.device, problem, self.constraints, self._top))
+                selection = select(self._snapshot, self.device, problem, self.constraints, self._top)
             except NoInstance:
                 self._note(problem, 1)
                 raise
-            if len(self._slots) >= MAX_ANSWERS:
-                for oldest in list(islice(self._slots, 64)):
-                    self._collect(self._slots.pop(oldest))
-            return self._slots.setdefault(key, slot)
+            if layer and selection.source == "range":
+                self._layers.setdefault(layer, Layer()).learn(self._snapshot, selection, self.constraints)
+            return self._keep(key, _Slot(selection, problem.key))
+
+    def _keep(self, key: Hashable, slot: _Slot) -> _Slot:
+        slots = self._slots
+        while len(slots) >= MAX_ANSWERS:
+            for oldest in list(islice(slots, 64)):
+                old = slots.pop(oldest)
+                if old.calls - old.aged >= REUSED:
+                    slots[oldest], old.aged = old, old.calls
+                elif old.calls - old.reported >= old.due:
+                    self._collect(old)
+        return slots.setdefault(key, slot)
 
     def _adopt(self, latest: Snapshot) -> bool:
         with _SELECTING:
             earlier = self._snapshot
-            snapshot = earlier.under(latest) if self._pinned else latest.after(earlier)
+            snapshot = earlier.under(latest) if self._pinned else latest
             if snapshot.version == earlier.version:
                 return False
             self._snapshot, self.constraints = snapshot, self._constraints_for(snapshot)
-            slots = list(self._slots.items())
+            slots = self._slots.copy()
+            if snapshot.derived is earlier.derived:  # only some problems' own results are new
+                changed = snapshot.changed_since(earlier)
+                slots = {key: slot for key, slot in slots.items() if slot.key in changed}
+            else:
+                self._layers = {}
         # The known problems are answered again here, one at a time, so that no caller pays for the change.
-        for key, slot in slots:
+        for key, slot in slots.items():
             problem = slot.selection.problem
-            if snapshot.stamp(self.device, problem.key) == earlier.stamp(self.device, problem.key):
-                continue
             with _SELECTING:
                 self._collect(slot)
                 try:
-                    slot.selection = select(snapshot, self.device, problem, self.constraints, self._top)
+                    slot.answer(select(snapshot, self.device, problem, self.constraints, self._top))
                 except NoInstance:
                     self._slots.pop(key, None)
         return True
 
     def _collect(self, slot: _Slot) -> None:
         calls = slot.calls
-        if calls > slot.reported and slot.selection.is_miss:
+        if calls - slot.reported >= slot.due:
             self._note(slot.selection.problem, calls - slot.reported)
         slot.reported = calls
 
@@ -228,7 +260,7 @@ class Dispatcher:
     def _report(self, subscription: Subscription) -> None:
         with _SELECTING:
             slots = list(self._slots.values())
-        busy = [slot for slot in slots if slot.calls > slot.reported]
+        busy = [slot for slot in slots if slot.calls - slot.reported >= slot.due]
         busy.sort(key=lambda slot: (slot.reported - slot.calls) * slot.selection.time_us)
         for slot in busy:
             with _SELECTING:
@@ -242,7 +274,7 @@ class Dispatcher:
 
     def _forked(self) -> None:
         # The parent reports the calls so far. With no answers cached, the child's first call starts its own thread.
-        self._slots, self._unreported = {}, Counter()
+        self._slots, self._layers, self._unreported = {}, {}, Counter()
         if self._subscription is not None:
             self._subscription.forked()
 

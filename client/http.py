@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from ..dispatcher.comparisons import Comparison
 from ..dispatcher.records import (
+    DELTA_TYPE,
     MAX_BATCH,
     Bar,
     BuildRecord,
@@ -27,6 +28,7 @@ from ..dispatcher.records import (
     MeasurementQuery,
     NewToken,
     Promoted,
+    Pruned,
     QueueStatus,
     Result,
     Revocation,
@@ -103,11 +105,15 @@ class Client:
         problem: Tunable | None = None,
         *,
         predicting: bool = True,
+        since: str | None = None,
     ) -> Served | None:
-        query = _given(device=parse_device(device).name, name=name, problem=problem and problem.key)
+        query = _given(device=parse_device(device).name, name=name, problem=problem and problem.key, since=since)
         headers = self._freshness() | ({"If-None-Match": etag} if etag else {})
         response = self._send("GET", "/v1/snapshot", params=query, headers=headers)
-        return None if response.status_code == 304 else Served(etag=response.headers["ETag"], content=response.content)
+        if response.status_code == 304:
+            return None
+        is_delta = response.headers.get("Content-Type") == DELTA_TYPE
+        return Served(etag=response.headers["ETag"], content=response.content, is_delta=is_delta)
 
     def report_misses(self, device: str, calls: Mapping[Problem, int], toolchain: str | None = None) -> None:
         for part in _demands(calls):
@@ -137,6 +143,10 @@ class Client:
     ) -> list[Job]:
         query = _given(device=device and parse_device(device).name, state=state, offset=offset, limit=limit)
         return [Job(**job) for job in self._send("GET", "/v1/jobs", params=query).json()]
+
+    def cancel(self, ids: Sequence[int]) -> list[Job]:
+        answers = (self._post("/v1/jobs/cancel", wire.JobIds(ids=part)) for part in _parts(ids))
+        return [Job(**job) for answer in answers for job in answer.json()]
 
     def queue(self) -> list[QueueStatus]:
         return [QueueStatus(**status) for status in self._send("GET", "/v1/queue").json()]
@@ -221,6 +231,10 @@ class Client:
         self._changed_at = time.monotonic()
         return Imported(**response.json())
 
+    def prune(self, *, other_toolchains: bool = False, delete: bool = False) -> Pruned:
+        pruning = wire.Pruning(other_toolchains=other_toolchains, delete=delete)
+        return Pruned(**self._send("POST", "/v1/prune", json=pruning.model_dump(), timeout=LONG_S).json())
+
     def export_database(self, out: IO[bytes]) -> None:
         with self._reaching(), self._http.stream("GET", "/v1/export", timeout=LONG_S) as response:
             self._check(response)
@@ -257,6 +271,9 @@ class Client:
 
     def snapshots(self) -> list[SnapshotInfo]:
         return [SnapshotInfo(**snapshot) for snapshot in self._send("GET", "/v1/snapshots").json()]
+
+    def delete_snapshot(self, name: str) -> None:
+        self._send("DELETE", "/v1/snapshots", params={"name": name})
 
     def promote(self, name: str) -> Promoted:
         return Promoted(**self._post("/v1/promotion", Promoted(name=name)).json())

@@ -7,12 +7,14 @@ import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from time import monotonic
 
 from platformdirs import user_cache_path
 
+from ..dispatcher.deltas import apply_delta, attempts
 from ..dispatcher.refusals import Unavailable
 from ..dispatcher.snapshot import Snapshot
-from ..dispatcher.storage import load_snapshot
+from ..dispatcher.storage import dump_snapshot, load_snapshot
 from ..kernels.device import Device
 from ..kernels.errors import FieldError, TilepickError
 from ..kernels.files import write_whole
@@ -21,6 +23,7 @@ from ..kernels.problem import Problem
 from .http import Client
 
 TIMEOUT_S = 10
+COPY_S = 600  # between writes of the copy on disk for new results alone
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +40,8 @@ class Subscription:
         self._name = name
         self._refresh_s = refresh_s
         self._etag: str | None = None
+        self._held: Snapshot | None = None
+        self._copied_at, self._copy_is_behind = 0.0, False
         folder = Path(cache) if cache else user_cache_path("tilepick") / "snapshots"
         self._copy = folder / f"{device.name}-{content_id(self._client.url, name)}.snapshot"
         self._stop = threading.Event()
@@ -48,7 +53,7 @@ class Subscription:
             snapshot = self.fetch()
         except Unavailable as error:
             try:
-                snapshot = load_snapshot(self._copy.read_bytes())
+                snapshot = self._held = load_snapshot(self._copy.read_bytes())
             except (OSError, TilepickError):
                 raise Unavailable(
                     f"{error}; and there is no usable copy of its snapshot in {self._copy.parent}"
@@ -59,17 +64,32 @@ class Subscription:
 
     def fetch(self) -> Snapshot | None:
         """None if nothing has changed."""
-        served = self._connected().snapshot(self._device, self._name, self._etag)
-        if served is None:
-            return None
-        snapshot = load_snapshot(served.content)
-        self._etag = served.etag
+        held = self._held
+        for since in [*(attempts(held) if held else ()), None]:
+            served = self._connected().snapshot(self._device, self._name, self._etag, since=since)
+            if served is None:
+                return None
+            if held is None or not served.is_delta:
+                whole = load_snapshot(served.content)
+                self._held = whole.after(held) if held else whole
+                self._write_copy(served.content)
+                break
+            if snapshot := apply_delta(held, served.content):
+                self._held, self._copy_is_behind = snapshot, True
+                # A restart while the service is away must not bring back what has been barred.
+                if snapshot.policy != held.policy or monotonic() - self._copied_at > COPY_S:
+                    self._write_copy(dump_snapshot(snapshot))
+                break
+        self._etag = served.etag if served else None
+        return self._held
+
+    def _write_copy(self, content: bytes) -> None:
+        self._copied_at, self._copy_is_behind = monotonic(), False
         try:
             self._copy.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(self._copy, served.content)
+            write_whole(self._copy, content)
         except OSError as error:
             log.warning("cannot keep a copy of the snapshot: %s", error)
-        return snapshot
 
     def report(self, calls: Mapping[Problem, int], toolchain: str | None) -> bool:
         """False if the calls should be kept for another try."""
@@ -94,6 +114,8 @@ class Subscription:
 
     def close(self) -> None:
         self._stop.set()
+        if self._held is not None and self._copy_is_behind:
+            self._write_copy(dump_snapshot(self._held))
         if self._client is not None:
             self._client.close()
             self._client = None

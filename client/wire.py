@@ -77,6 +77,11 @@ class Additions(Record):
     results: Annotated[list[Result], Batch]
 
 
+class Pruning(Record):
+    other_toolchains: bool = False
+    delete: Annotated[bool, Field(description="Otherwise they are only counted")] = False
+
+
 class TokenRequest(Record):
     name: Name
     scope: Scope

@@ -34,6 +34,7 @@ MAX_CALLS = 10**12
 MAX_ID = (1 << 63) - 1
 
 LIVE = "live"  # in place of a snapshot's name: the current results
+DELTA_TYPE = "application/vnd.tilepick.delta"
 
 _parse_key = lru_cache(maxsize=4096)(parse_key)
 _parse_tunable = lru_cache(maxsize=4096)(parse_tunable)
@@ -330,11 +331,17 @@ class Stored(Record):
     duplicates: int
 
 
+class Pruned(Record):
+    superseded: Annotated[int, Field(description="Measurements that were deleted, or would be")]
+    kept: int
+
+
 class Served(Record):
     """A snapshot's bytes, for `dispatcher`'s reader."""
 
     etag: str
     content: bytes
+    is_delta: bool = False  # only what has changed; see deltas.py
 
 
 class TokenInfo(Record):

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
+from itertools import chain, compress, repeat
+from operator import is_, ne
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,7 +16,7 @@ from numpy.typing import NDArray
 from ..kernels.device import Device, parse_device
 from ..kernels.instance import OWN_LIBRARY, Instance, content_id
 from ..kernels.ranges import ProblemRange
-from .builds import Builds, extended, tag
+from .builds import Build, Builds, extended, tag
 from .claims import Claim, claim_key, is_claim, standing_claims
 from .predictor.model import Model
 from .records import read_range
@@ -54,6 +56,7 @@ class Table:
     disputed: frozenset[str] = frozenset()
     # The ranges that have been tuned: each one's id in the database, and its key with the sizes that were timed.
     ranges: frozenset[tuple[int, str]] = frozenset()
+    newest: int = 0  # the greatest sequence
 
     def reaching_others(self) -> frozenset[str]:
         """The keys whose records bear on other problems' answers."""
@@ -137,6 +140,20 @@ class Snapshot:
         """While this compares equal, the answers for the problem stay the same."""
         epoch = self.derived.get("epoch") or self.derived.setdefault("epoch", object())
         return epoch, *[self.records(name, key) for name in self.tables_of(device)]
+
+    def changed_since(self, earlier: "Snapshot") -> set[str]:
+        """The keys whose records differ, on any device."""
+        changed: set[str] = set()
+        for device in self.tables.keys() | earlier.tables.keys():
+            now, before = self.table(device).records, earlier.table(device).records
+            if now is before:
+                continue
+            # An update keeps the order of the keys, and the very bytes of those that it leaves alone.
+            if len(now) >= len(before) and all(map(is_, now, before)):
+                changed.update(compress(now, map(ne, now.values(), chain(before.values(), repeat(None)))))
+            else:
+                changed.update(key for key in now.keys() | before.keys() if now.get(key) != before.get(key))
+        return changed
 
     @property
     def claims(self) -> tuple[Claim, ...]:
@@ -223,21 +240,38 @@ class Snapshot:
         devices: dict[str, dict[int, str]] = {}
         for index, (device, key) in results.problems.items():
             devices.setdefault(device, {})[index] = key
-        tables, same = dict(self.tables), builds is self.builds
+        tables = dict(self.tables)
+        same = builds is self.builds or all(self._knows(build) for batch in batches for build in batch.builds)
         for device, keys in devices.items():
             rows = results.rows if len(devices) == 1 else results.rows[np.isin(results.rows["problem"], list(keys))]
             before = self.table(device)
             table = tables[device] = _extended(before, rows, results)
             reaching = table.reaching_others().intersection(keys.values())
-            same &= table.firsts is before.firsts and all(table.records[k] == before.records.get(k) for k in reaching)
+            same &= all(table.records[key] == before.records.get(key) for key in reaching)
+            same = same and (table.firsts is before.firsts or self._has_heard(device, rows, results))
         for device, number, key in (tuned for batch in batches for tuned in batch.ranges):
             if (number, key) not in (table := tables.get(device, _EMPTY)).ranges:
                 digest = (table.digest + tag(f"{number} {key}")) & _MASK
                 tables[device], same = replace(table, ranges=table.ranges | {(number, key)}, digest=digest), False
-        if same and all(table is self.tables.get(device) for device, table in tables.items()):
+        if builds is self.builds and all(table is self.tables.get(device) for device, table in tables.items()):
             return self
         instances, origins = tuple(results.instances.values()), tuple(results.origins.values())
         return Snapshot(instances, origins, tables, self.models, self.policy, builds, self.derived if same else {})
+
+    def _knows(self, build: Build) -> bool:
+        return build._replace(node="") in self.trusted_builds.get(build.instance, ())
+
+    def _has_heard(self, device: str, rows: Records, results: Results) -> bool:
+        """Whether these say only what some node has said of their instances before, as a new node's mostly do."""
+        if not self.derived:
+            return False  # there is nothing to hand on
+        heard = self.derive(("heard", device), lambda: frozenset(self.verdicts(device)))
+        return all(
+            origin.outcome == "ok" and (results.instances[instance], origin._replace(node="")) in heard
+            for instance, index in set(rows[["instance", "origin"]].tolist())
+            if (instance, index) not in self.table(device).firsts
+            for origin in [results.origins[index]]
+        )
 
     def subset(self, device: Device | str, keys: Iterable[str] | None = None) -> "Snapshot":
         """What answers one device's questions. With `keys`, only what tuning those problems or ranges needs."""
@@ -340,7 +374,8 @@ def _extended(table: Table, rows: Records, results: Results) -> Table:
         )
     )
     digest = (table.digest + _digest(rows)) & _MASK
-    return Table(records, _earliest(table.firsts, rows), dict(counts), digest, probed, disputed, table.ranges)
+    newest = max(table.newest, int(rows["sequence"].max()))
+    return Table(records, _earliest(table.firsts, rows), dict(counts), digest, probed, disputed, table.ranges, newest)
 
 
 def far_reaching(rows: Records, origins: Sequence[Origin]) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:

@@ -201,7 +201,8 @@ def _table(
     latest_first = firsts[np.argsort(-firsts[:, 2])].tolist()  # so that the earliest of a pair's sequences remains
     earliest = {(instance, origin): sequence for instance, origin, sequence in latest_first}
     ranges = frozenset((number, key) for number, key in stored.get("ranges", ()))
-    return Table(records, earliest, dict(stored["counts"]), stored["digest"], probed, disputed, ranges)
+    newest = int(heads["sequence"].max(initial=0))
+    return Table(records, earliest, dict(stored["counts"]), stored["digest"], probed, disputed, ranges, newest)
 
 
 def _evidence_of_release(

@@ -67,6 +67,21 @@ def save_snapshot(database: Database, name: str, snapshot: Snapshot) -> None:
             raise Conflict(f"a snapshot is already named {name!r}, and snapshots never change")
 
 
+def delete_snapshot(connection: Connection, name: str) -> None:
+    """A rollback then passes over it."""
+    exclude_others(connection, "promotion")
+    if name == promoted(connection) != LIVE:
+        raise Conflict(f"{name!r} is being served; promote another first")
+    connection.execute(delete(promotions).filter_by(snapshot=name))
+    if not connection.execute(delete(snapshots).filter_by(name=name)).rowcount:
+        raise _no_snapshot(name)
+
+
+def versions(connection: Connection) -> set[tuple[str, str]]:
+    """Of the named snapshots."""
+    return {(name, version) for name, version in connection.execute(select(snapshots.c.name, snapshots.c.version))}
+
+
 def read_snapshot(connection: Connection, name: str) -> Snapshot:
     content = connection.scalar(select(snapshots.c.content).filter_by(name=name))
     if content is None:

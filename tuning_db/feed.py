@@ -28,7 +28,9 @@ from .schema import batches, builds, checkpoints, instances, measurements, model
 READ_ROWS = 20_000  # in one statement, which bounds the Python objects alive at once
 MERGE_ROWS = 200_000
 
-_BATCHES = select(batches.c.id, batches.c.revision, batches.c.size, batches.c.stored_at)
+PRUNED = "prune:"  # starts the key of an empty batch, which says that measurements were deleted
+
+_BATCHES = select(batches.c.id, batches.c.key, batches.c.revision, batches.c.size, batches.c.stored_at)
 _UNNUMBERED = batches.c.revision.is_(None)
 _NEW_BATCHES = union_all(_BATCHES.where(batches.c.revision > bindparam("after")), _BATCHES.where(_UNNUMBERED))
 _STILL_THERE = select(batches.c.id).filter_by(id=bindparam("id"), stored_at=bindparam("stored_at"))
@@ -95,6 +97,9 @@ class Follower:
             # Those of the revision itself are listed once more at the start, to have a newest batch.
             listed = connection.execute(_NEW_BATCHES, {"after": revision - (self._revision is None)}).all()
             new = [batch for batch in listed if batch.id not in self._unnumbered and batch.revision != revision]
+            if snapshot.tables and any((batch.key or "").startswith(PRUNED) for batch in new):
+                revision, snapshot = 0, Snapshot()
+                new = listed = list(connection.execute(_NEW_BATCHES, {"after": revision}))
             for group in _groups(new, MERGE_ROWS):
                 snapshot = snapshot.with_results(*[self._read(connection, part) for part in _groups(group, READ_ROWS)])
             snapshot = snapshot.with_models(_changed_models(connection, snapshot))

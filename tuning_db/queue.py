@@ -1,6 +1,6 @@
 """The job queue: one job a device, problem and toolchain. `leases` hands them to workers."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import (
@@ -35,6 +35,12 @@ class Need(NamedTuple):
     layer: str = ""
 
 
+class Sibling(NamedTuple):
+    key: str
+    state: JobState
+    requested: bool
+
+
 def read_job(row: Any) -> Job:
     copied = {name: getattr(row, name) for name in Job.model_fields if name not in ("problem", "calls", "queued")}
     return Job(**copied, problem=row.key, calls=int(row.calls), queued=read_date(row.queued_at))
@@ -51,6 +57,22 @@ _OTHER_PROVIDERS = exists().where(
 )
 
 
+def _stored_toolchain(connection: Connection, device: str, toolchain: str | None) -> str:
+    return "" if not toolchain or toolchain == fleet.current_toolchains(connection).get(device) else toolchain
+
+
+def siblings(connection: Connection, device: str, toolchain: str, layers: Collection[str]) -> dict[str, list[Sibling]]:
+    """Each layer's jobs, the oldest first."""
+    scope = device, _stored_toolchain(connection, device, toolchain)
+    found: dict[str, list[Sibling]] = {layer: [] for layer in layers}
+    query = select(jobs.c.layer, jobs.c.device, jobs.c.toolchain, *(jobs.c[name] for name in Sibling._fields))
+    for part in parts(sorted(layers)):
+        for layer, *row in connection.execute(query.where(jobs.c.layer.in_(part)).order_by(jobs.c.id)):
+            if tuple(row[:2]) == scope:
+                found[layer].append(Sibling(*row[2:]))
+    return found
+
+
 def enqueue(
     connection: Connection,
     device: str,
@@ -62,8 +84,7 @@ def enqueue(
     exhaustive: bool = False,
 ) -> dict[str, Row[Any]]:
     """Add or update the jobs of these problem keys. Misses add up; a repeated request changes nothing."""
-    if not toolchain or toolchain == fleet.current_toolchains(connection).get(device):
-        toolchain = ""
+    toolchain = _stored_toolchain(connection, device, toolchain)
     statement = upsert(connection, jobs).values(queued_at=Now())
     old, new = jobs.c, statement.excluded
 
@@ -95,6 +116,7 @@ def enqueue(
         changes[name] = (
             case((new[name] > old[name], new[name]), else_=old[name]) if requested else old[name] + new[name]
         )
+    changes["layer"] = new.layer
     if requested:
         changes["requested"] = True
         changes["exhaustive"] = case((again, new.exhaustive), else_=or_(old.exhaustive, new.exhaustive))
@@ -131,6 +153,14 @@ def trim(connection: Connection, most: int) -> int:
             least = disposable.order_by(tunable, jobs.c.stake_us).limit(excess).with_for_update(skip_locked=True)
             dropped += connection.execute(delete(jobs).where(jobs.c.id.in_(least.correlate(None)))).rowcount
     return dropped
+
+
+def cancel(connection: Connection, ids: Sequence[int]) -> list[Job]:
+    """Remove those of the jobs that are not done, and return them. A worker that holds one loses its lease."""
+    removal = delete(jobs).where(jobs.c.state != "done").returning(jobs)
+    return _read_jobs(
+        row for part in parts(ids) for row in connection.execute(removal.where(jobs.c.id.in_(part))).all()
+    )
 
 
 def redo_node(connection: Connection, node: str) -> None:

@@ -53,7 +53,7 @@ def _partial(name: str, *columns: Any, where: str) -> Index:
     return Index(name, *columns, sqlite_where=text(where), postgresql_where=text(where))
 
 
-# Results. These rows are never changed or deleted, but for a batch's revision.
+# Results. These rows are never changed, but for a batch's revision, and only pruning.py deletes any.
 
 problems = Table(
     "problems",

@@ -12,6 +12,7 @@ from ...dispatcher.records import (
     DeviceName,
     Name,
     Promoted,
+    Pruned,
     Revocation,
     SnapshotInfo,
     SnapshotName,
@@ -35,6 +36,18 @@ def list_snapshots(service: TheService) -> list[SnapshotInfo]:
 def create_snapshot(service: TheService, snapshot: wire.SnapshotRequest) -> SnapshotInfo:
     """Keep the current results and models under a name, never to change."""
     return service.create_snapshot(snapshot.name)
+
+
+@admin.delete("/v1/snapshots", status_code=204)
+def delete_snapshot(service: TheService, name: SnapshotName) -> None:
+    """Delete one that is not being served."""
+    service.delete_snapshot(name)
+
+
+@admin.post("/v1/prune")
+def prune(service: TheService, pruning: wire.Pruning) -> Pruned:
+    """Count, or delete, the measurements that later ones have replaced."""
+    return service.prune(other_toolchains=pruning.other_toolchains, delete=pruning.delete)
 
 
 @admin.post("/v1/promotion")

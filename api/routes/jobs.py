@@ -70,6 +70,12 @@ def submit(service: TheService, submission: wire.Submission) -> list[Job]:
     return service.submit(submission.device, submission.calls, **options)
 
 
+@admin.post("/v1/jobs/cancel")
+def cancel(service: TheService, wanted: wire.JobIds) -> list[Job]:
+    """Remove those of the jobs that are not done, and return them. Their results so far are kept."""
+    return service.cancel(wanted.ids)
+
+
 @reads.get("/v1/jobs")
 def list_jobs(
     service: TheService,

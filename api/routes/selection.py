@@ -13,8 +13,9 @@ from pydantic import BaseModel, Field
 from pydantic_core import from_json
 
 from ...client import wire
+from ...dispatcher.deltas import SINCE
 from ...dispatcher.ranking import Source
-from ...dispatcher.records import MAX_BATCH, AnyProblem, DeviceName, Filters, SnapshotName, TunableKey
+from ...dispatcher.records import DELTA_TYPE, MAX_BATCH, AnyProblem, DeviceName, Filters, SnapshotName, TunableKey
 from ...kernels.device import parse_device
 from ...kernels.errors import FieldError
 from ...kernels.instance import Trait
@@ -174,7 +175,10 @@ async def select_many(request: Request) -> Response:
 @reads.get(
     "/v1/snapshot",
     response_class=Response,
-    responses={200: {"content": {"application/octet-stream": {}}}, 304: {"description": "The ETag is still current"}},
+    responses={
+        200: {"content": {"application/octet-stream": {}, DELTA_TYPE: {}}},
+        304: {"description": "The ETag is still current"},
+    },
 )
 async def snapshot(
     request: Request,
@@ -182,13 +186,15 @@ async def snapshot(
     device: Annotated[DeviceName, Query()],
     name: Annotated[SnapshotName | None, Query(description="Default: the promoted one, else `live`")] = None,
     problem: Annotated[TunableKey | None, Query(description="Leave out all other problems' results")] = None,
+    since: Annotated[str | None, Query(pattern=SINCE, description="What a dispatcher holds, for a delta")] = None,
     if_none_match: Annotated[str | None, Header()] = None,
 ) -> Response:
     """All that selection on one device needs, as data, for `Dispatcher.load`."""
-    tag, content = await _in_thread(request, partial(service.copies.get, device, name, if_none_match, problem))
-    if content is None:
+    tag, served = await _in_thread(request, partial(service.copies.get, device, name, if_none_match, problem, since))
+    if served is None:
         return Response(status_code=304, headers={"ETag": tag})
-    return Response(content, headers={"ETag": tag}, media_type="application/octet-stream")
+    media_type = DELTA_TYPE if served.is_delta else "application/octet-stream"
+    return Response(served.content, headers={"ETag": tag}, media_type=media_type)
 
 
 @reads.post("/v1/misses", status_code=204)

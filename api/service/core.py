@@ -35,7 +35,7 @@ class Core:
         self.address = database.name
         self.settings = settings or Settings.from_environment()
         self.replica = Replica(database)
-        self.misses = Misses()
+        self.misses = Misses(self.settings.repay_s)
         self.answers = Answers(self.replica, self.misses, refit=self.settings.refit)
         self.copies = Copies(self.replica)
         self._writes = WriteMonitor(database)
@@ -98,7 +98,7 @@ class Core:
             self.replica.catch_up(SETTLE_S)
 
     def flush_misses(self) -> None:
-        self.misses.flush(self.database, self.replica.live, self.settings.max_misses)
+        self.misses.flush(self.database, self.replica.live, self.settings)
 
     def _fit(self, ops: Collection[str], devices: Collection[str]) -> None:
         """With no service to do it meanwhile, a model is fitted by the first command that needs it."""

@@ -69,6 +69,10 @@ class DecisionCalls(Core):
         with self.database.read() as connection:
             return decisions.list_snapshots(connection)
 
+    def delete_snapshot(self, name: str) -> None:
+        with self._changing() as connection:
+            decisions.delete_snapshot(connection, name)
+
     def promote(self, name: str) -> Promoted:
         with self._changing() as connection:
             decisions.promote(connection, name)

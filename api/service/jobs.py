@@ -78,6 +78,10 @@ class JobCalls(Core):
         with self.database.read() as connection:
             return queue.listing(connection, device and parse_device(device).name, state, offset, limit)
 
+    def cancel(self, ids: Sequence[int]) -> list[Job]:
+        with self.database.write() as connection:
+            return queue.cancel(connection, ids)
+
     def queue(self) -> list[QueueStatus]:
         with self.database.read() as connection:
             return queue.status(connection)

@@ -16,13 +16,15 @@ from ...dispatcher.records import (
     Imported,
     ImportOptions,
     MeasurementQuery,
+    Pruned,
     Result,
     Stored,
     storable,
 )
+from ...dispatcher.superseded import superseded
 from ...formats.options import MAX_BYTES, Options
 from ...kernels.measurement import Measurement
-from ...tuning_db import archive, results
+from ...tuning_db import archive, pruning, results
 from ...tuning_db.first_release import logical_id_of
 from .. import comparison, refit
 from ..tuned import tuned_keys
@@ -109,6 +111,17 @@ class ResultCalls(Core):
             self._settle()
         copied = {field: getattr(report, field) for field in Imported.model_fields if hasattr(report, field)}
         return Imported(**dict(stored), **copied, summary=report.lines())
+
+    def prune(self, *, other_toolchains: bool = False, delete: bool = False) -> Pruned:
+        self.replica.refresh()
+        live = self.replica.live
+        ids = sorted(superseded(live, other_toolchains=other_toolchains))
+        count = len(ids)
+        if delete and ids:
+            with self._changing(long=True) as connection:
+                count = pruning.prune(connection, live, ids)
+            self._stored_results = True
+        return Pruned(superseded=count, kept=live.count - len(ids))
 
     def export_database(self, out: IO[bytes]) -> None:
         archive.write(self.database, out)

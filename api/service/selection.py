@@ -28,12 +28,12 @@ class SelectionCalls(Core):
         problem: Tunable | None = None,
         *,
         predicting: bool = True,
+        since: str | None = None,
     ) -> Served | None:
         self.replica.catch_up()
         if predicting and name in (None, LIVE):
             self._fit([problem.op] if problem else operations(), self.replica.live.tables_of(parse_device(device)))
-        tag, content = self.copies.get(device, name, etag, problem.key if problem else None)
-        return None if content is None else Served(etag=tag, content=content)
+        return self.copies.get(device, name, etag, problem.key if problem else None, since)[1]
 
     def report_misses(self, device: str, calls: Mapping[Problem, int], toolchain: str | None = None) -> None:
         name = parse_device(device).name

@@ -23,7 +23,7 @@ from .switching import switch
 
 
 @contextmanager
-def tuning(model: torch.nn.Module | None = None) -> Iterator[None]:
+def tuning(model: torch.nn.Module | None = None, *, ranges: bool = True) -> Iterator[None]:
     """Tune what the block runs, and `use` the results. An eager model is given here, and is left switched.
 
     The results are kept in the default database, so a second run tunes nothing.
@@ -36,7 +36,7 @@ def tuning(model: torch.nn.Module | None = None) -> Iterator[None]:
     gpus = {device for device in devices if device.type != "cpu"}
     names = sorted({local.device.name for device in gpus or devices if (local := local_device(device))})
     if names:
-        tune_in_rounds(calls, lambda new: [_tune(new, name) for name in names])
+        tune_in_rounds(calls, lambda new: [_tune(new, name, ranges) for name in names])
 
 
 def tune_in_rounds(calls: Counter[Problem], tune: Callable[[Counter[Problem]], Sequence[Dispatcher]]) -> None:
@@ -62,14 +62,14 @@ def surveying() -> Iterator[None]:
             graph.recompile()
 
 
-def _tune(calls: Counter[Problem], device: str) -> Dispatcher:
+def _tune(calls: Counter[Problem], device: str, ranges: bool) -> Dispatcher:
     """By the command, which shows the progress, and whose crashes and memory are not the model's."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
     with TemporaryDirectory() as folder:
         workload, snapshot = Path(folder, "workload.txt"), Path(folder, "snapshot")
-        save_workload(calls, workload)
+        save_workload(calls, workload, ranges)
         tuned = _tilepick("tune", workload, "--device", device, "--here")
         if not _tilepick("snapshots", "save", snapshot, "--device", device, "--name", "live"):
             raise TilepickError("nothing could be tuned; the reason is printed above")

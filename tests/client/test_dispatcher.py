@@ -15,9 +15,14 @@ from rigs.service import SETTINGS, eventually, serving
 from tilepick.api.service import Service
 from tilepick.client import Dispatcher
 from tilepick.client import dispatcher as module
+from tilepick.client.http import Client
+from tilepick.dispatcher.deltas import apply_delta, attempts, dump_delta
+from tilepick.dispatcher.records import BuildRecord, Revocation
 from tilepick.dispatcher.refusals import Unavailable
+from tilepick.dispatcher.results import Results
 from tilepick.dispatcher.selection import select
 from tilepick.dispatcher.snapshot import Snapshot
+from tilepick.dispatcher.storage import dump_snapshot
 from tilepick.kernels.errors import FieldError, TilepickError
 from tilepick.kernels.problem import operations
 
@@ -179,7 +184,7 @@ import os, sys, threading, time
 from tilepick.client import Dispatcher
 from tilepick.client.http import Client
 lock, entered = threading.Lock(), threading.Event()
-def slow(*arguments):
+def slow(*arguments, **options):
     with lock:
         entered.set()
         time.sleep(0.3)
@@ -215,3 +220,61 @@ def test_a_caller_with_the_daemons_bundle_gets_their_results_whatever_other_comp
     for toolchain, source in (("one+two", "measured"), ("one", "measured"), ("two", "stale")):
         snapshot = selecting.snapshot_of(selecting.result("a", 1, toolchain=toolchain))
         assert Dispatcher(snapshot, selecting.DEVICE, bundles=tmp_path).select(selecting.gemm()).source == source
+
+
+@pytest.fixture
+def downloads(monkeypatch):
+    sizes, fetch = [], Client.snapshot
+
+    def counted(*arguments, **options):
+        if served := fetch(*arguments, **options):
+            sizes.append(len(served.content))
+        return served
+
+    monkeypatch.setattr(Client, "snapshot", counted)
+    return sizes
+
+
+def test_a_refresh_fetches_only_what_is_new_even_from_a_new_node(service, connect, downloads):
+    service.add([result("a", 10, gemm(m, k=64), node="old") for m in range(1, 2000)])
+    with connect() as dispatcher:
+        known = dispatcher.gemm(16, 512, 256)
+        service.add([result("a", 20, gemm(32), node="new")])
+        assert dispatcher.refresh() and dispatcher.gemm(32, 512, 256).source == "measured"
+        assert dispatcher.gemm(16, 512, 256) is known
+        assert len(downloads) == 2 and downloads[1] < downloads[0] / 50
+
+
+def test_a_dispatcher_ends_with_the_services_snapshot_whatever_has_changed(service, connect):
+    build = BuildRecord(instance=result("a").instance.id, source_hash="s", toolchain="t", code_hash="c", node="n")
+    with connect() as dispatcher:
+        for change in (
+            lambda: service.create_snapshot("early"),
+            lambda: service.add([result("a", 9, node="n"), result("b", 5, gemm(3), device=DEVICE.family.name)]),
+            lambda: service.add_builds([build]),
+            lambda: service.revoke(Revocation(kind="node", name="n")),
+            lambda: service.reinstate(Revocation(kind="node", name="n")),
+            lambda: service.prune(delete=True),
+            lambda: service.promote("early"),
+            service.roll_back,
+        ):
+            change()
+            dispatcher.refresh()
+            assert dump_snapshot(dispatcher.snapshot) == service.snapshot(DEVICE.name).content
+
+
+def test_results_that_are_stored_out_of_order_cost_a_second_delta():
+    first, late, last = (Results.of([(at, result("a", at, gemm(at)))]) for at in (1000, 1001, 1002))
+    held, whole = Snapshot().with_results(first, last), Snapshot().with_results(first, late, last)
+    applied = [apply_delta(held, dump_delta(whole, since)) for since in attempts(held)]
+    assert applied[0] is None and dump_snapshot(applied[1]) == dump_snapshot(whole)
+
+
+def test_the_copy_on_disk_has_a_bar_at_once_and_new_results_by_the_close(service, connect, tmp_path):
+    with connect() as dispatcher:
+        (copy,) = tmp_path.glob("*.snapshot")
+        service.add([result("a", None, gemm(64), outcome="wrong", reproduced=True)])
+        assert dispatcher.refresh() and name(Dispatcher.load(copy)) != "a"
+        service.add([result("b", 5)])
+        dispatcher.refresh()
+    assert name(Dispatcher.load(copy)) == "b"

@@ -1,8 +1,13 @@
+from collections import Counter
+
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tilepick.kernels.errors import FieldError
+from tilepick.kernels.folding import fold, fold_calls, widened
 from tilepick.kernels.problem import operations, parse_key
-from tilepick.kernels.ranges import ProblemRange, make_tunable, parse_tunable
+from tilepick.kernels.ranges import MAX_TIMED, ProblemRange, make_tunable, parse_tunable
 
 LAYER = "n=64,k=128,dtype=bf16"
 HEADS = "heads=4,head_dim=64,dtype=bf16"
@@ -64,3 +69,43 @@ def test_each_size_that_an_operation_declares_can_range(op):
             assert isinstance(tuned, ProblemRange)
             assert tuned.sizes_of(example) == (size,)
             assert tuned.specialisation == example.specialisation
+
+
+def decode(length, batch=1):
+    """As Transformers' cache lies in memory."""
+    strides = f"k_token_stride=64,k_head_stride={64 * length},q_token_stride=768"
+    return parse_key(f"attention:batch={batch},seq_q=1,seq_kv={length},{HEADS},{strides}")
+
+
+def test_a_models_calls_fold_into_ranges_once_some_layer_has_had_several_sizes():
+    linear = [parse_key(f"gemm:m={m},{LAYER}") for m in (1, 24)]
+    head = parse_key("gemm:m=1,n=999,k=128,dtype=bf16")
+    prefill = parse_key(f"attention:seq_q=24,seq_kv=24,{HEADS},causal=true,q_token_stride=768")
+    assert fold_calls(Counter([*linear, prefill, decode(25)])) == Counter([*linear, prefill, decode(25)])
+    folded = fold_calls(Counter([*linear, head, prefill, *map(decode, range(25, 30))]))
+    assert list(folded.values()) == [2, 1, 1, 5] and head in folded
+    ranges = [each for each in folded if isinstance(each, ProblemRange)]
+    for unseen in (linear[0].replace(m=77), prefill.replace(seq_q=77, seq_kv=77), decode(101)):
+        assert any(unseen in each for each in ranges)
+
+
+@given(st.sets(st.tuples(st.integers(1, 64), st.integers(2, 20_000)), min_size=1, max_size=12))
+@settings(max_examples=30, deadline=None)
+def test_folding_loses_no_call(sizes):
+    calls = Counter(decode(length, batch) for batch, length in sizes)
+    folded = fold_calls(calls)
+    assert folded.total() == calls.total()
+    assert all(p in folded or any(p in each for each in folded if isinstance(each, ProblemRange)) for p in calls)
+    assert all(parse_tunable(each.key) == each for each in folded)
+
+
+def test_a_range_is_widened_only_where_a_size_lies_outside_and_only_for_its_own_layer():
+    (known,) = fold([decode(length, batch) for length in (30, 31) for batch in (2, 3)])
+    assert known.axes == {"batch": (1, 4), "seq_kv": (1, 128)}
+    assert widened(known, decode(129, 2)).axes == {"batch": (1, 4), "seq_kv": (1, 1024)}
+    assert widened(known, decode(129).replace(heads=2)) is None
+
+
+def test_a_ladder_has_no_more_sizes_than_may_be_timed():
+    ladder = parse_tunable(f"attention:batch=1..256,seq_q=1,seq_kv=1..100..100000,{HEADS}").ladder
+    assert 40 < len(list(ladder.points())) <= MAX_TIMED and {1, 100, 100_000} < set(ladder.axes["seq_kv"])

@@ -114,7 +114,7 @@ class Storm:
             self.service = stack.enter_context(closing(Service.open(self.db)))
             token = self.service.create_token("workers", "worker").secret
             self.service.submit(DEVICE.name, Counter(self.problems))
-            settings = {"TILEPICK_LEASE_S": plan.lease_s, "TILEPICK_REFIT": plan.refit}
+            settings = {"TILEPICK_LEASE_S": plan.lease_s, "TILEPICK_REFIT": plan.refit, "TILEPICK_RANGE_AFTER": 0}
             self.replicas = [
                 stack.enter_context(Server(self.folder / f"replica{index}.log", self.db, free_port(), **settings))
                 for index in range(plan.replicas)
