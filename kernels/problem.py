@@ -214,6 +214,9 @@ def find_operation(op: object) -> type[Problem]:
     # Searching the installed packages would slow the start of every command.
     if isinstance(op, str) and (kind := _built_in().get(op) or operations().get(op)):
         return kind
+    if op == "triton":  # stored and shown, but no daemon can run it, so it is not among `operations`
+        stored: type[Problem] = import_module(f"{__package__}.ops.triton_call").TritonCall
+        return stored
     raise unknown_operation(op)
 
 

@@ -1,0 +1,5 @@
+"""`autotune`, which takes the place of `triton.autotune`."""
+
+from ..autotune.autotuner import autotune
+
+__all__ = ["autotune"]
