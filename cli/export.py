@@ -175,16 +175,16 @@ def _untuned(service: Backend, writer: ListWriter, name: str, workload: Workload
 
 
 def _deliver(made: Export, out: Path | None) -> None:
-    into_folder = out is not None and (out.is_dir() or (len(made.files) > 1 and not out.suffix))
+    into_folder = out is not None and (out.is_dir() or ((len(made.files) > 1 or made.keeps_names) and not out.suffix))
     if len(made.files) > 1 and not into_folder:
         raise TilepickError(f"this makes {', '.join(made.files)}: give a folder as --out, or choose with --aiter-table")
     for name, text in made.files.items():
         if out is None:
             sys.stdout.write(text.getvalue())
             continue
-        if into_folder:
-            out.mkdir(parents=True, exist_ok=True)
         path = out / name if into_folder else out
+        if into_folder:
+            path.parent.mkdir(parents=True, exist_ok=True)
         with _output(path) as stream:
             stream.write(text.getvalue().encode())
         tell(f"wrote {made.rows[name]:,} rows to {path}")

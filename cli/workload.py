@@ -81,6 +81,7 @@ def read_tunables(
                 engine=engine,
                 tokens=parse_tokens(tokens),
                 context=kv_length,
+                fields=fields,
             )
             workload.update(_read_file(Path(source), options, fields))
     for shape in gemm or []:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import aiter
+from . import aiter, aiter_moe
 from .aiter_tables import Table
 from .options import Options
 from .report import Report, RowError
@@ -43,10 +43,11 @@ def shipped_rows(table: Table, configs: Path) -> list[Shipped]:
 def _read(path: Path, table: Table) -> Iterator[Shipped]:
     with path.open("rb") as file:
         source = Source(file, Report(str(path)), Options(), of_results=False)
-        if (header := find_header(source, *"mnk")) is None:
+        required = [*aiter_moe.SIZES] if table is aiter_moe.TABLE else [*"mnk"]
+        if (header := find_header(source, *required)) is None:
             raise source.error("is not one of aiter's tables")
         spelling = {column_name(cell): cell for cell in split(source.head[header.line - 1], header.separator)}
-        for row in read_rows(source, *"mnk"):
+        for row in read_rows(source, *required):
             yield Shipped({spelling.get(name, name): cell for name, cell in row.cells.items()}, *_standing(row, table))
     for line, reason in source.report.left:
         raise source.error(f"line {line} {reason}, so an export would lose it")
@@ -55,6 +56,8 @@ def _read(path: Path, table: Table) -> Iterator[Shipped]:
 def _standing(row: Row, table: Table) -> tuple[str, float]:
     try:
         time_us = row.number("us")
+        if table is aiter_moe.TABLE:
+            return aiter_moe.row_instance(row).id, float("inf") if time_us < 0 or aiter_moe.row_fault(row) else time_us
         failed = time_us < 0 or row.number("errratio", "err_ratio", default=0.0) > aiter.ERROR_LIMIT
         return aiter.row_instance(row, table).id, float("inf") if failed else time_us
     except RowError:

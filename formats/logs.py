@@ -3,13 +3,23 @@
 import re
 from collections.abc import Iterator
 
-from . import aiter, blas_logs, miopen
+from . import aiter, aiter_moe, blas_logs, engine_configs, miopen
 from .format import Call, Format, call
 from .source import Source
 
-KINDS = (blas_logs.COMMAND, blas_logs.PROFILE, miopen.COMMAND, aiter.MISS)
+KINDS = (blas_logs.COMMAND, blas_logs.PROFILE, miopen.COMMAND, aiter.MISS, aiter_moe.MISS, engine_configs.MISS)
 # Far quicker to look for than the patterns.
-_MARKS = ("-bench", "function", "MIOpenDriver", "shape is", "tuned config", "[fused_moe]", "blas", "TunableOp_")
+_MARKS = (
+    "-bench",
+    "function",
+    "MIOpenDriver",
+    "shape is",
+    "tuned config",
+    "[fused_moe]",
+    "blas",
+    "TunableOp_",
+    "file not found",
+)
 # A line that has one of these is a tool's record of a call, so it is never passed over in silence.
 _RESEMBLANCES = {
     re.compile(pattern): reason

@@ -1,8 +1,8 @@
 """What a file does not say, and its reader must be told."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 from ..kernels.errors import FieldError
 
@@ -31,5 +31,6 @@ class Options:
     tokens: tuple[int | tuple[int, int], ...] = ()  # a model's steps: sizes, or the ends of ranges
     context: int = 4096  # the keys that a model attends to in decode
     untrusted: bool = False  # a config may neither load Transformers nor have its regular expressions run
+    fields: Mapping[str, str] = field(default_factory=dict)  # of problems that a file gives only in part
     max_bytes: int = MAX_BYTES  # after decompression
     progress: Callable[[int], None] | None = None  # called with the bytes of the file read so far

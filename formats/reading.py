@@ -19,6 +19,7 @@ from . import (
     aiter,
     aiter_moe,
     ckprofiler,
+    engine_configs,
     hipblaslt,
     huggingface,
     logs,
@@ -38,6 +39,7 @@ from .source import Source
 # The first that recognises a file reads it, so the particular come before the general.
 FORMATS = (
     workload.FORMAT,
+    engine_configs.FORMAT,
     huggingface.FORMAT,
     miopen.FIND_DB,
     tunableop.RESULTS,

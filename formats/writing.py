@@ -1,17 +1,19 @@
 """The way out: results and problems, as the files that other tools read."""
 
 import io
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from ..kernels.device import parse_device
 from ..kernels.errors import FieldError
+from ..kernels.libraries.engine_configs import SGLANG, VLLM
 from ..kernels.measurement import Measurement
 from ..kernels.problem import Problem
-from . import aiter, aiter_merge, hipblaslt, timings, tunableop, values
-from .aiter_tables import TABLES, named_table
+from . import aiter, aiter_merge, aiter_moe, engine_configs, hipblaslt, timings, tunableop, values
+from .aiter_tables import TABLES, Table, named_table
 from .format import cells_of
 from .table import write_rows
 
@@ -29,6 +31,7 @@ class Export:
     files: dict[str, io.StringIO] = field(default_factory=dict)
     rows: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    keeps_names: bool = False  # the tool finds its files by their names
 
     def file(self, name: str, rows: int) -> io.StringIO:
         self.rows[name] = rows
@@ -64,6 +67,12 @@ def _choose(releases: Sequence[str], choices: Choices, export: Export) -> str:
     return matching[0]
 
 
+def _tables(choices: Choices, of_gemms: Iterable[Table]) -> list[Table]:
+    if choices.aiter_table == aiter_moe.TABLE.name:
+        return [aiter_moe.TABLE]
+    return [named_table(choices.aiter_table)] if choices.aiter_table else [*of_gemms, aiter_moe.TABLE]
+
+
 def _aiter(ranked: Sequence[Measurement], newest: Sequence[Measurement], choices: Choices) -> Export:
     export, configs = Export(), choices.aiter_configs or aiter_merge.installed_configs()
     timed = aiter.latest_choices(ranked, newest)
@@ -71,8 +80,9 @@ def _aiter(ranked: Sequence[Measurement], newest: Sequence[Measurement], choices
         export.notes.append(f"left out {replaced} results whose problem and libtype a table imported later has too")
     pinned = [r for r in reversed(choices.imported) if aiter.is_pinned(r) and r.instance.id not in choices.revoked]
     results = [(cells_of(result).get("table"), result) for result in (*timed, *pinned)]
-    for table in [named_table(choices.aiter_table)] if choices.aiter_table else TABLES.values():
-        held = [(aiter.tuned_row(table, result), result.instance.id) for name, result in results if name == table.name]
+    for table in _tables(choices, TABLES.values()):
+        tuned_row = aiter_moe.tuned_row if table is aiter_moe.TABLE else partial(aiter.tuned_row, table)
+        held = [(tuned_row(result), result.instance.id) for name, result in results if name == table.name]
         ours = [(row, instance_id) for row, instance_id in held if row is not None]
         if unfit := len(held) - len(ours):
             export.notes.append(f"left out {unfit} results for which today's {table.name} table has no key")
@@ -134,12 +144,28 @@ def _timings(ranked: Sequence[Measurement], newest: Sequence[Measurement], choic
     return export
 
 
+def _engine(
+    op: str, advice: str, ranked: Sequence[Measurement], newest: Sequence[Measurement], choices: Choices
+) -> Export:
+    export = Export(keeps_names=True)
+    if releases := [r.toolchain.partition(" with ")[2] for r in newest if r.problem.op == op]:
+        release = _choose(releases, choices, export)
+        results = [result for result in ranked if result.toolchain.endswith(release)]
+        for name, entries in engine_configs.files(results, op, export.notes).items():
+            export.file(name, len(entries)).write(json.dumps(entries, indent=4) + "\n")
+    export.notes += [advice] if export.files else []
+    return export
+
+
 def _aiter_untuned(problems: Sequence[Problem], arch: str, choices: Choices) -> Export:
     # The batched tables could hold a batch of one too, but aiter would not look for it there.
     current = sorted((table for table in TABLES.values() if table.device), key=lambda table: "batched" in table.name)
     export, left = Export(), list(problems)
-    for table in [named_table(choices.aiter_table)] if choices.aiter_table else current:
-        rows = {p: cells for p in left if (cells := table.cells(p, partial(values.native, arch=arch)))}
+    for table in _tables(choices, current):
+        key_cells = partial(table.cells, native=partial(values.native, arch=arch))
+        rows = {
+            p: cells for p in left if (cells := (aiter_moe.key_cells if table is aiter_moe.TABLE else key_cells)(p))
+        }
         left = [problem for problem in left if problem not in rows]
         if rows:
             name = table.file.replace("tuned", "untuned")
@@ -188,6 +214,19 @@ RESULTS_WRITERS = {
     ),
     "hipblaslt": ResultsWriter(
         _hipblaslt, (hipblaslt.LIBRARY,), "import a tuning file, or tune where hipblaslt-bench is installed"
+    ),
+    "vllm-moe": ResultsWriter(
+        partial(_engine, "moe", "set VLLM_TUNED_CONFIG_FOLDER to the folder"), (VLLM,), f"tune with --library {VLLM}"
+    ),
+    "vllm-fp8": ResultsWriter(
+        partial(_engine, "gemm", "vLLM reads these only from its model_executor/layers/quantization/utils/configs"),
+        (VLLM,),
+        f"tune with --library {VLLM}",
+    ),
+    "sglang-moe": ResultsWriter(
+        partial(_engine, "moe", "set SGLANG_MOE_CONFIG_DIR to the folder. SGLang then reads none of its own files"),
+        (SGLANG,),
+        f"tune with --library {SGLANG}",
     ),
     "timings": ResultsWriter(_timings, (), "tune or import something first"),
 }

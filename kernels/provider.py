@@ -40,6 +40,7 @@ class Candidate(ABC):
 
     instance: Instance
     toolchain: str = ""  # of a candidate with no `program`: whatever its speed depends on
+    cells: str = ""  # what an export needs back from its results, as JSON
     program: Program | None = None  # compiled ahead, in parallel with others
     # A stand-in for many kernels, which may round between steps: checked more loosely, and never probed or barred.
     composite: ClassVar[bool] = False
@@ -68,10 +69,15 @@ class Provider:
     """Override either method. Entry points of the group `tilepick.providers` name subclasses."""
 
     library: ClassVar[str]
+    on_request: ClassVar[bool] = False  # so slow to search that it is used only where `--library` names it
 
     def candidates(self, problem: Problem, site: Site) -> Sequence[Candidate]:
         """Instances for the problem's dtypes and layout, which compete under tilepick's own protocol."""
         return ()
+
+    def find(self, instance: Instance, problem: Problem, site: Site) -> Candidate | None:
+        """The candidate of a winner, for a client to launch."""
+        return next((each for each in self.candidates(problem, site) if each.instance.id == instance.id), None)
 
     def measure(self, problem: Problem, site: Site) -> Iterator[Measurement]:
         """Results of a tool that verifies and times by itself. tilepick holds no device memory meanwhile."""

@@ -107,6 +107,14 @@ class LiveRunner:
         self._supervisor.start()
         self.prober.keep()
 
+    def add(self, provider: Provider, candidates: Sequence[Candidate]) -> None:
+        """Beside the offers, or in place of their candidates."""
+        self._candidates |= {each.instance.id: each for each in candidates}
+        self._providers |= {each.instance.id: provider for each in candidates}
+
+    def refuse(self, instance: Instance, reason: str) -> None:
+        self._record("screen", [self._candidates[instance.id]], [Timing(Verdict("unsupported", detail=reason))])
+
     def recheck(self, site: Site) -> set[str]:
         """Run again what another node, or other code, has failed. Returns the ids that stay barred."""
         snapshot, rerun = self._snapshot, {}
@@ -257,7 +265,7 @@ class LiveRunner:
             toolchain=joint_toolchain(tuner.toolchain, version),
             code_hash=code.key if code else "",
             node=tuner.node,
-            detail=verdict.detail[:_DETAIL_CHARACTERS],
+            detail=verdict.detail[:_DETAIL_CHARACTERS] or candidate.cells,
             reproduced=verdict.reproduced,
             launch_hash=_launch_hash(kernel, problem, self._device) if kernel and code and launched else "",
             source_hash=kernel.source_hash if kernel else "",

@@ -62,12 +62,14 @@ def search(
     toolchain: str | None = None,
     barred: Collection[str] | None = None,
     first: Collection[str] = (),
+    baselines: Collection[str] = (),
     brief: bool = False,
     prior: Prior | None = None,
 ) -> SearchResult:
     """The toolchain, the barred ids and the prior default to the snapshot's.
 
     The ids in `first` are timed whatever is expected. A `brief` search tries only a few more.
+    Those in `baselines` are finalists however slow, as the vendor's are.
     """
     snapshot = snapshot or Snapshot()
     toolchain = snapshot.toolchain(device.name) if toolchain is None else toolchain
@@ -77,7 +79,7 @@ def search(
         return SearchResult(None, {}, 0)
     earlier = findings(snapshot, device, problem, toolchain)
     incumbents, seeds = _earlier_winners(earlier, candidates)
-    vendors = [index for index, candidate in enumerate(candidates) if is_vendor(candidate)]
+    vendors = [index for index, candidate in enumerate(candidates) if is_vendor(candidate) or candidate.id in baselines]
     prior = prior or Prior(snapshot, device, problem.specialisation, candidates)
     screening = _Screening(candidates, runner, prior.surrogate(problem, candidates))
     required = [*vendors, *(index for index, candidate in enumerate(candidates) if candidate.id in first)]

@@ -89,6 +89,10 @@ class Supervisor:
                 alone[at] = timing
         return alone
 
+    def call(self, problem: Problem, function: Callable[..., T], candidates: Sequence[Candidate]) -> T | Verdict | None:
+        """Run `function(workbench, problem.key, candidates)` over there, once the problem's operands are."""
+        return self._attempt(problem, candidates, function, candidates)
+
     def trusted(self, function: Callable[..., T], *arguments: Any, deadline_s: float = _SETUP_S) -> T:
         """Run code of ours that involves no candidate. It gets a second, fresh child."""
         for last in (False, True):

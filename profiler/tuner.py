@@ -24,6 +24,7 @@ from . import rechecks
 from .errors import NotInstalled, Stopped
 from .live_runner import LiveRunner, Offer, Report, offer_of
 from .lookahead import Lookahead
+from .narrowing import Narrower
 from .probing import supports
 from .providers import Candidate, Provider, Site, installed_providers
 from .range_search import search_range
@@ -132,7 +133,8 @@ class Tuner:
     def _tune(self, wanted: Tunable, snapshot: Snapshot, exhaustive: bool, site: Site, report: Report) -> None:
         self.supervisor.stop = site.stop
         with Lookahead(self.cache) as lookahead:
-            job = _Job(self, snapshot, exhaustive, site, report, lookahead)
+            narrower = Narrower(self.supervisor, snapshot, exhaustive)
+            job = _Job(self, snapshot, exhaustive, site, report, lookahead, narrower)
             tools = [provider for provider in self.providers if provider.measures(largest(wanted), site)]
             try:
                 job.run(wanted)
@@ -158,6 +160,7 @@ class _Job:
     site: Site
     report: Report
     lookahead: Lookahead
+    narrower: Narrower
     _priors: dict[tuple[str, ...], Prior] = field(default_factory=dict)  # by the candidates' ids
     _barred: set[str] | None = None
 
@@ -228,6 +231,7 @@ class _Job:
         runner = LiveRunner(tuner, problem, offers, snapshot, self.report)
         if self._barred is None:
             self._barred = runner.recheck(self.site)
+        offers, shortlist, baselines = self.narrower.narrow(runner, problem, offers)
         suited = [candidate.instance for offer in offers for candidate in spread(offer.suited, tuner.limit)]
         if not (instances := [instance for instance in suited if instance.id not in self._barred]):
             raise NotInstalled(f"every instance here that can run {problem} is barred or revoked; see tilepick bars")
@@ -240,7 +244,8 @@ class _Job:
             self.exhaustive,
             toolchain=tuner.toolchain,
             barred=self._barred,
-            first={*first, *rechecks.lone_failures(snapshot, device.name, problem, tuner.node)},
+            first={*first, *shortlist, *rechecks.lone_failures(snapshot, device.name, problem, tuner.node)},
+            baselines=baselines,
             brief=brief,
             prior=self._prior(problem, offers),
         )

@@ -57,6 +57,10 @@ class Workbench:
             self._verifiers.pop(key).close()
             self._rotations.pop(key, None)
 
+    def operands(self, key: str) -> tuple[Problem, dict[str, int]]:
+        """The problem, and the addresses of the tensors that it is timed on."""
+        return self._verifiers[key].problem, self._verifiers[key].trials[0].addresses
+
     def reset(self, key: str) -> None:
         """Forget the results of runs that were not checked."""
         self._verifiers[key].reset()

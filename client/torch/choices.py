@@ -15,8 +15,9 @@ from ...kernels.cache import CodeCache
 from ...kernels.errors import TilepickError
 from ...kernels.instance import Instance
 from ...kernels.kernel import Kernel
+from ...kernels.libraries.installed import launching_providers
 from ...kernels.problem import Problem
-from ...kernels.provider import Candidate, Site, added_providers
+from ...kernels.provider import Candidate, Site
 from ...kernels.runtimes import LocalDevice, platform_devices
 from ...kernels.runtimes.base import Runtime
 from ...kernels.targets import Platform
@@ -131,12 +132,10 @@ class Chooser:
     def _candidate(self, selection: Selection) -> Candidate:
         instance, problem = selection.instance, selection.problem
         site = Site(self._local, _code_cache(self.dispatcher.bundles))
-        providers = [kind() for kind in added_providers() if kind.library == instance.library]
-        for provider in providers:
-            for candidate in provider.candidates(problem, site):
-                if candidate.instance.id == instance.id and candidate.supports(problem):
-                    selection.check_version(provider.version_of(candidate))
-                    return candidate
+        for provider in [kind() for kind in launching_providers() if kind.library == instance.library]:
+            if (candidate := provider.find(instance, problem, site)) and candidate.supports(problem):
+                selection.check_version(provider.version_of(candidate))
+                return candidate
         raise TilepickError(f"no provider that is installed here can launch {instance.name} of {instance.library}")
 
 

@@ -15,6 +15,7 @@ from platformdirs import user_state_path
 from ...client.backend import Backend
 from ...dispatcher.records import Worker
 from ...kernels.cache import CodeCache
+from ...kernels.libraries.engines import EngineProvider
 from ...kernels.runtimes import LocalDevice
 from ...kernels.targets import Target
 from ..carry_over import carry_over, unbuilt
@@ -72,5 +73,6 @@ class Node:
                 spool = stack.enter_context(closing(Spool(folder / f"{digest}.spool")))
                 tuner = Tuner(local, cache, providers=installed_providers(self.libraries), node=identity.node)
                 prepare = partial(carry, local.device.target, identity.node) if carrying else None
-                workers.append(DeviceWorker(service, tuner, identity, spool, pace, prepare))
+                whole = any(isinstance(each, EngineProvider) for each in tuner.providers)  # to start from neighbours
+                workers.append(DeviceWorker(service, tuner, identity, spool, pace, prepare, whole_snapshots=whole))
             yield workers

@@ -64,8 +64,14 @@ class DeviceWorker:
         spool: Spool,
         pace: Pace,
         prepare: Callable[[threading.Event], None] | None = None,
+        *,
+        whole_snapshots: bool = False,
     ) -> None:
-        """`prepare` has to succeed once before the first job. It raises Stopped soon after its event is set."""
+        """`prepare` has to succeed once before the first job. It raises Stopped soon after its event is set.
+
+        With `whole_snapshots`, the station is given every problem's results, and not only its job's.
+        """
+        self._whole_snapshots = whole_snapshots
         self._prepare = prepare
         self.identity = identity  # with its present state
         self._service = service
@@ -230,7 +236,7 @@ class DeviceWorker:
             return "failed", f"{type(error).__name__}: {error}"
 
     def _tune(self, job: Job, sizes_timed: set[Sizes]) -> tuple[Ending, str]:
-        served = self._service.snapshot(job.device, "live", problem=job.problem)
+        served = self._service.snapshot(job.device, "live", problem=None if self._whole_snapshots else job.problem)
         snapshot = load_snapshot(served.content) if served else Snapshot()
         timed, complaint = False, "no instance is installed for it"
         with closing(self._station.tune(job.problem, snapshot, job.exhaustive, self._abandon)) as groups:

@@ -171,7 +171,9 @@ def test_a_config_gives_ranges_and_a_list_for_another_tuner_their_powers_of_two(
     assert "gemm:m=1..8192,n=768,k=512,dtype=fp16" in keys()
     assert {"gemm:m=3,n=768,k=512,dtype=fp16", "gemm:m=8..32,n=768,k=512,dtype=fp16"} <= keys("--tokens", "3,8..32")
     assert "tokens" in tilepick("coverage", "config", "--tokens", "9..2", *DEVICE, check=False).err
-    listed = tilepick("export", "--format", "aiter-untuned", "config", *DEVICE).out.splitlines()
+    listed = tilepick(
+        "export", "--format", "aiter-untuned", "--aiter-table", "bf16", "config", *DEVICE
+    ).out.splitlines()
     assert {int(row.split(",")[0]) for row in listed if ",768,512," in row} == {1 << power for power in range(14)}
 
 

@@ -91,14 +91,6 @@ def test_an_untuned_aiter_table_is_known_by_its_name():
     assert key == "gemm:m=1,n=64,k=128,dtype=fp4,scale_a=block32,scale_b=block32,b_format=preshuffled"
 
 
-def test_a_fused_moe_row_is_two_grouped_gemms():
-    types = "dtype=fp8,scale_a=block128,scale_b=block128"
-    assert list(workload(samples.WORKLOADS["moe"])[0]) == [
-        f"grouped_gemm:groups=8,m=8,n=256,k=512,{types}",
-        f"grouped_gemm:groups=8,m=8,n=512,k=128,{types}",
-    ]
-
-
 def test_results_are_a_workload_too_and_need_no_device():
     assert list(workload(samples.TIMINGS)[0].values()) == [1, 1]
 

@@ -11,7 +11,7 @@ Tensors = Mapping[str, Any]
 
 
 def default(problem: Moe, torch: Any, tensors: Tensors) -> Callable[[], Any] | None:
-    return lambda: layer(problem, torch, tensors)
+    return None if problem.imported_only else lambda: layer(problem, torch, tensors)
 
 
 def route(problem: Moe, torch: Any, tensors: Tensors) -> tuple[Any, Any]:

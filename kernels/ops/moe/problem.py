@@ -37,7 +37,7 @@ class Moe(BuiltIn):
     ranging: ClassVar[tuple[str, ...]] = ("tokens",)
     compiled: ClassVar[tuple[str, ...]] = (
         "dtype", "w_dtype", "scale_w", "zero_w", "w_format", "activation", "bias",
-        "routing", "routing_bias", "logits_dtype", "expert_map",
+        "routing", "routing_bias", "logits_dtype", "expert_map", "a_dtype", "weigh_first",
     )  # fmt: skip
 
     tokens: Annotated[int, Field(ge=1, le=1 << 20)]
@@ -61,6 +61,9 @@ class Moe(BuiltIn):
     logits_dtype: Literal["fp32", "fp16", "bf16"] = "fp32"
     expert_map: Annotated[bool, Field(description="A tensor gives each expert's place on this rank, or -1")] = False
     local_experts: Annotated[int | None, Field(ge=1, description="On this rank; fewer than all implies a map")] = None
+    # Known from other libraries' tables only, with no kernels or reference of ours.
+    a_dtype: Annotated[Literal["fp8", "fp4"] | None, Field(description="Of x in the products, in blocks of 32")] = None
+    weigh_first: Annotated[bool, Field(description="The routing weights apply after w1, and not after w2")] = False
 
     def canonical(self) -> dict[str, Any]:
         self._check_weights()
@@ -84,6 +87,8 @@ class Moe(BuiltIn):
                 "weights are in dtype with no scales; fp8 by tensor, row or block128; uint4 by group or channel; "
                 "or, under bf16, fp4 by block32",
             )
+        if self.a_dtype and dtype != "fp4":
+            raise FieldError("a_dtype", "needs fp4 weights")
         if self.zero_w and dtype != "uint4":
             raise FieldError("zero_w", "needs uint4 weights")
         if self.w_format == "fragments" and not four_bits:
@@ -111,6 +116,10 @@ class Moe(BuiltIn):
         if self.routing_bias and self.groups == self.experts:
             raise FieldError("groups", "under a routing bias need two experts each, whose sum ranks them")
         return {}
+
+    @property
+    def imported_only(self) -> bool:
+        return bool(self.a_dtype or self.weigh_first)
 
     @property
     def weight_dtype(self) -> str:

@@ -77,4 +77,6 @@ class MoeReference(Reference):
 
 
 def reference(spec: Moe, target: Target) -> Kernel:
+    if spec.imported_only:
+        raise NotImplementedError
     return MoeReference(target=target, spec=spec)

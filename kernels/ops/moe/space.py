@@ -11,6 +11,8 @@ from .tiled import tiled_space
 
 
 def space(spec: Moe, target: Target) -> Iterator[Kernel]:
+    if spec.imported_only:
+        return
     yield from streaming_space(spec, target)
     yield from hopper_space(spec, target)
     if spec.w_format == "plain":

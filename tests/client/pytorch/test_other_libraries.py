@@ -56,7 +56,7 @@ def install(monkeypatch, winner, offered, edit=""):
         def source_hash(self):
             return edit
 
-    monkeypatch.setattr("tilepick.client.torch.choices.added_providers", lambda: [Installed])
+    monkeypatch.setattr("tilepick.client.torch.choices.launching_providers", lambda: [Installed])
     tp.use(Dispatcher(snapshot_for([PROBLEM], device_of("cpu"), winner=winner), "cpu"))
 
 
