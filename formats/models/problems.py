@@ -14,7 +14,7 @@ from ..values import native
 from .layers import Attention, Experts, Layer, Linear, Model, Norm, Parallelism, Scheme
 
 MAX_DECODE = 256  # sequences in a step
-PAGE_SIZE = 16
+PAGE_SIZE, LATENT_PAGE_SIZE = 16, 64
 VOCABULARY_MULTIPLE = 64
 
 Fields = dict[str, Any]
@@ -155,7 +155,13 @@ class Plain:
         if layer.latent:  # the cache stays compressed, and its expansion is folded into the queries and the output
             yield self.problem("gemm", m=batch, n=layer.latent, k=layer.head_dim - layer.rotary, batch=layer.heads)
             yield self.problem("gemm", m=batch, n=layer.v_dim, k=layer.latent, batch=layer.heads)
-            cache |= {"kv_heads": 1, "head_dim": layer.latent + layer.rotary, "v_dim": layer.latent}
+            cache |= {
+                "latent": True,
+                "page_size": LATENT_PAGE_SIZE,
+                "kv_heads": 1,
+                "head_dim": layer.latent + layer.rotary,
+                "v_dim": layer.latent,
+            }
         yield self.problem("attention", batch=batch, seq_q=1, seq_kv=str(keys), **fields | cache)
 
     def experts(self, layer: Experts) -> Iterable[Tunable]:

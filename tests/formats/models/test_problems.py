@@ -58,7 +58,7 @@ def test_quantised_experts_and_latent_attention():
     }
     (attention,) = map(parse_key, (f"attention:{key}" for key in only("attention", keys)))
     assert (attention.heads, attention.kv_heads, attention.head_dim, attention.v_dim) == (4, 1, 80, 64)
-    assert attention.scale == pytest.approx(48**-0.5)
+    assert attention.latent and attention.scale == pytest.approx(48**-0.5)
 
 
 def test_a_norm_quantises_for_its_only_reader():
@@ -98,7 +98,7 @@ def test_real_models_have_an_instance_for_every_layer(model, device):
         (64, {"tensor_parallel": 8, "expert_parallel": True}),
     ):
         keys |= calls(REAL[model], tokens, device, **options)
-    problems = [parse_key(key) for key in keys if not key.startswith("attention")]
+    problems = list(map(parse_key, keys))
     assert "grouped_gemm" not in {problem.op for problem in problems}
     assert [problem.key for problem in problems if not has_instance(problem, device)] == []
 
