@@ -7,6 +7,7 @@ from ..kernels.errors import FieldError
 from ..kernels.ranges import Tunable
 from .format import Call, Format
 from .models import checkpoints
+from .models.compiled import Compiled
 from .models.layers import Parallelism
 from .models.problems import MAX_DECODE, Plain, Tokens
 from .report import RowError
@@ -14,7 +15,7 @@ from .source import Source
 
 DEFAULT_TOKENS = ((1, 8192),)
 # By the name that --engine takes.
-ENGINES: dict[str, type[Plain]] = {"plain": Plain}
+ENGINES: dict[str, type[Plain]] = {"plain": Plain, "torch": Compiled}
 _MARKS = ("model_type", "architectures", "hidden_size", "n_embd", "d_model", "text_config", "quantization_config")
 
 

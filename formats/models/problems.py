@@ -137,18 +137,21 @@ class Plain:
             yield self.problem("norm", rows=self.rows(layer.rows), **fields, **self.quantised_output(reader))
 
     def attention(self, layer: Attention) -> Iterator[Tunable]:
-        names = ("heads", "kv_heads", "head_dim", "v_dim", "scale", "causal", "window", "softcap", "sinks")
-        fields = {name: getattr(layer, name) for name in names}
         if layer.causal and (sequences := self.tokens.sequences):
-            yield from self.decode(layer, sequences, fields)
+            yield from self.decode(layer, sequences)
         if prompt := self.tokens.prompt if layer.causal else self.tokens:
-            longest = self.model.positions or prompt.high
-            prompt = Tokens(min(prompt.low, longest), min(prompt.high, longest))
-            yield self.problem(
-                "attention", seq_q=str(prompt), seq_kv="seq_q" if prompt.low < prompt.high else prompt.low, **fields
-            )
+            yield self.prefill(layer, prompt)
 
-    def decode(self, layer: Attention, sequences: Tokens, fields: Fields) -> Iterator[Tunable]:
+    def attention_fields(self, layer: Attention) -> Fields:
+        names = ("heads", "kv_heads", "head_dim", "v_dim", "scale", "causal", "window", "softcap", "sinks")
+        return {name: getattr(layer, name) for name in names}
+
+    def prefill(self, layer: Attention, prompt: Tokens, **fields: Any) -> Tunable:
+        low, high = (min(size, self.model.positions or size) for size in prompt)
+        lengths = {"seq_q": str(Tokens(low, high)), "seq_kv": "seq_q" if low < high else low}
+        return self.problem("attention", **lengths, **self.attention_fields(layer), **fields)
+
+    def decode(self, layer: Attention, sequences: Tokens) -> Iterator[Tunable]:
         batch, is_range = str(sequences), self.tokens.low < self.tokens.high
         keys = Tokens(min(PAGE_SIZE, self.context) if is_range else self.context, self.context)
         cache = {"page_size": PAGE_SIZE, "kv_dtype": native(self.model.kv_dtype, self.arch) or None}
@@ -162,7 +165,7 @@ class Plain:
                 "head_dim": layer.latent + layer.rotary,
                 "v_dim": layer.latent,
             }
-        yield self.problem("attention", batch=batch, seq_q=1, seq_kv=str(keys), **fields | cache)
+        yield self.problem("attention", batch=batch, seq_q=1, seq_kv=str(keys), **self.attention_fields(layer) | cache)
 
     def experts(self, layer: Experts) -> Iterable[Tunable]:
         try:

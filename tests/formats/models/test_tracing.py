@@ -159,3 +159,27 @@ def test_a_repositorys_code_is_never_run(tmp_path):
 def test_a_refusal_gives_its_cause(config, message):
     with pytest.raises(FormatError, match=message):
         calls(config)
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(
+    "config",
+    [
+        KNOWN["qwen2"] | {"num_hidden_layers": 1},
+        KNOWN["qwen3_moe"] | {"num_hidden_layers": 1},
+        {"model_type": "gpt2", "n_embd": 256, "n_head": 4, "n_layer": 1, "vocab_size": 1024},
+    ],
+    ids=lambda config: config["model_type"],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_the_engine_torch_gives_what_the_back_end_asks_for(config):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    import tilepick.client.torch as tp
+
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=torch.bfloat16).eval()
+    with torch.no_grad(), tp.record() as recorded:
+        tokens = torch.zeros(1, 24, dtype=torch.long)
+        torch.compile(model, backend="tilepick")(input_ids=tokens, use_cache=False, logits_to_keep=0)
+    assert {each.key for each in recorded if each.op != "rotary"} == set(calls(config, 24, engine="torch"))
