@@ -192,3 +192,10 @@ def test_the_added_operation_compiles_for_nvidia(with_rms_norm):
 def test_the_added_operation_is_right_with_many_waves(arch, folder):
     kind = runpy.run_path(str(folder / "rms_norm/__init__.py"))["RmsNorm"]
     assert_simulated(arch, kind(rows=3, columns=8 * 515, dtype="fp16"))
+
+
+@pytest.mark.slow
+def test_the_table_of_what_is_supported_is_current():
+    pytest.importorskip("torch")
+    page = runpy.run_path(str(ROOT / "docs" / "support.py"))["page"]()
+    assert (ROOT / "docs" / "support.md").read_text() == page, "run python docs/support.py"
