@@ -111,6 +111,7 @@ def test_examples_on_one_machine(reader, page, heading, shown):
         ("convolution.md", "Convolution", "geometric means"),
         ("attention.md", "Attention", "geometric means"),
         ("rotary.md", "Rotary embedding", "pairwise"),
+        ("kv-write.md", "Writing a KV cache", "rowwise"),
         ("norm.md", "Norms", "rowwise"),
     ],
 )

@@ -7,6 +7,7 @@ from .attention import attention, scaled_dot_product_attention
 from .conv import conv
 from .grouped import grouped_mm
 from .joined import joined_linear, linears
+from .kv_write import kv_write
 from .linear import linear
 from .moe import Router, moe
 from .norm import norm, quantised_norm
@@ -28,6 +29,7 @@ __all__ = [
     "conv",
     "grouped_mm",
     "joined_linear",
+    "kv_write",
     "linear",
     "linears",
     "moe",
