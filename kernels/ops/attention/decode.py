@@ -30,14 +30,23 @@ class DecodeAttention(FedKernel):
         """Over a cache, with as many stages as fit. Without one the tiled family starts as soon, and is as fast."""
         if spec.kv_cache == "none":
             return
-        for warps in (4, 8):
+        for warps, resident in ((4, 2), (4, 1), (8, 1)):
             empty = cls(target=target, spec=spec, block_m=16, block_k=16 * warps, warps=warps, stages=0, q_stages=2)
-            stages = min((target.shared_bytes - empty.shared_bytes - _INBOX_ROOM) // empty._step_bytes, _MOST_STAGES)
-            if stages >= 2:
-                kernel = replace(empty, stages=stages)
-                yield from (replace(kernel, persistent=True), replace(kernel, schedule="even"))
+            room = target.shared_bytes // 2 - 1024 if resident == 2 else target.shared_bytes - _INBOX_ROOM
+            stages = min((room - empty.shared_bytes) // empty._step_bytes, _MOST_STAGES)
+            if stages >= 2 and (kernel := replace(empty, stages=stages)).resident == resident:
+                yield from (replace(kernel, persistent=resident == 1), replace(kernel, schedule="even"))
                 yield from (replace(kernel, split_k=split_k) for split_k in SPLITS[1:])
-                yield from (replace(kernel, split_k=split_k, clustered=True) for split_k in _CLUSTERS)
+                if resident == 1:
+                    yield from (replace(kernel, split_k=split_k, clustered=True) for split_k in _CLUSTERS)
+
+    @property
+    def resident(self) -> int:
+        return 2 if self.warps == 4 and not self.clustered and 2 * self.shared_bytes < self.target.shared_bytes else 1
+
+    @property
+    def registers(self) -> int:
+        return 216 if self.resident == 2 else 0
 
     def tile_width(self, name: str) -> int:
         return round_up(self.spec.width(name), 32 if self.spec.scaled else 16)

@@ -76,7 +76,11 @@ class FedKernel(ForwardKernel):
 
     @property
     def whole_pages(self) -> bool:
-        """Whether one copy brings all the panels of a page. It cannot pad a line with zeros."""
+        return self.pages_fit
+
+    @property
+    def pages_fit(self) -> bool:
+        """Whether one copy can bring all the panels of a page. It cannot pad a line with zeros."""
         widths = [self.spec.width(name) * element_bytes(self.spec, name) for name in "kv"]
         return self.spec.kv_cache == "paged" and max(widths) > PANEL_BYTES and not any(w % PANEL_BYTES for w in widths)
 

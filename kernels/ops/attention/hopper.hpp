@@ -12,7 +12,8 @@
 namespace tile {
 
 template <class Traits, class Arguments>
-concept HopperAttentionInputs = AttentionInputs<Traits, Arguments> && FeedInputs<Traits, Arguments>;
+concept HopperAttentionInputs = AttentionInputs<Traits, Arguments> && FeedInputs<Traits, Arguments> &&
+                                requires { requires Traits::by_page == Traits::whole_pages; };
 
 // Multiplies operands of T, and gives its results to the next product as fragments of Next.
 template <class T, class Next, int Columns> struct ChainedWgmma : Wgmma<Next, Columns> {

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from ...cost_hints import CostHints
 from ...device import Device
 from ...families.wgmma import wgmma_source
-from ...kernel import Kernel
+from ...kernel import Kernel, trait
 from ...launch import Step, round_up
 from ...targets import Target
 from .feeds import PANEL_BYTES, SMALL_BYTES, STRIP_BYTES, FedKernel, line_bytes
@@ -34,7 +34,7 @@ _WIDENING: Shapes = {
     64: ((128, 128, 3, 2),),
     128: ((128, 128, 2, 2), (128, 96, 2, 2), (64, 64, 4, 1)),
     192: ((128, 64, 2, 1),),
-    256: ((128, 64, 2, 1), (128, 32, 2, 1)),
+    256: (),  # the widest wgmma needs more registers than a block of that many threads starts with
 }
 SPLITS = (1, 2, 3, 4, 6, 8, 16, 32, 64)
 
@@ -42,6 +42,8 @@ SPLITS = (1, 2, 3, 4, 6, 8, 16, 32, 64)
 @dataclass(frozen=True, kw_only=True)
 class HopperAttention(FedKernel):
     family: ClassVar[str] = "hopper"
+
+    by_page: bool = trait("pages", default=False)  # one copy a page, and not one for each of its panels
 
     @classmethod
     def space(cls, spec: Attention, target: Target) -> Iterator[Kernel]:
@@ -51,12 +53,21 @@ class HopperAttention(FedKernel):
             shape: dict[str, Any] = {"block_m": block_m, "block_k": block_k, "stages": stages, "q_stages": q_stages}
             kernels.append(cls(target=target, spec=spec, warps=block_m // 16, **shape))
         kernels = [kernel for kernel in kernels if kernel.broken_rule is None]
-        for kernel in kernels:
+        by_page = [replace(kernel, by_page=True) for kernel in kernels if kernel.pages_fit and kernel.block_m > 64]
+        for kernel in kernels + by_page:
             small = kernel.block_m == 64
             yield from (replace(kernel, persistent=True, cache_parts=parts) for parts in ((2,) if small else (2, 32)))
             yield from (replace(kernel, split_k=split_k) for split_k in (SPLITS if small else (1,)))
         if spec.kv_cache != "none":
-            yield replace(kernels[0], schedule="planned")
+            yield from (replace(kernel, schedule="planned", by_page=kernel.pages_fit) for kernel in kernels[:1])
+
+    def rules(self) -> Mapping[str, bool]:
+        crowded = self.block_k > 128 or self.warps > 8
+        return {**super().rules(), "ALiBi's terms fit in the registers": not (crowded and self.spec.alibi)}
+
+    @property
+    def whole_pages(self) -> bool:
+        return self.by_page
 
     def tile_width(self, name: str) -> int:
         return round_up(self.spec.width(name), 16)

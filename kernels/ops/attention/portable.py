@@ -86,6 +86,7 @@ class PortableKernel(TileKernel):
         return [self.atom_type.header, PIPELINES[self.pipeline][0]]
 
     def portable_members(self, results: int) -> dict[str, Trait]:
+        usual = self.spec.direction == "forward" and self.spec.plain and not self.spec.latent
         return {
             "T": str(DTYPES[multiplied_type(self.spec)].cpp),
             "Atom": self.atom_type.cpp,
@@ -94,5 +95,6 @@ class PortableKernel(TileKernel):
             "threads": self.threads,
             "chained": self.chained,
             "frugal": self.atom == "wmma16" and self.tile_registers(results) > 112,
+            "thrifty": self.atom == "wmma16" and not usual,
             "ring_bytes": self.ring_bytes,
         }

@@ -74,6 +74,21 @@ template <class Atom> struct Frugal : Atom {
   }
 };
 
+// Also from keeping the address of every fragment, and from putting a multiply off until its result is needed.
+template <class Atom> struct Thrifty : Atom {
+  static TP_DEVICE void multiply(auto& c, const auto& a, const auto& b) {
+    Atom::multiply(c, a, b);
+    c = pinned(c);
+    scheduling_fence();
+  }
+  static TP_DEVICE auto load_a(const auto& tile, int first, int k, int lane) {
+    return Atom::load_a(tile, first, k, pinned(lane));
+  }
+  static TP_DEVICE auto load_b(const auto& tile, int first, int k, int lane) {
+    return Atom::load_b(tile, first, k, pinned(lane));
+  }
+};
+
 template <class Traits, class Arguments>
 concept PortableInputs = requires(Arguments g) {
   typename Traits::T;  // the 16-bit type that is multiplied
@@ -83,9 +98,11 @@ concept PortableInputs = requires(Arguments g) {
   Traits::asynchronous;  // the pipeline uses cp.async
   Traits::chained;       // the weights stay in the lanes that have the scores
   Traits::frugal;        // fragments are read only as they are needed
+  Traits::thrifty;       // and their addresses worked out only then
   g.q, g.q_batch, g.q_token, g.q_head, g.k, g.k_batch, g.k_token, g.k_head, g.v, g.v_batch, g.v_token, g.v_head;
 };
 
-template <class Traits> using AtomOf = choose<Traits::frugal, Frugal<typename Traits::Atom>, typename Traits::Atom>;
+template <class Traits, class Atom = typename Traits::Atom>
+using AtomOf = choose<Traits::thrifty, Thrifty<Atom>, choose<Traits::frugal, Frugal<Atom>, Atom>>;
 
 }  // namespace tile

@@ -42,6 +42,14 @@ TP_DEVICE float maximum(float a, float b) {
 #endif
 }
 
+// AMD's compiler has x ready here, and starts on what depends on the result no sooner.
+template <class T> TP_DEVICE T pinned(T x) {
+#ifdef __AMDGCN__
+  asm volatile("" : "+v"(x));
+#endif
+  return x;
+}
+
 // AMD's compiler moves no instruction across this.
 TP_DEVICE void scheduling_fence() {
 #ifdef TP_HIP

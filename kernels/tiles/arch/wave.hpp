@@ -30,6 +30,15 @@ template <int Lanes> TP_DEVICE u32 wave_max(u32 x) {
     return wave_reduce<Lanes>(x, [](u32 a, u32 b) { return greater(a, b); });
 }
 
+// False only if it is for every lane. It is for skipping work, so where asking is not known to pay, it is always true.
+TP_DEVICE bool any_lane_may(bool x) {
+#ifdef TP_CUDA
+  return __any_sync(~0u, x);
+#else
+  return true;
+#endif
+}
+
 // The sum over the lanes before this one.
 template <int Lanes> TP_DEVICE u32 wave_sum_before(u32 x) {
   u32 before = 0;

@@ -1,5 +1,6 @@
 // The online softmax: weights for one tile of scores at a time, in base 2.
 #pragma once
+#include "arch/wave.hpp"
 #include "compute/rows.hpp"
 
 namespace tile {
@@ -40,15 +41,25 @@ template <class Scores> struct Softmax {
     }
   }
 
-  // Turns scores into weights.
+  // Turns scores into weights. Lanes compare their maxima only in the rare step where one passes its peak.
   TP_DEVICE void update(Scores& scores) {
     auto larger = [](f32 a, f32 b) { return maximum(a, b); };
     f32 leading_bit = bit_cast<f32>(bit_cast<u32>(scale) & 0x7f800000);
+    f32 own[COUNT];
+    bool rises = false;
     TP_UNROLL
     for (int r = 0; r < COUNT; ++r) {
-      f32 highest = Rows::share(Rows::fold(scores, r, larger), larger), rise = (highest - peak[r]) * scale;
-      peak[r] = rise > SLACK ? highest : peak[r];
-      correction[r] = fast_exp2(rise > SLACK ? -rise : 0);
+      own[r] = Rows::fold(scores, r, larger);
+      rises |= (own[r] - peak[r]) * scale > SLACK;
+      correction[r] = 1;
+    }
+    if (any_lane_may(rises)) {
+      TP_UNROLL
+      for (int r = 0; r < COUNT; ++r) {
+        f32 highest = Rows::share(own[r], larger), rise = (highest - peak[r]) * scale;
+        peak[r] = rise > SLACK ? highest : peak[r];
+        correction[r] = fast_exp2(rise > SLACK ? -rise : 0);
+      }
     }
     TP_UNROLL
     for (int r = 0; r < COUNT; ++r) {
