@@ -1,5 +1,5 @@
 """Attention on this GPU: our best instance beside PyTorch's default (cuDNN where it applies) and its flash back end.
-Over a cache it is set beside vLLM's kernel, where that is installed, and PyTorch's time on the same keys in a dense tensor.
+Over a cache it is set beside vLLM's kernel, where that is installed, and PyTorch's time on dense keys.
 
 python benchmarks/attention.py [GROUP...] [--seed N]
 

@@ -68,6 +68,12 @@ def attention(dtype, cache):
     return operator, empty(dtype, 1, 4, 64, 128), empty(cache, 1, 4, 64, 128), empty(cache, 1, 4, 64, 128)
 
 
+def kv_write(cache):
+    scales = dict.fromkeys(("k_scale", "v_scale"), empty("fp32", 1)) if cache == "fp8" else {}
+    heads, caches = 3 * [empty("bf16", 64, 4, 128)], [empty(cache, 8, 16, 4, 128) for _ in "kv"]
+    return update_wrapper(partial(tp.kv_write, **scales), tp.kv_write), *heads, *caches, empty("int64", 64)
+
+
 def rows():
     """Each is a label with a call of an operator, or with a key where there is none."""
     shape = "m=64,n=256,k=256"
@@ -95,6 +101,8 @@ def rows():
     for dtype in ("fp16", "bf16"):
         yield dtype, attention(dtype, dtype)
     yield "fp8 cache", attention("bf16", "fp8")
+    yield "bf16", kv_write("bf16")
+    yield "fp8 cache", kv_write("fp8")
     for dtype in ("fp16", "bf16"):
         x, w = (
             empty(dtype, *shape).to(memory_format=torch.channels_last) for shape in ((2, 64, 16, 16), (64, 64, 3, 3))

@@ -57,7 +57,8 @@ class KvWrite(Operator):
         "bool plus_one, float eps, bool pairs"
     )
     operands = (
-        "q", "k", "v", "k_cache", "v_cache", "slots", "positions", "cos_sin", "q_weight", "k_weight", "k_scale", "v_scale",
+        "q", "k", "v", "k_cache", "v_cache", "slots",
+        "positions", "cos_sin", "q_weight", "k_weight", "k_scale", "v_scale",
     )  # fmt: skip
 
     def pytorch(self, *arguments: Any) -> Any:

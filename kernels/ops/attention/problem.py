@@ -42,7 +42,7 @@ class Attention(BuiltIn):
     """Masks align the last query of a sequence with its last key, as in FlashAttention."""
 
     op: ClassVar[str] = "attention"
-    ranging: ClassVar[tuple[str, ...]] = ("batch", "seq_q", "seq_kv", "q_tokens", "kv_tokens")
+    ranging: ClassVar[tuple[str, ...]] = ("batch", "seq_q", "seq_kv")
     compiled: ClassVar[tuple[str, ...]] = (
         "dtype", "head_dim", "v_dim", "kv_dtype", "varlen", "kv_cache", "lse", "softcap", "sinks",
         "out_dtype", "alibi", "mask", "latent", "direction",

@@ -139,11 +139,12 @@ class KvWrite(BuiltIn):
 
     def probes(self) -> Sequence[Self]:
         """Only a large `eps` shows whether it was added."""
-        fields = {name: getattr(self, name) for name in self.compiled} | {"tokens": 37, "heads": 3, "eps": 0.25}
-        by_head = {"cache_page_stride": 4800, "cache_token_stride": 160, "cache_head_stride": 800}
+        fields: dict[str, Any] = {name: getattr(self, name) for name in self.compiled}
+        fields |= {"tokens": 37, "heads": 3, "eps": 0.25}
+        by_head: dict[str, Any] = {"cache_page_stride": 2136, "cache_token_stride": 136, "cache_head_stride": 696}
         return [
-            type(self)(**fields, kv_heads=1, head_dim=12, page_size=1),
+            type(self)(**fields, kv_heads=1, head_dim=130, rotary_dim=100, page_size=1),
             type(self)(
-                **fields, head_dim=160, rotary_dim=48, page_size=5, q_token_stride=1440, k_token_stride=488, **by_head
+                **fields, head_dim=136, rotary_dim=48, page_size=5, q_token_stride=1448, k_token_stride=488, **by_head
             ),
         ]
