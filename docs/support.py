@@ -71,7 +71,7 @@ def attention(dtype, cache):
 def kv_write(cache):
     scales = dict.fromkeys(("k_scale", "v_scale"), empty("fp32", 1)) if cache == "fp8" else {}
     heads, caches = 3 * [empty("bf16", 64, 4, 128)], [empty(cache, 8, 16, 4, 128) for _ in "kv"]
-    return update_wrapper(partial(tp.kv_write, **scales), tp.kv_write), *heads, *caches, empty("int64", 64)
+    return update_wrapper(partial(tp.kv_write, **scales), tp.kv_write), *heads, *caches, empty("int32", 64).long()
 
 
 def rows():
