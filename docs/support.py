@@ -18,6 +18,7 @@ TARGETS = {"cpu": "x86v3"} | {
     arch: arch for arch in ("sm80", "sm90", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
 }
 TYPES = {
+    "int64": torch.int64,
     "fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn,
     "int8": torch.int8, "int32": torch.int32, "uint4": torch.uint8, "fp4": torch.uint8, "e8m0": torch.float8_e8m0fnu,
     "fp64": torch.float64, "bool": torch.bool,
@@ -71,7 +72,7 @@ def attention(dtype, cache):
 def kv_write(cache):
     scales = dict.fromkeys(("k_scale", "v_scale"), empty("fp32", 1)) if cache == "fp8" else {}
     heads, caches = 3 * [empty("bf16", 64, 4, 128)], [empty(cache, 8, 16, 4, 128) for _ in "kv"]
-    return update_wrapper(partial(tp.kv_write, **scales), tp.kv_write), *heads, *caches, empty("int32", 64).long()
+    return update_wrapper(partial(tp.kv_write, **scales), tp.kv_write), *heads, *caches, empty("int64", 64)
 
 
 def rows():
