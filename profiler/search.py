@@ -157,7 +157,7 @@ class _Screening:
         self._follow_surrogate(budget, may_spare=self.surrogate.informed and not brief)
         self.surrogate.update(self.times_us)
         # Callers who cannot take the winner still deserve a good answer.
-        for members in _constituencies(self.candidates):
+        for members in (*_constituencies(self.candidates), *_schedules(self.candidates)):
             for _ in range(3):
                 best = int(np.where(members, self.surrogate.mean, np.inf).argmin())
                 if not members.any() or best in self.times_us:
@@ -191,6 +191,12 @@ def _constituencies(candidates: Sequence[Instance]) -> list[np.typing.NDArray[np
         np.array([candidate.deterministic is True for candidate in candidates]),
         np.array([candidate.traits.get("split_k") == 1 for candidate in candidates]),
     ]
+
+
+def _schedules(candidates: Sequence[Instance]) -> list[np.typing.NDArray[np.bool_]]:
+    """Those of each `schedule`. Which one wins depends on how uneven the work is, and no model sees that."""
+    schedules = np.array([str(candidate.traits.get("schedule")) for candidate in candidates])
+    return [schedules == schedule for schedule in np.unique(schedules) if schedule != "None"]
 
 
 def _earlier_winners(earlier: Findings, candidates: Sequence[Instance]) -> tuple[list[int], list[int]]:

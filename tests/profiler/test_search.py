@@ -8,6 +8,8 @@ from rigs.selecting import DEVICE, TILES, added, gemm, other, result, shapes, sn
 from tilepick.dispatcher.predictor.fitting import refit
 from tilepick.dispatcher.selection import Constraints, select
 from tilepick.dispatcher.snapshot import Snapshot
+from tilepick.kernels.device import parse_device
+from tilepick.kernels.problem import parse_key
 from tilepick.profiler.replay import ReplayRunner
 from tilepick.profiler.search import search
 
@@ -124,3 +126,13 @@ def test_after_an_upgrade_the_earlier_winner_is_timed_again_and_the_rest_only_if
     found = search(gemm(), DEVICE, candidates, ReplayRunner(times_us), snapshot, toolchain=toolchain)
     assert found.winner == winner.instance
     assert found.screened >= 24 if "slower" in since else found.screened == 2
+
+
+@pytest.mark.parametrize("schedule", ["even", "planned"])
+def test_every_schedule_is_tried_though_no_model_favours_it(schedule):
+    fields = "batch=64,seq_q=1024,seq_kv=8192,heads=32,kv_heads=8,head_dim=128,dtype=bf16,causal=true,page_size=16"
+    problem, device = parse_key(f"attention:{fields},varlen=true,q_tokens=1087"), parse_device("sm90-132")
+    candidates = [kernel.instance for kernel in problem.kernels(device.target)]
+    times_us = {each.id: 100 if each.traits["schedule"] == schedule else 200 for each in candidates}
+    found = search(problem, device, candidates, ReplayRunner(times_us), brief=True)
+    assert found.winner.traits["schedule"] == schedule
