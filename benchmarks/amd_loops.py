@@ -25,6 +25,10 @@ FP8 = {"gfx942": "fp8_fnuz", "gfx950": "fp8"}
 
 GEMM = "gemm:m=4096,n=4096,k=4096"
 MOE = "moe:tokens=4096,experts=8,top_k=2,hidden=4096,intermediate=2048,dtype=bf16"
+HEADS = "seq_kv=4096,heads=32,kv_heads=8,head_dim=128,dtype=bf16"
+PROMPT = f"attention:seq_q=4096,causal=true,{HEADS}"
+TOKEN = f"attention:seq_q=1,page_size=16,{HEADS}"
+LATENT = "attention:seq_q=1,seq_kv=4096,page_size=16,heads=16,kv_heads=1,head_dim=576,v_dim=512,latent=true,dtype=bf16"
 FEW_ROWS = "gemm:m=16,n=4096,k=4096,dtype=bf16"
 
 
@@ -40,12 +44,19 @@ class Case(NamedTuple):
 LARGEST = ("pipeline=phased block_m=256 block_n=256", "pipeline=phased block_m=256 block_n=256 stages=2")
 SCALED = ("pipeline=phased block_m=256 block_n=128", "pipeline=phased block_m=192 stages=2")
 STREAMED = ("pipeline=streamed block_m=16 block_n=256 warps=4", "pipeline=streamed block_m=16 block_n=256 warps=8")
+PREFILL = ("family=cdna block_m=256",) * 2
+DECODE = ("family=cdna_decode warps=4",) * 2
 CASES = (
     Case("GEMM, bf16", f"{GEMM},dtype=bf16", LARGEST, (0.95, 0.95), (256, 256)),
     Case("GEMM, fp8", f"{GEMM},dtype={{fp8}},scale_a=row,scale_b=row", LARGEST, (0.95, 0.95), (256, 256)),
     Case("MoE, bf16", MOE, LARGEST, (0.95, 0.95), (256, 256)),
     Case("GEMM, block fp8", f"{GEMM},dtype={{fp8}},scale_a=block128,scale_b=block128", SCALED, (0.8, 0.6), (128, 128)),
     Case("MoE, block fp8", f"{MOE},w_dtype={{fp8}},scale_w=block128", SCALED, (0.8, 0.6), (128, 128)),
+    Case("attention prefill", PROMPT, PREFILL, (0.7, 0.75), (256,)),
+    Case("attention prefill, paged", f"{PROMPT},page_size=16", PREFILL, (0.7, 0.75), (256,)),
+    Case("paged decode", TOKEN, DECODE, (17, 26)),
+    Case("paged decode, fp8 cache", f"{TOKEN},kv_dtype={{fp8}}", (DECODE[0], "family=cdna_decode warps=8"), (17, 26)),
+    Case("latent decode", LATENT, DECODE, (17, 26)),
     Case("uint4 decode", f"{FEW_ROWS},b_dtype=uint4,scale_b=group128", STREAMED, (17, 26)),
     Case("uint4 decode, zero points", f"{FEW_ROWS},b_dtype=uint4,scale_b=group128,zero_b=true", STREAMED, (17, 26)),
     Case("MXFP4 decode", f"{FEW_ROWS},b_dtype=fp4,scale_b=block32", STREAMED, (17, 26)),

@@ -6,6 +6,7 @@ from ...kernel import Kernel
 from ...targets import Target
 from .backward_hopper import HopperBackward
 from .backward_tiled import TiledBackward
+from .cdna import GENERATIONS, CdnaAttention, CdnaDecode
 from .decode import DecodeAttention
 from .hopper import HopperAttention
 from .latent import LatentAttention
@@ -43,3 +44,6 @@ def space(spec: Attention, target: Target) -> Iterator[Kernel]:
         yield from HopperAttention.space(spec, target)
         yield from DecodeAttention.space(spec, target)
     yield from TiledAttention.space(spec, target)
+    if target.features & GENERATIONS:
+        yield from CdnaAttention.space(spec, target)
+        yield from CdnaDecode.space(spec, target)

@@ -19,6 +19,19 @@ template <class T, class Stored> TP_DEVICE Vector<u32, 2> widen_word(u32 word) {
     }
     return pairs;
   } else
+#elif defined(__gfx942__) || defined(__gfx950__) || defined(__gfx1200__) || defined(__gfx1201__)
+#ifdef __gfx942__
+  using Native = fp8_fnuz;
+#else
+  using Native = fp8;
+#endif
+  if constexpr (same<Stored, Native>) {
+    auto pair = [](auto two) {
+      if constexpr (same<T, f16>) return bit_cast<u32>(__builtin_amdgcn_cvt_pkrtz(two[0], two[1]));
+      else return pick_bytes(bit_cast<u32>(f32(two[0])), bit_cast<u32>(f32(two[1])), 0x07060302);
+    };
+    return {pair(__builtin_amdgcn_cvt_pk_f32_fp8(word, false)), pair(__builtin_amdgcn_cvt_pk_f32_fp8(word, true))};
+  } else
 #endif
   {
     Vector<T, 4> wide;

@@ -42,7 +42,8 @@ TP_DEVICE float maximum(float a, float b) {
 #endif
 }
 
-// AMD's compiler has x ready here, and starts on what depends on the result no sooner.
+// AMD's compiler has x ready here, and starts on what depends on the result no sooner. Nor does it pack two
+// pinned fp32 operations into one, which could not run beside a matrix instruction.
 template <class T> TP_DEVICE T pinned(T x) {
 #ifdef __AMDGCN__
   asm volatile("" : "+v"(x));

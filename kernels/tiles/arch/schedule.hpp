@@ -26,11 +26,10 @@ template <int Turn, int Begin, int End, int Count> TP_DEVICE void spread(auto jo
         job);
 }
 
-// Has the value worked out here and by itself. The compiler would otherwise move it to its use, or pack two fp32
-// operations into one that cannot run beside a matrix instruction.
-template <class T> TP_DEVICE T pinned(T x) {
+// As `pinned`, for a value that the whole wave shares, which stays in a scalar register.
+TP_DEVICE int pinned_scalar(int x) {
 #ifdef __AMDGCN__
-  asm volatile("" : "+v"(x));
+  asm("" : "+s"(x));
 #endif
   return x;
 }

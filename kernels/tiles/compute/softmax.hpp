@@ -41,31 +41,47 @@ template <class Scores> struct Softmax {
     }
   }
 
+  TP_DEVICE f32 rise(int r, f32 highest) const { return (highest - peak[r]) * scale; }
+  TP_DEVICE bool outgrown(int r, f32 highest) const { return rise(r, highest) > SLACK; }
+
+  // Takes note of a row's largest new score.
+  TP_DEVICE void follow(int r, f32 highest) {
+    f32 by = rise(r, highest);
+    peak[r] = by > SLACK ? highest : peak[r];
+    correction[r] = fast_exp2(by > SLACK ? -by : 0);
+  }
+
+  TP_DEVICE f32 leading_bit() const { return bit_cast<f32>(bit_cast<u32>(scale) & 0x7f800000); }
+
+  // A weight is exp2(score * factor - offset).
+  struct Exponent {
+    f32 factor, offset;
+  };
+  TP_DEVICE Exponent exponent(int r, f32 leading_bit) const {
+    f32 row_max = peak[r] * scale, factor = row_max < HUGE && row_max > -HUGE ? scale : leading_bit;
+    return {factor, peak[r] * factor};
+  }
+
   // Turns scores into weights. Lanes compare their maxima only in the rare step where one passes its peak.
   TP_DEVICE void update(Scores& scores) {
     auto larger = [](f32 a, f32 b) { return maximum(a, b); };
-    f32 leading_bit = bit_cast<f32>(bit_cast<u32>(scale) & 0x7f800000);
+    f32 leading = leading_bit();
     f32 own[COUNT];
     bool rises = false;
     TP_UNROLL
     for (int r = 0; r < COUNT; ++r) {
       own[r] = Rows::fold(scores, r, larger);
-      rises |= (own[r] - peak[r]) * scale > SLACK;
+      rises |= outgrown(r, own[r]);
       correction[r] = 1;
     }
     if (any_lane_may(rises)) {
       TP_UNROLL
-      for (int r = 0; r < COUNT; ++r) {
-        f32 highest = Rows::share(own[r], larger), rise = (highest - peak[r]) * scale;
-        peak[r] = rise > SLACK ? highest : peak[r];
-        correction[r] = fast_exp2(rise > SLACK ? -rise : 0);
-      }
+      for (int r = 0; r < COUNT; ++r) follow(r, Rows::share(own[r], larger));
     }
     TP_UNROLL
     for (int r = 0; r < COUNT; ++r) {
-      f32 row_max = peak[r] * scale, factor = row_max < HUGE && row_max > -HUGE ? scale : leading_bit;
-      f32 offset = peak[r] * factor;
-      Rows::map(scores, r, [&](f32 score, int) { return fast_exp2(score * factor - offset); });
+      Exponent by = exponent(r, leading);
+      Rows::map(scores, r, [&](f32 score, int) { return fast_exp2(score * by.factor - by.offset); });
       row_sum[r] = row_sum[r] * correction[r] + Rows::fold(scores, r, [](f32 a, f32 b) { return a + b; });
     }
   }

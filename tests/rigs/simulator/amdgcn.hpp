@@ -67,6 +67,8 @@ SIM_MFMA(f32_32x32x16_fp8_fp8, sim::fp8, 32, 16)
 SIM_MFMA(f32_16x16x4f32, sim::Format::f32, 16, 4)
 SIM_MFMA(f32_16x16x32_f16, sim::Format::f16, 16, 32)
 SIM_MFMA(f32_16x16x32_bf16, sim::Format::bf16, 16, 32)
+SIM_MFMA(f32_32x32x16_f16, sim::Format::f16, 32, 16)
+SIM_MFMA(f32_32x32x16_bf16, sim::Format::bf16, 32, 16)
 SIM_MFMA(i32_16x16x64_i8, sim::Format::i8, 16, 64)
 
 // With every modifier zero, both operands are e4m3 and the compiler emits the form that has no scales.
@@ -92,6 +94,7 @@ SIM_WMMA_IU8(i32_16x16x16_iu8_w32_gfx12, wmma_rdna4)
 #define __builtin_amdgcn_wave_barrier() sim::wave_barrier()
 #define __builtin_amdgcn_ds_bpermute(address, value) sim::read_lane((address) / 4, value)
 #define __builtin_amdgcn_readfirstlane(value) sim::first_lane(value)
+#define __builtin_amdgcn_ballot_w64(value) sim::any_lane(value)  // only ever compared with zero
 #define __builtin_amdgcn_perm(high, low, selector) sim::pick_bytes(low, high, selector, 8)
 #define __builtin_amdgcn_exp2f(x) __builtin_exp2f(x)
 #define __builtin_amdgcn_logf(x) __builtin_log2f(x)
@@ -142,6 +145,18 @@ SIM_INLINE unsigned __builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(unsigned word, flo
     pair |= __builtin_bit_cast(unsigned, value) >> 16 << 16 * half;
   }
   return pair;
+}
+
+SIM_INLINE auto __builtin_amdgcn_cvt_pk_f32_fp8(unsigned word, bool high) {
+  using Two = float __attribute__((ext_vector_type(2)));
+  return Two{sim::element(&word, 2 * high, sim::fp8), sim::element(&word, 2 * high + 1, sim::fp8)};
+}
+
+SIM_INLINE unsigned __builtin_amdgcn_cvt_pkrtz(float low, float high) {
+  _Float16 halves[2] = {_Float16(low), _Float16(high)};
+  if ((halves[0] != low && low == low) || (halves[1] != high && high == high))
+    sim::fault("rounding to zero is not modelled");
+  return __builtin_bit_cast(unsigned, halves);
 }
 
 // These order or hint, and change no value.

@@ -77,8 +77,6 @@ inline u64 proxy_clock[max_threads];
 // Lets the other waves run. If none of them gets anywhere, that is a deadlock.
 void block_until_later();
 
-float element(const void* registers, int index, Format format);
-
 void start_hopper_block();
 void end_hopper_block();
 void start_block();

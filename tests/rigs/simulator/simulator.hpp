@@ -37,6 +37,7 @@ inline unsigned pick_bytes(unsigned low, unsigned high, unsigned selector, int d
 // Convergent, or the host compiler might clone a call into the two arms of a branch.
 #define SIM_WAVE __attribute__((convergent))
 
+float element(const void* registers, int index, Format format);
 int thread();
 unsigned block(int axis);
 [[noreturn]] void fault(const char* format, ...);

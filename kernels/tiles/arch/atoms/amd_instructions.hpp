@@ -23,6 +23,8 @@ template <class T, int Side> struct Instruction;
 TP_MFMA(f32, 16, f32_16x16x4f32, f32)
 TP_MFMA(f16, 16, f32_16x16x32_f16, Native<_Float16, 8>)
 TP_MFMA(bf16, 16, f32_16x16x32_bf16, Native<__bf16, 8>)
+TP_MFMA(f16, 32, f32_32x32x16_f16, Native<_Float16, 8>)
+TP_MFMA(bf16, 32, f32_32x32x16_bf16, Native<__bf16, 8>)
 TP_MFMA(i8, 16, i32_16x16x64_i8, Native<i32, 4>)
 // With formats 0 both operands are e4m3, and with scales 0 the compiler emits the form that has none.
 TP_INSTRUCTION(fp8, 16, __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(a, b, c, 0, 0, 0, 0, 0, 0), Native<i32, 8>)
