@@ -34,9 +34,10 @@ def names_problems(selection: Selection) -> bool:
 
 def selected_problems(selection: Selection, ops: list[str] | None) -> list[Problem]:
     """Those that were named, or else the plain form of each operation that takes the options."""
+    named = read_workload(**selection) if names_problems(selection) else None  # which may define operations
     kinds = [find_operation(name) for name in ops or operations()]
-    if names_problems(selection):
-        return [problem for problem in read_workload(**selection) if type(problem) in kinds]
+    if named is not None:
+        return [problem for problem in named if type(problem) in kinds]
     problems: list[Problem] = []
     refusals = []
     for kind in kinds:

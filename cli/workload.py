@@ -11,7 +11,7 @@ import typer
 
 from ..formats.options import Options, parse_tokens
 from ..kernels.errors import FieldError, TilepickError
-from ..kernels.problem import Problem, find_operation
+from ..kernels.problem import Problem, find_operation, load_operations, make_problem
 from ..kernels.ranges import Tunable, largest, make_tunable, sampled
 from ..kernels.targets import TARGETS
 from .answers import choose_device
@@ -66,7 +66,13 @@ def read_tunables(
     fields = _fields(settings or [])
     defaults = fields | {name: value for name, value in (("dtype", dtype), ("layout", layout)) if value is not None}
     workload = Tunables()
-    for source in sources or []:
+    # A Python file defines operations. It stands for their own sizes, unless a workload follows.
+    defined = [kind for source in sources or [] if source.endswith(".py") for kind in load_operations(Path(source))]
+    sources = [source for source in sources or [] if not source.endswith(".py")]
+    for kind in defined:
+        if not sources:
+            workload[make_problem(kind.op, kind.examples()[0].fields | fields)] += 1
+    for source in sources:
         key = _KEY.fullmatch(source)
         if key:
             workload[_problem(key[1], {**defaults, **_fields(key[2].split(","))})] += 1

@@ -1,18 +1,20 @@
 """Problems and their one canonical key. A Problem subclass is the whole description of an operation."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, lru_cache
 from importlib import import_module
 from math import prod
 from pathlib import Path
 from pkgutil import iter_modules
+from runpy import run_path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from .cached import cached
 from .dtypes import DTYPES
-from .errors import FieldError
+from .errors import FieldError, TilepickError
 from .function_reference import FunctionReference
 from .targets import Target
 from .tensor import Tensor
@@ -192,11 +194,41 @@ def _kernels(specialisation: Problem, target: Target) -> tuple["Kernel", ...]:
 
 @cache
 def operations() -> dict[str, type[Problem]]:
-    """Every operation by name, with those that packages offer in the entry point group `tilepick.operations`."""
+    """Every operation by name: with those of the entry point group `tilepick.operations`, and TILEPICK_OPERATIONS."""
     from importlib.metadata import entry_points
 
     added = [point.load() for point in entry_points(group="tilepick.operations")]
+    added += [kind for file in _operation_files() for kind in _defined_in(file)]
     return _built_in() | {kind.op: kind for kind in added if kind.op not in _built_in()}
+
+
+def load_operations(file: Path) -> Sequence[type[Problem]]:
+    """Run a Python file, and make its operations known to this process and to those that it starts."""
+    kinds = _defined_in(file.resolve())
+    os.environ["TILEPICK_OPERATIONS"] = os.pathsep.join(map(str, dict.fromkeys([*_operation_files(), file.resolve()])))
+    operations.cache_clear()
+    return kinds
+
+
+def _operation_files() -> list[Path]:
+    return [Path(name).resolve() for name in os.environ.get("TILEPICK_OPERATIONS", "").split(os.pathsep) if name]
+
+
+@cache
+def _defined_in(file: Path) -> Sequence[type[Problem]]:
+    """What `kernels.source.operation` has made there."""
+    try:
+        values = run_path(str(file)).values()
+    except Exception as error:
+        raise TilepickError(f"{file}: {type(error).__name__}: {error}") from error
+    kinds = [
+        each for each in values if isinstance(each, type) and issubclass(each, Problem) and "definition" in vars(each)
+    ]
+    if not kinds:
+        raise TilepickError(f"{file} defines no operation: it needs a line NAME = operation(...)")
+    if taken := [kind.op for kind in kinds if kind.op in (*_built_in(), "triton")]:
+        raise TilepickError(f"{file}: tilepick has an operation {taken[0]} of its own, so choose another name")
+    return kinds
 
 
 @cache
