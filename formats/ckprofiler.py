@@ -9,11 +9,11 @@ from typing import Any
 from ..kernels.dtypes import DTYPES
 from ..kernels.errors import FieldError
 from ..kernels.instance import Instance
+from ..kernels.libraries.ck.instances import ck_instance
 from ..kernels.measurement import Measurement
 from ..kernels.problem import Problem, make_problem
 from . import values
 from .ck_commands import TYPES, input_types, parse_command, verifies
-from .ck_instances import ck_instance
 from .format import Format, imported
 from .report import RowError
 from .source import Source
@@ -107,7 +107,7 @@ class Run:
             while (timing.name, timing.split_k, variant) in used:
                 variant += 1
             used.add((timing.name, timing.split_k, variant))
-            yield timing, ck_instance(op, timing.name, timing.split_k or 1, variant)
+            yield timing, ck_instance(op, values.label("the type string", timing.name), timing.split_k or 1, variant)
 
 
 def runs(lines: Iterable[tuple[int, str]]) -> Iterator[Run]:

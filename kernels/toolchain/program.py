@@ -42,7 +42,7 @@ class Program:
 
 
 def find_header(name: str) -> Path:
-    return (TILES.parent if name.startswith(("ops/", "tiles/")) else TILES) / name
+    return (TILES.parent if name.startswith(("ops/", "tiles/", "libraries/")) else TILES) / name
 
 
 def include_options() -> list[str]:

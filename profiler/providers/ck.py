@@ -1,36 +1,37 @@
-"""CK's precompiled instances, verified and timed by ckProfiler."""
+"""CK's precompiled instances. Those that the shim does not cover are verified and timed by ckProfiler."""
 
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 from ...formats import values
 from ...formats.ck_commands import commands
-from ...formats.ck_instances import LIBRARY
 from ...formats.ckprofiler import FAILED, PROTOCOL, runs
 from ...formats.format import measured
+from ...kernels.libraries.ck import shim
+from ...kernels.libraries.ck.provider import CkShimProvider, runs_ck
 from ...kernels.measurement import Measurement
 from ...kernels.problem import Problem
-from ...kernels.provider import Provider, Site
+from ...kernels.provider import Site
 from .programs import find_program, rotating_mib, run_program, warn_unfinished
 
 PROGRAM = "ckProfiler"
 
 
-class CkProvider(Provider):
-    library = LIBRARY
-
+class CkProvider(CkShimProvider):
     def version(self, site: Site) -> str | None:
-        return None if find_program(PROGRAM, site) is None else ""
+        """Empty, since each of its libraries and the program has a version of its own."""
+        return "" if find_program(PROGRAM, site) or (runs_ck(site) and shim.find_rocm()) else None
 
     def measures(self, problem: Problem, site: Site) -> bool:
-        return find_program(PROGRAM, site) is not None and bool(_commands(problem, site))
+        if find_program(PROGRAM, site) is None or not _commands(problem, site):
+            return False
+        return not any(candidate.supports(problem) for candidate in self.candidates(problem, site))
 
     def measure(self, problem: Problem, site: Site) -> Iterator[Measurement]:
         program = find_program(PROGRAM, site)
         if program is None:
             return
-        device, toolchain = site.local.device.name, _toolchain(program)
+        device, toolchain = site.local.device.name, shim.release(program.resolve().parent.parent, program)
         for arguments in _commands(problem, site):
             output = run_program(program, arguments, site)
             run = next(runs(output.lines))
@@ -46,10 +47,3 @@ class CkProvider(Provider):
 
 def _commands(problem: Problem, site: Site) -> list[list[str]]:
     return commands(problem, partial(values.native, arch=site.local.device.arch), rotating_mib(site))
-
-
-def _toolchain(program: Path) -> str:
-    """ckProfiler prints no version. Its size tells builds apart, and is the same on every node that has one build."""
-    version = program.resolve().parent.parent / ".info" / "version"
-    rocm = f"rocm-{version.read_text().strip()[:40]}-" if version.is_file() else ""
-    return f"ck-{rocm}{program.stat().st_size}"

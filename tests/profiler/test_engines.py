@@ -52,6 +52,7 @@ def test_they_are_used_on_request_and_offer_amds_keys_on_amd():
 
 
 @pytest.mark.slow
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("engine", "folder"), [("vllm", ""), ("sglang", "configs/triton_3_6_0")])
 def test_a_seed_from_a_file_wins_beside_the_engines_own_choice_and_is_exported(tmp_path, monkeypatch, engine, folder):
     monkeypatch.setattr(engines.EngineProvider, "version", lambda self, site: engines._toolchain(self.package))

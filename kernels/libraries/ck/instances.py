@@ -2,8 +2,7 @@
 
 import re
 
-from ..kernels.instance import Instance, Trait, foreign_instance
-from . import values
+from ...instance import Instance, Trait, foreign_instance
 
 LIBRARY = "ck"
 _TILE = ("block_size", "block_m", "block_n", "block_k")
@@ -32,9 +31,8 @@ _LABELS = {
 _SPECIALISATION = re.compile(r"\b(Default|[MNK]{1,3}Padding|Filter\w+|OddC)\b")
 
 
-def ck_instance(op: str, type_string: str, split_k: int = 1, variant: int = 0) -> Instance:
+def ck_instance(op: str, name: str, split_k: int = 1, variant: int = 0) -> Instance:
     """`variant` tells apart the instances that share a type string, in the order in which CK lists them."""
-    name = values.label("the type string", type_string)
     arguments = name.partition("<")[2].partition(">")[0]
     numbers = [int(word) for word in re.split(r",\s*", arguments) if re.fullmatch(r"[0-9]{1,6}", word)]
     meanings = next((names for start, names in _NUMBERS.items() if name.startswith(start)), _TILE)

@@ -1,0 +1,1 @@
+"""Composable Kernel's precompiled instances, through a shim over its instance factory."""
