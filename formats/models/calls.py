@@ -6,6 +6,7 @@ feed it, or its attention, have a slice of the columns. The rest are whole on ev
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
@@ -71,7 +72,7 @@ class Call:
         inner = self.is_linear and any(not isinstance(source.layer, Experts) for source in self.sources)
         return inner and self.joins_stream and not any(reader.is_linear for reader in self.readers)
 
-    @property
+    @cached_property
     def is_split(self) -> bool:
         """Whether each rank has a slice of its result."""
         if not self.is_linear or self.is_router:

@@ -58,8 +58,8 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         self.unread: dict[str, str] = {}  # the class of each module that does work for which we have no problem
         self.names = {module: name for name, module in model.named_modules()}
         self.stack: list[torch.nn.Module] = []
-        # These are by storage. A tied weight has the name of its last use, which is the output's.
-        self.weights = {_id(each): name for name, each in model.named_parameters(remove_duplicate=False)}
+        # These are by storage.
+        self.weights = {_id(each): name for name, each in model.named_parameters()}
         self.sources: dict[int, Sources] = {}  # empty for the residual stream
         self.sums: set[int] = set()
         self.norms: dict[int, Call] = {}
@@ -126,6 +126,8 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         return result
 
     def _follow(self, step: Step | None, inputs: list[torch.Tensor], result: Any) -> None:
+        if step and step.name == "add":
+            self._find_projected_stream(inputs)
         sources = self._sources(*inputs)
         on_stream = any(not self.sources[_id(tensor)] for tensor in inputs)
         for call in sources:
@@ -140,9 +142,23 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
             if is_sum:
                 self.sums.add(_id(tensor))
 
+    def _find_projected_stream(self, terms: list[torch.Tensor]) -> None:
+        """Where embeddings are narrower than the model, the residual stream is the result of the first product."""
+        first = next((call for call in self.calls if call.is_linear), None)
+        if first is None or not first.readers or any(step.name != "norm" for step in first.steps):
+            return
+        if {self.sources[_id(term)] == {first} for term in terms} == {True, False}:
+            self.sources = {key: sources - {first} for key, sources in self.sources.items()}
+            first.readers.clear()
+            for call in self.calls:
+                call.sources -= {first}
+
     def _linear(self, x: torch.Tensor, weight: torch.Tensor, result: torch.Tensor) -> None:
-        name = self.weights[_id(weight)]
-        module = self.model.get_submodule(name.rpartition(".")[0])
+        path, _, leaf = self.weights[_id(weight)].rpartition(".")
+        module = self.model.get_submodule(path)
+        if getattr(self.stack[-1], leaf, None) is getattr(module, leaf):  # a tied weight has several owners
+            module = self.stack[-1]
+        name = f"{self.names[module]}.{leaf}"
         rows, (k, n) = x.shape[-2], weight.shape[-2:]
         is_logits = module is self.model.get_output_embeddings()
         layer = Linear(
@@ -313,6 +329,8 @@ def traced_layers(config: Config, dtype: str) -> tuple[tuple[Layer, ...], list[s
             recorder = _run(kind, built, dtype)
         except RowError:
             raise
+        except NotImplementedError:  # of an operator that has no answer on the meta device
+            raise RowError(f"the shapes in {kind.__name__} depend on its data: {_RECORD}") from None
         except Exception as error:  # a model's code may raise anything
             cause = " ".join(str(error).split())[:300]
             raise RowError(
@@ -322,6 +340,8 @@ def traced_layers(config: Config, dtype: str) -> tuple[tuple[Layer, ...], list[s
         f"of the {count} {name} layers, only the matrix products with weights are read"
         for name, count in Counter(recorder.unread.values()).items()
     ]
+    if not notes and not any(isinstance(call.layer, Attention) for call in recorder.calls):
+        notes.append("it has no attention, and only its norms and its matrix products with weights are read")
     if config.text is not config:
         notes.append("only the language model is read")
     if unread := _unread_sizes(config.text, kind, type(built.get_text_config())):

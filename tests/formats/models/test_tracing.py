@@ -136,6 +136,14 @@ def test_an_encoder_never_decodes():
     assert only("attention", keys) == {"seq_q=4,seq_kv=4,heads=12,head_dim=64,dtype=bf16": 2}
 
 
+def test_the_residual_stream_may_begin_after_a_projection():
+    config = {"model_type": "electra", "architectures": ["ElectraModel"], "embedding_size": 64, "hidden_size": 256}
+    assert shapes(config | {"num_hidden_layers": 32}, tensor_parallel=2) == {
+        (256, 64): 1,
+        **dict.fromkeys([(384, 256), (256, 128), (512, 256), (256, 512)], 32),
+    }
+
+
 def test_a_repositorys_code_is_never_run(tmp_path):
     from tilepick.formats.reading import read_workload
 
