@@ -12,10 +12,11 @@ NOT_INSTALLABLE = re.compile(r"GPU|x86-64|AMD's tables")
 
 @pytest.fixture(scope="session", autouse=True)
 def away_from_the_users_data(tmp_path_factory):
-    """No test may reach the service, database or spools of whoever runs it. Only the compile cache is shared."""
+    """No test may reach the service, database or spools of whoever runs it. Only compiling is shared."""
+    kept = ("TILEPICK_CACHE", "TILEPICK_HIP_COMPILER", "TILEPICK_TEST_")
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith("TILEPICK_") and not name.startswith(("TILEPICK_CACHE", "TILEPICK_TEST_")):
+            if name.startswith("TILEPICK_") and not name.startswith(kept):
                 patch.delenv(name)
         for name in ("XDG_DATA_HOME", "XDG_STATE_HOME"):
             patch.setenv(name, str(tmp_path_factory.mktemp("home")))
