@@ -44,14 +44,18 @@ def impossible(results: Sequence[Measurement]) -> str:
     return ""
 
 
+def own_bars(snapshot: Snapshot, device: str, problem: Problem, node: str) -> list[str]:
+    """The names of the instances that a node would leave out of this problem on its own word alone."""
+    claims = (claim for claim, _ in claims_near(snapshot, device, problem) if claim.run.origin.node == node)
+    alone = (claim for claim in claims if claim.bars and not claim.confirmed)
+    return [claim.run.instance.name for claim in alone if in_force(snapshot, claim, claim.run.origin.node_toolchain)]
+
+
 def doubts(snapshot: Snapshot, results: Sequence[Measurement]) -> Iterator[str]:
     """The findings that rest on this node's word alone, as lines for the log."""
     if final := next((result for result in results if result.stage == "final"), None):
-        for claim, _ in claims_near(snapshot, final.device, final.problem):
-            alone = claim.bars and not claim.confirmed and claim.run.origin.node == final.node
-            if alone and in_force(snapshot, claim, claim.run.origin.node_toolchain):
-                yield f"{final.node} tuned {final.problem} without {claim.run.instance.name}, which only it has barred"
-                break
+        for name in own_bars(snapshot, final.device, final.problem, final.node)[:1]:
+            yield f"{final.node} tuned {final.problem} without {name}, which only it has barred"
     for result in results:
         said = f"{result.node} reports {result.instance.name} ({result.instance.id})"
         if result.outcome not in ("ok", "unsupported"):

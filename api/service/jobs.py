@@ -31,7 +31,7 @@ from ...dispatcher.selection import is_vendor
 from ...kernels.device import parse_device
 from ...kernels.instance import OWN_LIBRARY
 from ...kernels.measurement import Measurement
-from ...kernels.ranges import ProblemRange, Tunable
+from ...kernels.ranges import ProblemRange, Tunable, largest
 from ...tuning_db import fleet, leases, queue, results
 from ...tuning_db.database import Database
 from .. import scrutiny
@@ -101,7 +101,11 @@ class JobCalls(Core):
         with self.database.write() as connection:
             if self._chores is None:
                 leases.reap(connection, self.settings.max_attempts)
-            return leases.claim(connection, worker, self.settings.lease_s, only)
+            lease = leases.claim(connection, worker, self.settings.lease_s, only)
+            # Another node may lift such a bar before this one reports, and the report would then show nothing.
+            if lease and scrutiny.own_bars(self.replica.live, worker.device, largest(lease.job.problem), worker.node):
+                leases.note(connection, lease.job.id, compared=False, doubted=True)
+            return lease
 
     def heartbeat(self, lease: Lease) -> None:
         self.extend(lease.job.id, lease.fence)

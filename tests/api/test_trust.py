@@ -168,6 +168,19 @@ def test_what_a_node_tunes_under_a_bar_of_its_own_is_rechecked_too(backend):
     assert states(backend) == ["queued"] * 2
 
 
+def test_and_also_if_that_bar_falls_before_the_node_reports(backend):
+    backend.announce(worker())
+    accuse(backend)
+    backend.bars()
+    (job,) = backend.submit(DEVICE, {gemm(2): 1})
+    lease = backend.claim(worker("bad"), [job.id])
+    work(backend, worker(), result("a", 1.0), result("b", 2.0))
+    assert backend.bars() == []
+    backend.report(lease, 0, [result("b", 2.0, gemm(2))])
+    backend.finish(lease)
+    assert backend.claim(worker()).job.problem == gemm(2)
+
+
 def test_a_lone_nodes_claim_is_rechecked_by_the_next_node_to_come(backend):
     accuse(backend)
     assert states(backend) == ["done"]
