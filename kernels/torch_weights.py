@@ -11,6 +11,19 @@ def nibbles(torch: Any, packed: Any) -> Any:
     return torch.stack((packed & 15, packed >> 4), dim=-1).flatten(-2)
 
 
+def whole_bytes(elements: Any) -> Any:
+    """Undoes `nibbles`."""
+    return (elements[..., ::2] | elements[..., 1::2] << 4).contiguous()
+
+
+def in_plain_order(weights: Quantisation, elements: Any) -> Any:
+    if weights.packing is None:
+        return elements
+    shape, order = weights.packing.rearrangement(elements.shape[:-1].numel(), elements.shape[-1])
+    undone = sorted(range(len(order)), key=order.__getitem__)
+    return elements.reshape([shape[axis] for axis in order]).permute(undone).reshape(elements.shape)
+
+
 def dequantised(torch: Any, weights: Quantisation, dtype: Any, values: Any, scales: Any, zeros: Any = None) -> Any:
     """What weights [..., N, K] stand for. The tensors are those of `Tensor.quantised`; 4-bit ones are bytes."""
     if weights.group is None:
@@ -18,10 +31,7 @@ def dequantised(torch: Any, weights: Quantisation, dtype: Any, values: Any, scal
     if DTYPES[weights.dtype].bits == 4:
         values = nibbles(torch, values)
     *batch, rows, depth = values.shape
-    if weights.packing:
-        shape, order = weights.packing.rearrangement(values.numel() // depth, depth)
-        undone = sorted(range(len(order)), key=order.__getitem__)
-        values = values.reshape([shape[axis] for axis in order]).permute(undone).reshape(values.shape)
+    values = in_plain_order(weights, values)
     values = _from_fp4(torch, values) if weights.dtype == "fp4" else values.to(dtype)
 
     group = [size if side == WHOLE else side for side, size in zip(weights.group[-2:], (rows, depth), strict=True)]

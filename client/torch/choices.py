@@ -10,7 +10,9 @@ from pathlib import Path
 
 import torch
 
+from ...dispatcher.intervals import tables_for
 from ...dispatcher.selection import TIMED_HERE, Alternative, NoInstance, Selection, is_vendor, select
+from ...kernels import vllm_engine
 from ...kernels.cache import CodeCache
 from ...kernels.errors import TilepickError
 from ...kernels.instance import Instance
@@ -65,22 +67,27 @@ class Chooser:
         choice = self.choose(self._best(problem, self.dispatcher.constraints.libraries))
         if choice.winner is None or not problem.fusible or self._predicted:
             return choice
-        compared = any(_is_inductor(each.instance) for each in self._ranking(problem))
+        compared = any(_is_inductor(each.instance) for each in self.ranking(problem))
         return choice if compared else Choice(choice.selection, reason=NOT_BESIDE_INDUCTOR)
 
     def for_eager_call(self, selection: Selection | None) -> Choice:
-        """An eager call cannot run Inductor's kernel, so where that won the runner-up stands against PyTorch's own."""
-        if selection is None or selection.source != "measured" or not _is_inductor(selection.instance):
+        """It cannot run Inductor's kernel or vLLM's, so where one won the runner-up stands against PyTorch's own."""
+        if selection is None or selection.source not in TIMED_HERE or _is_eager(selection.instance):
             return self.choose(selection)
-        eager = [each for each in self._ranking(selection.problem) if not _is_inductor(each.instance)]
+        eager = [each for each in self.ranking(selection.problem) if _is_eager(each.instance)]
         vendor = next((each for each in eager if is_vendor(each.instance)), None)
         if vendor is None:
             return self.choose(selection)
         admitted = next(each for each in eager if each is vendor or self.dispatcher.constraints.admits(each.instance))
         if admitted is vendor or not (best := self._best(selection.problem, frozenset([admitted.instance.library]))):
             return self.choose(replace(selection, instance=vendor.instance, time_us=vendor.time_us))
-        best.evidence.update(vendor_time_us=vendor.time_us, gain_over_vendor=vendor.time_us / best.time_us)
-        return self.choose(best)
+        beside = {"vendor_time_us": vendor.time_us, "gain_over_vendor": vendor.time_us / best.time_us}
+        return self.choose(replace(best, _basis=best.evidence | beside))  # a range's sizes share their evidence
+
+    def is_in_range(self, problem: Problem) -> bool:
+        dispatcher = self.dispatcher
+        tables = tables_for(dispatcher.snapshot, dispatcher.device, problem, dispatcher.constraints)
+        return any(problem in table.range for table in tables)
 
     def _best(self, problem: Problem, libraries: frozenset[str] | None, top: int = 1) -> Selection | None:
         dispatcher = self.dispatcher
@@ -90,7 +97,7 @@ class Chooser:
         except NoInstance:
             return None
 
-    def _ranking(self, problem: Problem) -> list[Alternative]:
+    def ranking(self, problem: Problem) -> list[Alternative]:
         """Every library's instances that were timed side by side, fastest first."""
         best = self._best(problem, None, top=sys.maxsize)
         return [Alternative(best.instance, best.time_us), *best.alternatives] if best else []
@@ -141,6 +148,10 @@ class Chooser:
 
 def _is_inductor(instance: Instance) -> bool:
     return is_vendor(instance) and instance.name.endswith(f"_{INDUCTOR}")
+
+
+def _is_eager(instance: Instance) -> bool:
+    return not (_is_inductor(instance) or vllm_engine.is_baseline(instance))
 
 
 def find_chooser(dispatchers: Sequence[Dispatcher], device: torch.device, predicted: bool) -> Chooser | None:

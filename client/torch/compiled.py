@@ -129,7 +129,7 @@ class CompiledGraph:
         if choice.winner is None or choice.selection is None:
             return choice
         # At a size with no winner our operator runs PyTorch's eager kernels, which are more than Inductor's.
-        if kind.symbols and problem.fusible and choice.selection.source == "measured" and not STATE.predicted:
+        if kind.symbols and problem.fusible and not (STATE.predicted or chooser.is_in_range(problem)):
             return Choice(choice.selection, reason=NEEDS_RANGE)
         dtype = kind.arguments[0].dtype
         return Choice(choice.selection, reason=why) if (why := overruled(choice.winner, dtype, kind.device)) else choice

@@ -128,6 +128,10 @@ class Launcher(ABC):
         self._fill(outputs, tensors)
         return outputs
 
+    def launch_into(self, outputs: list[torch.Tensor], tensors: Sequence[Any]) -> None:
+        """For an engine that has allocated the outputs, on the current device."""
+        self._fill(outputs, tensors)
+
     @abstractmethod
     def _fill(self, outputs: list[torch.Tensor], tensors: Sequence[Any]) -> None: ...
 

@@ -56,14 +56,32 @@ def _match(root: Node) -> Iterator[Match]:
         return
     options = (None, norm.kind, eps, norm.plus_one, val(x).dtype, "none")
     vectors = packed(norm.weight), packed(norm.bias)
-    if _is_in_memory(x):
+    if is_in_memory(x):
         yield Match(Apply(NORM.opaque, x, *vectors, None, *options), [y], inner)
-    elif _is_sum(x) and all(_is_like(term, x) and (_is_in_memory(term) or _is_sum(term)) for term in x.args):
-        # The term that nothing else reads is the one that can be added to in place.
-        kept, updated = sorted(x.args, key=lambda term: only_user(term) is x and term.op != "placeholder")
-        if kept is not updated and any(map(_is_in_memory, x.args)):
-            call = Apply(NORM.opaque, packed(kept), *vectors, packed(updated), *options)
-            yield Match(call, [y, x], inner, finish=lambda call: [call, Updated(call, "residual")])
+    elif _is_sum(x) and all(_is_like(term, x) for term in x.args) and (terms := addends(*x.args)):
+        call = Apply(NORM.opaque, packed(terms[0]), *vectors, packed(terms[1]), *options)
+        yield Match(call, [y, x], inner, finish=lambda call: [call, Updated(call, "residual")])
+
+
+def addends(*terms: Node) -> tuple[Node, Node] | None:
+    """The term to read and the one to add it to in place, which nothing else should read. Both must be in memory.
+
+    An earlier sum of the residual stream will be, since the norm before this one stores it.
+    """
+    kept, updated = sorted(terms, key=_is_spare)
+    stored = any(map(is_in_memory, terms)) and all(is_in_memory(term) or _is_sum(term) for term in terms)
+    return (kept, updated) if stored and kept is not updated else None
+
+
+def _is_spare(term: Node) -> bool:
+    """Whether the graph made it for one reader. Others may ask for its sizes."""
+    if sum(map(_reads_values, term.users)) > 1:
+        return False
+    return _is_spare(term.args[0]) if is_view(term) else term.op != "placeholder"
+
+
+def _reads_values(user: Node) -> bool:
+    return any(map(_reads_values, user.users)) if is_view(user) else not is_call(user, aten.sym_size.int)
 
 
 def _statistics(variance: Any, centred: Any) -> _Norm | None:
@@ -129,7 +147,7 @@ def _is_like(term: Any, x: Node) -> bool:
     return torch.is_tensor(val(term)) and val(term).dtype == val(x).dtype and same(val(term).shape, val(x).shape)
 
 
-def _is_in_memory(node: Node) -> bool:
+def is_in_memory(node: Node) -> bool:
     """Whether it is an input or a library kernel's result, which Inductor would have to read as we do."""
     while is_view(node) or is_call(node, getitem, *RESHAPES):
         node = node.args[0]

@@ -7,7 +7,7 @@ dispatcher would double their host time.
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -24,6 +24,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from ...kernels.errors import FieldError
+from ...kernels.problem import Problem
 from .launching import POINTER_ALIGNMENT, Call, Form, Layout
 from .plans import Plan, ProblemPlan, TorchCall
 from .state import STATE
@@ -125,6 +126,15 @@ class Operator(ABC):
         if _is_torch_function_mode_enabled() and not tensors[0].is_meta:
             return self._composite(*tensors, *options)
         return self._run(tensors, options)
+
+    def launch_if(self, admits: Callable[[Problem], object], tensors: Tensors, options: Options) -> Any:
+        """The result of the call's winner, or None, for a caller that has a kernel of its own to fall back on."""
+        plan = self._plan(tensors, options)
+        if plan is None or plan.launcher is None or plan.problem is None or not admits(plan.problem):
+            return None
+        plan.tally.calls += 1
+        outputs = plan.launcher.launch(tensors)
+        return outputs[0] if self._single else outputs
 
     def leave(self, reason: str, tensors: Tensors, options: Options) -> Any:
         """Make PyTorch's call, and count it under the reason."""

@@ -10,6 +10,7 @@ from ...kernels.errors import FieldError
 from ...kernels.launch import ceil_div
 from ...kernels.ops.gemm.baselines import block_scaled_mm, int8_mm
 from ...kernels.scalings import SCALE_BLOCK
+from .epilogues import present, spelled_out
 from .graph import Apply, Match, aten, named_arguments, pattern, val
 from .launching import Call, dtype_name
 from .matrices import FLOAT_DTYPES, gemm_call
@@ -25,9 +26,10 @@ def scaled_mm(
     scale_b: torch.Tensor,
     bias: torch.Tensor | None = None,
     dtype: torch.dtype = torch.bfloat16,
+    epilogue: str = "",
 ) -> torch.Tensor:
     """`torch._scaled_mm`. It also takes int8, and block scales for any sizes and on any device."""
-    result: torch.Tensor = SCALED_MM.call((a, b, scale_a, scale_b, bias), (dtype,))
+    result: torch.Tensor = SCALED_MM.call((a, b, scale_a, scale_b, bias), (dtype, epilogue))
     return result
 
 
@@ -42,11 +44,14 @@ class ScaledMm(Operator):
     """8 bits with scales by tensor, by row of a and column of b, or by block; or int8 into int32 with no scales."""
 
     name = "scaled_mm"
-    schema = "Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? bias, ScalarType dtype"
+    schema = "Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? bias, ScalarType dtype, str epilogue"
     operands = ("a", "b", "scale_a", "scale_b", "bias")
 
     def pytorch(self, *arguments: Any) -> torch.Tensor:
-        a, b, scale_a, scale_b, bias, dtype = arguments
+        a, b, scale_a, scale_b, bias, dtype, text = arguments
+        if text:
+            epilogue = spelled_out(text, {"bias": bias})
+            return epilogue.on_torch(torch, self.pytorch(a, b, scale_a, scale_b, None, dtype, ""), {"bias": bias})
         if scale_a is None:
             return torch._int_mm(a, b)
         if a.dtype == torch.int8:
@@ -54,39 +59,37 @@ class ScaledMm(Operator):
         elif _by_block(a, b, scale_a, scale_b):
             product = block_scaled_mm(torch, a, b, scale_a, scale_b, dtype)
         else:
+            if scale_a.numel() * scale_b.numel() > 1:  # it takes no mixture of scales by tensor and by row
+                scale_a, scale_b = scale_a.expand(len(a), 1).contiguous(), scale_b.expand(1, b.shape[1]).contiguous()
             return torch._scaled_mm(a, b, scale_a, scale_b, bias, out_dtype=dtype)
         return product if bias is None else product + bias
 
     def limit(self, *arguments: Any) -> str | None:
-        a, b, scale_a, scale_b, bias, dtype = arguments
-        integers = (a.dtype, dtype) == (torch.int8, torch.int32) and scale_a is scale_b is bias is None
+        a, b, scale_a, scale_b, bias, dtype, text = arguments
+        integers = (a.dtype, dtype) == (torch.int8, torch.int32) and scale_a is scale_b is bias is None and not text
         has_scales = scale_a is not None and scale_b is not None
         scaled = a.dtype in (*_FP8_DTYPES, torch.int8) and dtype in FLOAT_DTYPES and has_scales
         known = (integers or scaled) and b.dtype == a.dtype and a.dim() == b.dim() == 2
         return None if known else f"we have no kernel for {a.dtype} by {b.dtype} into {dtype}"
 
     def output(self, *arguments: Any) -> torch.Tensor:
-        a, b, *_, dtype = arguments
-        return a.new_empty(a.shape[0], b.shape[1], dtype=dtype)
+        a, b, _, _, bias, dtype, text = arguments
+        return a.new_empty(a.shape[0], b.shape[1] // (1 + spelled_out(text, {"bias": bias}).gated), dtype=dtype)
 
     def describe(self, output: torch.Tensor, *arguments: Any) -> Call:
-        a, b, scale_a, scale_b, bias, dtype = arguments
+        a, b, scale_a, scale_b, bias, dtype, text = arguments
         views, fields = {"a": a[None], "b": b[None], "c": output[None]}, dict[str, Any](out_dtype=dtype_name(dtype))
         if scale_a is not None and a.dtype != torch.int8 and _by_block(a, b, scale_a, scale_b):
-            transposed = not scale_a.is_contiguous()
+            transposed = not scale_a.is_contiguous() or scale_a.stride(0) < scale_a.shape[1]  # also of one row
             fields |= {"scale_a": "block128", "scale_b": "block128", "scale_a_transposed": transposed}
             views |= {"scale_a": (scale_a.t() if transposed else scale_a)[None], "scale_b": scale_b.t()[None]}
         elif scale_a is not None:
-            by_row = (scale_a.shape, scale_b.shape) == ((a.shape[0], 1), (1, b.shape[1]))
-            if not (by_row or scale_a.numel() == scale_b.numel() == 1):
-                raise FieldError("scale_a", "only scales by tensor, row or block are taken")
-            fields["scale_a"] = fields["scale_b"] = "row" if by_row else "tensor"
-            views["scale_a"], views["scale_b"] = (
-                (scale_a.t(), scale_b) if by_row else (scale_a.view(1), scale_b.view(1))
-            )
-        if bias is not None:
-            views["bias"], fields["epilogue"] = bias, "bias"
-        return gemm_call(views, **fields)
+            for name, scales, by_row in (("scale_a", scale_a.t(), (1, len(a))), ("scale_b", scale_b, (1, b.shape[1]))):
+                if scales.shape != by_row and scales.numel() != 1:
+                    raise FieldError(name, "only scales by tensor, row or block are taken")
+                is_row = scales.shape == by_row and not scale_a.shape == scale_b.shape == (1, 1)
+                fields[name], views[name] = ("row", scales) if is_row else ("tensor", scales.view(1))
+        return gemm_call(views | present({"bias": bias}), **fields, epilogue=spelled_out(text, {"bias": bias}).name)
 
     def flops(self, *arguments: Any) -> int:
         flops: int = 2 * arguments[0].numel() * arguments[1].shape[-1]
@@ -102,4 +105,4 @@ def _match(node: Node) -> Iterator[Match]:
     # The baseline is timed with exact sums, so it says nothing of PyTorch's speed with fast ones.
     if given.get("scale_result") is None and not given.get("use_fast_accum"):
         tensors = map(given.get, ("self", "mat2", "scale_a", "scale_b", "bias"))
-        yield Match(Apply(SCALED_MM.opaque, *tensors, val(node).dtype), [node])
+        yield Match(Apply(SCALED_MM.opaque, *tensors, val(node).dtype, ""), [node])

@@ -80,6 +80,7 @@ class _Builder:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._nodes: dict[Apply, Node] = {}
+        self._results: dict[Apply, Node] = {}  # of the calls that change an argument
 
     def build(self, match: Match, keep_strides: bool) -> list[tuple[Node, Node]]:
         """The replaced nodes, each with its replacement."""
@@ -118,18 +119,23 @@ class _Builder:
             return value
         if value not in self._nodes:
             self._nodes[value] = self._add(value)
-            self._nodes[value].meta["val"] = value.val
+            self._nodes[value].meta.setdefault("val", value.val)
         return self._nodes[value]
 
     def _add(self, value: Apply) -> Node:
         arguments = tree_map(self.node, value.arguments)
         if isinstance(value, Updated):
-            return self._graph.call_function(getitem, (arguments[0].args[0], 1))
+            results = self._results[value.arguments[0]]
+            return self._graph.call_function(getitem, (results, len(val(results)) - 1))
         if value.target in OPERATORS and value.target._schema.is_mutable:
-            # The graph has no side effects at this stage. This gives the result, and then the changed argument.
+            # The graph has no side effects at this stage. This gives the results, and then the changed argument.
             named = {each.name: given for each, given in zip(value.target._schema.arguments, arguments, strict=True)}
             results = self._graph.call_function(torch.ops.higher_order.auto_functionalized, (value.target,), named)
-            return self._graph.call_function(getitem, (results, 0))
+            self._results[value], several = results, isinstance(value.val, tuple)
+            pairs = zip(value.target._schema.arguments, value.arguments, strict=True)
+            changed = [val(given) for each, given in pairs if each.is_write]
+            results.meta["val"] = (*(value.val if several else [value.val]), *changed)
+            return results if several else self._graph.call_function(getitem, (results, 0))
         return self._graph.call_function(value.target, arguments, value.keywords)
 
 

@@ -9,7 +9,7 @@ import torch
 from ...kernels.errors import FieldError
 from ...kernels.launch import ceil_div
 from ...kernels.scalings import FRAGMENTS, GROUPS, SCALE_BLOCK, Scaling, WeightFormat, batched_weights
-from ...kernels.torch_weights import dequantised, nibbles
+from ...kernels.torch_weights import dequantised, nibbles, whole_bytes
 from .launching import dtype_name
 
 Tensors = Mapping[str, torch.Tensor]
@@ -147,7 +147,7 @@ def _equal(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
 def _bytes(elements: torch.Tensor) -> torch.Tensor:
     if elements.shape[-1] % 2:
         raise FieldError("layers", "have an odd number of 4-bit elements, which fills no whole bytes")
-    return (elements[..., ::2] | elements[..., 1::2] << 4).contiguous()
+    return whole_bytes(elements)
 
 
 def _elements(words: torch.Tensor) -> torch.Tensor:

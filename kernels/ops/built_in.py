@@ -5,11 +5,14 @@ space.py      space(spec, target): its instances, from one {py,hpp} pair a famil
 reference.py  reference(spec, target): what they are checked against
 baselines.py  default(problem, torch, tensors): PyTorch's call
 
+vllm_baseline.py, if vLLM has the operation, has call(problem, torch, tensors): the kernel that it would run.
+
 The last three import the problem, and are loaded only when asked for. So reading a key imports no instance space.
 """
 
 from collections.abc import Callable, Iterable, Mapping
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from ..function_reference import FunctionReference
@@ -22,6 +25,9 @@ class BuiltIn(Problem):
     def part(self, name: str) -> Any:
         """A module of this operation's folder."""
         return import_module(f"{__package__}.{self.op}.{name}")
+
+    def has(self, part: str) -> bool:
+        return find_spec(f"{__package__}.{self.op}.{part}") is not None
 
     def space(self, target: Target) -> Iterable[Kernel]:
         kernels: Iterable[Kernel] = self.part("space").space(self, target)

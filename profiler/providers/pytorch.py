@@ -1,4 +1,4 @@
-"""PyTorch's own calls, which are the baseline that other kernels have to beat."""
+"""PyTorch's own calls, and vLLM's where that is installed: the baselines that other kernels have to beat."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
@@ -8,7 +8,9 @@ from runpy import run_path
 from typing import Any
 
 from ...dispatcher.selection import VENDOR_LIBRARY
+from ...kernels import vllm_engine
 from ...kernels.instance import foreign_instance
+from ...kernels.ops.built_in import BuiltIn
 from ...kernels.problem import Problem
 from ...kernels.provider import Candidate, Provider, Site
 from ...kernels.targets import Platform
@@ -63,19 +65,47 @@ def _compile(torch: Any, problem: Problem, operands: Sequence[Any]) -> Callable[
     return compiled
 
 
+class VllmCandidate(TorchCandidate):
+    composite = True
+    startup_s = 600  # it compiles some of its kernels at their first call
+
+    def __init__(self, op: str, toolchain: str) -> None:
+        self.instance = foreign_instance(VENDOR_LIBRARY, op, vllm_engine.baseline_name(op), multiples={})
+        self.toolchain = toolchain
+
+    def call(self, torch: Any, problem: Any, tensors: Mapping[str, Any]) -> Callable[[], Any] | None:
+        with torch.no_grad():
+            work: Callable[[], Any] | None = problem.part("vllm_baseline").call(problem, torch, tensors)
+        return work
+
+
+def _has_vllm(platform: Platform) -> bool:
+    return platform != "host" and vllm_engine.is_tested()
+
+
 class VendorProvider(Provider):
     library = VENDOR_LIBRARY
 
     def version(self, site: Site) -> str | None:
-        return torch_toolchain(site.local.device.target.platform)
+        platform = site.local.device.target.platform
+        toolchain = torch_toolchain(platform)
+        return f"{toolchain} {vllm_engine.installation()}" if toolchain and _has_vllm(platform) else toolchain
 
     def candidates(self, problem: Problem, site: Site) -> Sequence[Candidate]:
-        toolchain = torch_toolchain(site.local.device.target.platform)
+        toolchain = self.version(site)
         variants = ("", *problem.vendor_variants)
         if toolchain is None:
             return []
-        eager = [VendorCandidate(problem.op, toolchain, variant) for variant in variants]
-        return [*eager, InductorCandidate(problem.op, toolchain)] if problem.fusible else eager
+        candidates: list[Candidate] = [VendorCandidate(problem.op, toolchain, variant) for variant in variants]
+        if problem.fusible:
+            candidates.append(InductorCandidate(problem.op, toolchain))
+        if (
+            _has_vllm(site.local.device.target.platform)
+            and isinstance(problem, BuiltIn)
+            and problem.has("vllm_baseline")
+        ):
+            candidates.append(VllmCandidate(problem.op, toolchain))
+        return candidates
 
 
 @cache

@@ -1,0 +1,119 @@
+"""vLLM as a baseline: which installation this is, and enough of an engine to build its layers in."""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib.metadata import distributions
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
+from typing import Any
+
+from .instance import VENDOR_LIBRARY, Instance
+
+# Its layers' insides change from one release to the next, and both the baselines and the plug-in reach into them.
+TESTED_RELEASE = "0.36"
+# With more tokens a step may be padded, and only vLLM's own router knows which rows to skip.
+MAX_ROUTED_TOKENS = 2
+PAGE_SIZE = 16
+MAX_DECODED = 256  # sequences
+
+_KERNEL_PACKAGES = ("flashinfer-python", "deep-gemm", "amd-aiter")
+_KERNEL_SETTINGS = re.compile(
+    r"VLLM_(DISABLED_KERNELS|TUNED_CONFIG_FOLDER|(MOE_)?USE_DEEP_GEMM.*|BLOCKSCALE_.*|ROCM_USE_.*|.*SKINNY_GEMM.*)"
+)
+
+
+def _version(package: str) -> str | None:
+    return next((each.version for each in distributions(name=package)), None)
+
+
+@cache
+def release() -> str | None:
+    """Of the installed vLLM. Read without importing it, which takes seconds."""
+    return _version("vllm")
+
+
+def is_tested() -> bool:
+    return (release() or "").startswith(f"{TESTED_RELEASE}.")
+
+
+@cache
+def installation() -> str:
+    """The release, with a hash of the packages and variables from which it chooses its kernels."""
+    settings = sorted(item for item in os.environ.items() if _KERNEL_SETTINGS.fullmatch(item[0]))
+    digest = hashlib.sha256(repr((settings, [*map(_version, _KERNEL_PACKAGES)])).encode()).hexdigest()
+    return f"vllm-{release()}-{digest[:8]}"
+
+
+def baseline_name(op: str) -> str:
+    return f"vllm_{op}"
+
+
+def is_baseline(instance: Instance) -> bool:
+    return instance.library == VENDOR_LIBRARY and instance.name == baseline_name(instance.op)
+
+
+def decode_fields(heads: int, kv_heads: int, head_dim: int) -> list[dict[str, Any]]:
+    """Of attention over vLLM's cache, where each key lies beside its value: with 4,096 keys, and with an eighth."""
+    token = 2 * kv_heads * head_dim
+    strides = {"batch": PAGE_SIZE * token, "token": token, "head": 2 * head_dim}
+    fields = {f"{name}_{axis}_stride": stride for name in "kv" for axis, stride in strides.items()}
+    fields |= {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "page_size": PAGE_SIZE}
+    return [fields | {"seq_q": 1, "seq_kv": 4096, "causal": True, "load": load} for load in (100, 12)]
+
+
+@contextmanager
+def building(torch: Any, dtype: Any, device: Any) -> Iterator[None]:
+    """Layers that are made in this block choose their kernels as in an engine of one rank with default settings."""
+    from vllm.config import set_current_vllm_config
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    config = _engine(device)
+    config.model_config.dtype = dtype
+    config.compilation_config.static_forward_context.clear()  # which would keep earlier layers and their weights
+    with set_current_vllm_config(config), set_default_torch_dtype(dtype), torch.device(device):
+        yield
+
+
+@cache
+def _engine(device: Any) -> Any:
+    from vllm import distributed
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.v1.worker.workspace import init_workspace_manager
+
+    config = VllmConfig()
+    if not distributed.model_parallel_is_initialized():
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # a group of one needs no network
+        with TemporaryDirectory() as folder, set_current_vllm_config(config):
+            distributed.init_distributed_environment(1, 0, Path(folder, "store").as_uri(), device.index or 0, "gloo")
+            distributed.initialize_model_parallel()
+        init_workspace_manager(device)
+    # A real one needs a model. This is all that layers read of it.
+    unknown = SimpleNamespace(model_type=None)
+    config.model_config = SimpleNamespace(hf_config=unknown, hf_text_config=unknown)
+    return config
+
+
+def unquantised_gemm(method: Any, weight: Any, has_bias: bool) -> Callable[..., Any]:
+    """What a layer with this method runs, as a function of x, a weight like this one and a bias. It holds no layer."""
+    from vllm.model_executor.layers import utils
+
+    gemm = getattr(method, "_gemm_impl", None) or utils.dispatch_unquantized_gemm()
+    layer = SimpleNamespace(weight=weight.data.to("meta"), bias=has_bias or None)
+    if gemm is utils.cuda_unquantized_gemm:
+        utils.maybe_use_skinny_gemm(layer)
+    return lambda x, weight, bias: gemm(layer, x, weight, bias)
+
+
+@cache
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As the engine has Inductor compile it: once, for any number of tokens."""
+    import torch
+
+    # No pool of compiling processes, which would disturb the timing.
+    result: Callable[..., Any] = torch.compile(function, dynamic=True, options={"compile_threads": 1})
+    return result
