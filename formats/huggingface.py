@@ -10,12 +10,13 @@ from .models import checkpoints
 from .models.compiled import Compiled
 from .models.layers import Parallelism
 from .models.problems import MAX_DECODE, Plain, Tokens
+from .models.vllm import Vllm
 from .report import RowError
 from .source import Source
 
 DEFAULT_TOKENS = ((1, 8192),)
 # By the name that --engine takes.
-ENGINES: dict[str, type[Plain]] = {"plain": Plain, "torch": Compiled}
+ENGINES: dict[str, type[Plain]] = {"plain": Plain, "torch": Compiled, "vllm": Vllm}
 _MARKS = ("model_type", "architectures", "hidden_size", "n_embd", "d_model", "text_config", "quantization_config")
 
 

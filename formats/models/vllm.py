@@ -1,0 +1,89 @@
+"""The problems that the vLLM plug-in asks for, and no others. client/vllm finds the same in the engine's own layers."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from ...kernels.ranges import Tunable
+from ...kernels.vllm_engine import MAX_DECODED, MAX_ROUTED_TOKENS, decode_fields
+from .layers import Attention, Experts, Layer, Linear, Norm, Routing, Scheme
+from .problems import Fields, Plain, Tokens
+
+MAX_SEQUENCES = 1024  # vLLM's default on the largest GPUs
+_GATES = ("swiglu", "geglu", "geglu_tanh")
+
+
+@dataclass(frozen=True)
+class Vllm(Plain):
+    def problems(self, before: Layer | None, layer: Layer, after: Layer | None) -> Iterable[Tunable]:
+        return () if self.model.dtype == "fp32" else super().problems(before, layer, after)
+
+    def rows(self, for_each_token: int) -> str:
+        low, high = self.tokens
+        return (
+            super().rows(for_each_token) if for_each_token else str(Tokens(*map(min, (low, high), [MAX_SEQUENCES] * 2)))
+        )
+
+    def linear(self, layer: Linear, *, normed: bool) -> Iterator[Tunable]:
+        if not self.takes(layer):
+            return
+        scheme, quantises = layer.scheme, self.quantises(layer)
+        if scheme and scheme.input_scale == "block128":  # vLLM adds the bias afterwards
+            layer = replace(layer, bias=False)
+        for problem in super().linear(
+            replace(layer, role="other") if layer.role == "kv_up" else layer, normed=not quantises
+        ):
+            yield problem
+            fuses = layer.activation in _GATES and not layer.bias and (quantises or not (scheme and scheme.input_dtype))
+            if problem.op == "gemm" and fuses:
+                yield self.problem("gemm", **problem.fields | {"epilogue": layer.activation})
+
+    def takes(self, layer: Linear) -> bool:
+        """Routers and the first projection of latent attention are classes with kernels of their own."""
+        own_class = layer.role == "router" or (layer.role == "qkv" and self.is_latent and len(layer.weights) > 1)
+        return not (own_class or layer.batch > 1 or layer.fp32) and _is_known(layer.scheme)
+
+    def quantises(self, layer: Linear) -> bool:
+        """vLLM's block kernel on Hopper quantises its own input, so ours has to."""
+        return self.has_wgmma and layer.scheme is not None and layer.scheme.input_scale == "block128"
+
+    def gemm_types(self, layer: Linear) -> Fields:
+        fields, scheme = super().gemm_types(layer), layer.scheme
+        by_token = scheme is not None and scheme.input_scale == "tensor" and not scheme.static and self.arch[:2] == "sm"
+        return fields | {"scale_a": "row"} if by_token else fields
+
+    def norm(self, layer: Norm, reader: Linear | None) -> Iterator[Tunable]:
+        """Inductor fuses the others with what is around them."""
+        if (layer.kind, layer.weight, layer.rows) != ("rms", "plain", 1) or not layer.residual:
+            return
+        quantises = reader is not None and self.takes(reader) and self.quantises(reader)
+        if quantises or not (reader and reader.scheme and reader.scheme.input_dtype):
+            yield from super().norm(layer, reader)
+
+    def attention(self, layer: Attention) -> Iterator[Tunable]:
+        plain = (
+            layer.causal and not (layer.latent or layer.sinks or self.model.kv_dtype) and layer.v_dim == layer.head_dim
+        )
+        if plain and self.has_wgmma and self.tokens.low <= MAX_DECODED:  # elsewhere vLLM has no FlashAttention-3
+            batch = str(Tokens(self.tokens.low, min(self.tokens.high, MAX_DECODED)))
+            own = {"batch": batch, "window": layer.window, "scale": layer.scale, "softcap": layer.softcap}
+            for fields in decode_fields(layer.heads, layer.kv_heads, layer.head_dim):
+                yield self.problem("attention", **own, **fields)
+
+    def experts(self, layer: Experts) -> Iterator[Tunable]:
+        known = layer.scheme is None or (layer.scheme.dtype, layer.scheme.scale) == ("fp8", "block128")
+        if not known or layer.activation not in _GATES or layer.bias or layer.local_experts < layer.experts:
+            return
+        yield self.moe(replace(layer, routing=Routing()))
+        if self.tokens.low <= MAX_ROUTED_TOKENS and layer.routing.routing != "given":
+            # vLLM's routers give logits in the model's type, and it scales the output and not the weights.
+            wide = self.model.config.get("moe_router_dtype") == "float32"
+            routing = replace(layer.routing, routed_scale=1.0, logits_dtype="fp32" if wide else self.model.dtype)
+            few = replace(self, tokens=Tokens(self.tokens.low, min(self.tokens.high, MAX_ROUTED_TOKENS)))
+            yield few.moe(replace(layer, routing=routing))
+
+
+def _is_known(scheme: Scheme | None) -> bool:
+    if scheme is None:
+        return True
+    eight_bits = scheme.dtype == scheme.input_dtype == "fp8" and scheme.scale != "block32"
+    return eight_bits or (scheme.dtype == "uint4" and not scheme.input_dtype)

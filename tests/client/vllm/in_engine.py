@@ -1,0 +1,281 @@
+"""The plug-in inside the real vLLM, on the CPU. test_plugin.py runs this file in a process of its own."""
+
+import json
+import logging
+import sys
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from rigs import vllm_on_cpu  # before anything of vLLM's
+
+# isort: split
+import torch
+from vllm import LLM, SamplingParams, plugins
+from vllm.compilation.caching import compute_env_and_config_hashes
+from vllm.distributed import cleanup_dist_env_and_memory
+
+import tilepick.client.torch as tp
+from rigs.checking import runtime
+from rigs.codegen import snapshot_of
+from rigs.pytorch import device_of, kernel_for
+from rigs.samples import workload
+from rigs.service import SETTINGS, Service, serving
+from tilepick.client import Dispatcher
+from tilepick.client.vllm import LOG, engine, fusions, layers, results
+from tilepick.dispatcher.results import joint_toolchain
+from tilepick.kernels import vllm_engine
+from tilepick.kernels.cache import CodeCache
+from tilepick.kernels.errors import TilepickError
+from tilepick.kernels.instance import foreign_instance
+from tilepick.kernels.measurement import Measurement
+from tilepick.kernels.problem import parse_key
+from tilepick.kernels.ranges import largest, parse_tunable
+from tilepick.profiler.providers.pytorch import VllmCandidate
+from tilepick.profiler.recipes import Rigour
+from tilepick.profiler.verify import Verifier
+
+sys.path.append(str(Path(__file__).parents[3] / "benchmarks"))
+from vllm_models import config_of, write_checkpoint
+
+CPU = device_of("cpu")
+TOKENS = 16
+
+
+def tuned_for(name):
+    """What `tune --engine vllm` gives. The rig's layers are Hopper's, but the CPU has no instance for fragments."""
+    keys, _ = workload(
+        json.dumps(config_of(name, 2, toy=True)), engine="vllm", tokens=((1, TOKENS),), device="sm90-132-h100"
+    )
+    return [parse_tunable(key.replace(",b_format=fragments", "")) for key in keys]
+
+
+def made_up(ranges, wins_to=TOKENS, installation=None):
+    """A snapshot in which our kernels win up to that many tokens, and vLLM's above."""
+    toolchain = CodeCache().toolchain(CPU.target)
+    theirs = joint_toolchain(toolchain, f"torch {installation or vllm_engine.installation()}")
+    timed = (1, 2, 4, 8, 9, 16)
+    ranges = [
+        each.with_axes([[size for size in timed if size <= axis[-1]] for axis in each.axes.values()]) for each in ranges
+    ]
+    rows = []
+    for tuned in ranges:
+        kernel = kernel_for(tuned.largest, CPU)
+        probe = next(filter(kernel.supports, tuned.specialisation.probes()))
+        rows.append(Measurement(CPU.name, probe, kernel.instance, "ok", "probe", "test", toolchain=toolchain))
+        for sizes in tuned.points():
+            ours = Measurement(
+                CPU.name, tuned.at(sizes), kernel.instance, "ok", "final", "test", 10.0, toolchain=toolchain
+            )
+            baseline = foreign_instance("vendor", tuned.op, vllm_engine.baseline_name(tuned.op), multiples={})
+            rows += [
+                ours,
+                replace(ours, instance=baseline, time_us=90.0 if sizes[0] <= wins_to else 1.0, toolchain=theirs),
+            ]
+    return snapshot_of(rows, ranges)
+
+
+class Rig:
+    def __init__(self, folder, monkeypatch):
+        self.folder, self._monkeypatch, self.log = folder, monkeypatch, []
+        monkeypatch.setenv("VLLM_CACHE_ROOT", str(folder / "cache"))
+        monkeypatch.setattr(LOG, "handle", lambda record: self.log.append(record.getMessage()))
+        LOG.setLevel(logging.INFO)
+
+    def start(self, name, source, **options):
+        """With the plug-in as a new process would have it."""
+        self.stop()
+        self.exact = write_checkpoint(config_of(name, 2, toy=True), self.folder / name)
+        if not isinstance(source, str):
+            Dispatcher(source, CPU).save(source := self.folder / "snapshot")
+        self._monkeypatch.setenv("TILEPICK_VLLM", str(source))
+        plugins.plugins_loaded = False
+        options = {
+            "enforce_eager": True,
+            "max_num_batched_tokens": TOKENS,
+            "max_num_seqs": 4,
+            "max_model_len": 64,
+        } | options
+        sizes = {"kv_cache_memory_bytes": 1 << 22, "gpu_memory_utilization": 0.01, "block_size": 16}
+        logits = {"max_logprobs": -1, "logprobs_mode": "raw_logits", "skip_tokenizer_init": True}
+        self.llm = LLM(
+            str(self.folder / name), kernel_config={"enable_jit_warmup": False}, **sizes, **logits, **options
+        )
+        vllm_on_cpu.CALLS.clear()
+
+    def stop(self):
+        self.llm = None
+        cleanup_dist_env_and_memory()
+        torch.compiler.reset()
+        tp.use()
+        for cached in (results.results, engine._say_why, fusions._wins, fusions._tell):
+            cached.cache_clear()
+        self.log.clear()
+
+    def error(self):
+        """Of the logits beside fp32's, over chunked prefill, a cached prefix, and batches of two and of one."""
+        prefix = torch.randint(300, (43,), generator=torch.Generator().manual_seed(1)).tolist()
+        settings = SamplingParams(temperature=0, max_tokens=3, logprobs=-1, ignore_eos=True, detokenize=False)
+        errors = []
+        for prompts in ([prefix], [prefix[:37], [1, 2, 3]]):
+            answers = self.llm.generate([{"prompt_token_ids": each} for each in prompts], settings, use_tqdm=False)
+            for prompt, (output,) in zip(prompts, (answer.outputs for answer in answers), strict=True):
+                exact = self.exact(torch.tensor([[*prompt, *output.token_ids[:-1]]])).logits[0, len(prompt) - 1 :]
+                got = torch.tensor(
+                    [[step[token].logprob for token in range(exact.shape[1])] for step in output.logprobs]
+                )
+                errors += ((got - exact).norm(dim=1) / exact.norm(dim=1)).tolist()
+        return sorted(errors)[len(errors) * 3 // 4]  # rounding may send a token to another expert
+
+    def launched(self):
+        return [row.what for row in tp.report().rows if row.kernel]
+
+
+@pytest.fixture
+def rig(tmp_path, monkeypatch):
+    rig = Rig(tmp_path, monkeypatch)
+    with torch.no_grad():
+        yield rig
+    rig.stop()
+
+
+def ranges_of(problems, ranges):
+    """Those that hold the problems. Each problem must lie in one."""
+    return {next(each for each in ranges if problem in each) for problem in problems}
+
+
+def needs_a_graph(tuned):
+    problem = tuned.largest
+    return problem.fused.gated if problem.op == "gemm" else problem.op == "norm" and problem.kind != "none"
+
+
+# vLLM's own errors here are 0.007, 0.06 and 0.05.
+ERRORS = {"llama": 0.012, "llama-int4": 0.012, "llama-awq": 0.012, "qwen-moe": 0.012}
+FP8_ERROR = 0.09
+
+
+@pytest.mark.parametrize("name", ["llama", "llama-fp8-tensor", "llama-int4", "llama-awq", "qwen-moe", "qwen-moe-fp8"])
+def test_every_layer_runs_what_was_tuned_for_it(rig, name):
+    tuned = tuned_for(name)
+    rig.start(name, made_up(tuned))
+    assert rig.error() < ERRORS.get(name, FP8_ERROR)
+    assert ranges_of(rig.launched(), tuned) == {
+        each for each in tuned if not needs_a_graph(each) and each.op != "attention"
+    }
+    # Only prefill's attention, the router's product, and its choice for more than two tokens, are left to vLLM.
+    assert set(vllm_on_cpu.CALLS) <= {"prefill", *(["unquantised", "router"] if "moe" in name else [])}
+    assert "ours at 1..16 (" in rig.log[0] and "vLLM's" not in rig.log[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "theirs"), [("qwen-moe-fp8", {"deep_gemm", "experts"}), ("llama-fp8-tensor", {"cutlass"})]
+)
+def test_vllms_kernel_runs_where_it_won(rig, name, theirs):
+    rig.start(name, made_up(tuned_for(name), wins_to=8))
+    assert rig.error() < FP8_ERROR
+    assert theirs <= set(vllm_on_cpu.CALLS)
+    assert {getattr(each, each.ranging[0]) for each in rig.launched()} <= set(range(1, 9))
+    assert "ours at 1..8 (" in rig.log[0] and "vLLM's at 9..16 (no kernel of ours was faster)" in rig.log[0]
+
+
+def test_four_bit_weights_stay_vllms_unless_ours_wins_at_every_size(rig):
+    rig.start("llama-int4", made_up(tuned_for("llama-int4"), wins_to=8))
+    assert rig.error() < ERRORS["llama-int4"]
+    assert {problem.b_dtype for problem in rig.launched()} == {None} and vllm_on_cpu.CALLS["machete"]
+    assert "must win at every size; at 9" in rig.log[0]
+
+
+def test_a_win_over_another_vllm_does_not_count(rig):
+    rig.start("llama", made_up(tuned_for("llama"), installation="vllm-0.36.0-another"))
+    assert rig.error() < ERRORS["llama"] and not rig.launched()
+    assert "not timed beside this installation" in rig.log[0] and "--retune" in rig.log[0]
+
+
+@pytest.mark.parametrize("name", ["llama-awq", "qwen-moe-fp8"])
+def test_reloaded_weights_are_used(rig, name):
+    rig.start(name, made_up(tuned_for(name)))
+    rig.exact = write_checkpoint(config_of(name, 2, toy=True), rig.folder / "other", seed=1)
+    assert rig.error() > 0.5
+    rig.llm.collective_rpc("reload_weights", kwargs={"weights_path": str(rig.folder / "other")})
+    rig.llm.reset_prefix_cache()
+    assert rig.error() < ERRORS.get(name, FP8_ERROR) and rig.launched()
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("name", ["llama", "llama-fp8", "llama-int4", "qwen-moe-fp8"])
+def test_compiled_graphs_are_fused_and_cached(rig, name):
+    from vllm.compilation.counter import compilation_counter
+
+    tuned = tuned_for(name)
+    snapshot, traced = made_up(tuned), []
+    for _ in range(2):
+        before = compilation_counter.num_graphs_seen
+        rig.start(name, snapshot, enforce_eager=False)
+        assert rig.error() < ERRORS.get(name, FP8_ERROR)
+        used = ranges_of(rig.launched(), tuned)
+        assert used >= set(filter(needs_a_graph, tuned)) and "decode" not in vllm_on_cpu.CALLS
+        traced.append(compilation_counter.num_graphs_seen - before)
+    assert traced == [1, 0]
+
+
+def test_the_compile_cache_is_kept_apart_for_other_results(rig):
+    identities = []
+    for wins_to in (8, 8, 16):
+        rig.start("llama", made_up(tuned_for("llama"), wins_to))
+        identities.append(compute_env_and_config_hashes(rig.llm.llm_engine.vllm_config)[1])
+    assert identities[0] == identities[1] != identities[2]
+
+
+def test_misses_reach_the_service(rig):
+    service = Service.open(f"sqlite:///{rig.folder}/tuning.db", settings=SETTINGS)
+    with serving(service) as url:
+        rig.start("qwen-moe", url)
+        assert "vLLM's at 1..16 (not tuned)" in rig.log[0]
+        service.flush_misses()
+        queued = [job.problem for job in service.list_jobs(limit=1000)]
+        tuned = [each for each in tuned_for("qwen-moe") if not needs_a_graph(each)]
+        assert ranges_of(map(largest, queued), tuned) == set(tuned)
+    service.close()
+
+
+def test_a_snapshot_that_is_missing_stops_the_start(rig):
+    with pytest.raises(TilepickError, match="TILEPICK_VLLM must name a snapshot or a service"):
+        rig.start("llama", str(rig.folder / "nowhere"))
+
+
+BASELINES = [
+    "gemm:m=5,n=128,k=256,dtype=bf16,epilogue=bias",
+    "gemm:m=5,n=128,k=256,dtype=bf16,epilogue=swiglu",
+    "gemm:m=5,n=128,k=256,dtype=fp8,scale_a=row,scale_b=row,epilogue=bias",
+    "gemm:m=5,n=128,k=256,dtype=fp8,scale_a=block128,scale_b=block128,scale_a_transposed=true",
+    "gemm:m=33,n=128,k=256,dtype=fp8,scale_a=block128,scale_b=block128,scale_a_transposed=true",
+    "gemm:m=5,n=128,k=256,dtype=bf16,b_dtype=uint4,scale_b=group128",
+    "gemm:m=5,n=128,k=256,dtype=bf16,b_dtype=uint4,scale_b=group64,zero_b=true,b_format=fragments,epilogue=bias",
+    "moe:tokens=5,experts=4,top_k=2,hidden=128,intermediate=128,dtype=bf16",
+    "moe:tokens=5,experts=4,top_k=2,hidden=128,intermediate=128,dtype=bf16,w_dtype=fp8,scale_w=block128,routing=given",
+    "norm:rows=5,columns=256,dtype=bf16,residual=true",
+    "norm:rows=5,columns=256,dtype=bf16,residual=true,out_dtype=fp8,scale=block128,scale_transposed=true",
+    "norm:rows=5,columns=256,dtype=bf16,kind=none,out_dtype=fp8,scale=block128,scale_transposed=true",
+]
+
+
+@pytest.mark.parametrize("key", BASELINES)
+def test_vllms_baseline_passes_the_reference(key, monkeypatch):
+    monkeypatch.setattr(layers, "engine_of", lambda config: None)  # the profiler loads no plug-in
+    problem, on = parse_key(key), runtime()
+    vllm_engine._engine.cache_clear()  # an engine's end has taken its groups with it
+    verifier = Verifier(on, problem, problem.reference(on.target), rigour=Rigour.EXACT)
+    with closing(verifier), torch.compiler.set_stance("force_eager"):
+        verdict = verifier.verify(VllmCandidate(problem.op, ""), confirm=False)
+    assert verdict.outcome == "ok", verdict.detail
+
+
+def test_batch_invariant_mode_is_left_alone(rig, monkeypatch):
+    """This comes last, since the mode replaces PyTorch's own kernels for good."""
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    rig.start("llama", made_up(tuned_for("llama")))
+    assert rig.log == ["tilepick is off: batch-invariant mode needs vLLM's own kernels"]
+    (modules,) = rig.llm.apply_model(lambda model: list(model.modules()))
+    assert not [each for each in modules if "tilepick" in type(each).__module__]
