@@ -54,7 +54,7 @@ def widened(known: ProblemRange, problem: Problem) -> ProblemRange | None:
 
 def _pattern(problem: Problem) -> Pattern:
     fields: dict[str, Any] = {name: value for name, value in problem.fields.items() if name not in problem.ranging}
-    sizes = {name: getattr(problem, name) for name in problem.ranging}
+    sizes = {name: getattr(problem, name) or 0 for name in problem.ranging}
     for name, later in pairwise(problem.ranging):
         if sizes[later] == sizes.get(name, 0) > 1:
             fields[later] = Multiple(1, name)
