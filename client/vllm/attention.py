@@ -15,7 +15,7 @@ from ...kernels.kernel import Kernel
 from ...kernels.ops.attention.torch_calls import Operands, Settings
 from ...kernels.vllm_engine import MAX_DECODED, PAGE_SIZE, decode_fields
 from ..torch.attention import GENERAL
-from ..torch.launching import Launcher, dtype_name
+from ..torch.launching import POINTER_ALIGNMENT, Launcher, dtype_name
 from ..torch.operators import HALF_DTYPES
 from .engine import Engine
 from .sites import spare_workspace
@@ -86,10 +86,15 @@ class Decode:
         ):
             batch = step.num_actual_tokens
             indices = (step.seq_lens, step.block_table)
-            signature = (batch, query.stride(), query.storage_offset(), cache.shape, step.block_table.stride())
-            if signature not in self._launchers:
-                self._launchers[signature] = self._launcher(batch, query, cache, *indices)
-            if (launcher := self._launchers[signature]) is not None and output.is_contiguous():
+            signature = tuple(
+                [
+                    (each.shape[1:], each.stride(), each.data_ptr() % POINTER_ALIGNMENT)
+                    for each in (query, cache, *indices)
+                ]
+            )
+            if (batch, signature) not in self._launchers:
+                self._launchers[batch, signature] = self._launcher(batch, query, cache, *indices)
+            if (launcher := self._launchers[batch, signature]) is not None and output.is_contiguous():
                 launcher.launch_into([output], Operands(query, cache, cache[..., query.shape[-1] :], *indices))
                 return output
         return self._theirs(layer, query, key, value, cache, step, output, **more)

@@ -17,6 +17,10 @@ from .verdicts import NOT_BESIDE_VLLM, Coverage, Shape, Span, Verdicts
 
 # The gated stage of a model's MLP, by the name that its config gives the activation.
 _GATES = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu", "gelu_pytorch_tanh": "geglu_tanh"}
+# Others may bring weights that another process has already put in the order of vLLM's kernels.
+_CHECKPOINT_LOADERS = (
+    "auto", "hf", "safetensors", "pt", "mistral", "dummy", "fastsafetensors", "instanttensor", "runai_streamer",
+)  # fmt: skip
 
 
 class Engine:
@@ -34,6 +38,7 @@ class Engine:
         self.fuses: bool = compilation.mode == CompilationMode.VLLM_COMPILE and compilation.backend == "inductor"
         activation = getattr(model, "hidden_activation", None) or getattr(model, "hidden_act", "")
         self.gate = _GATES.get(str(activation), "") if self.fuses else ""
+        self.may_reorder: bool = config.load_config.load_format in _CHECKPOINT_LOADERS
         self._captured: Sequence[int] = compilation.cudagraph_capture_sizes or ()
         self._ranks: int = config.parallel_config.tensor_parallel_size
         self._surveys: dict[tuple[Any, ...], Coverage] = {}

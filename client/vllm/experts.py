@@ -42,9 +42,10 @@ def attach_experts(engine: Engine, runner: Any) -> None:
     except FieldError as error:
         return engine.note("experts", str(error))
     if method.experts_cls.__name__ not in _PLAIN_EXPERTS:
-        if not given.covers(1, given.most):
+        if not (engine.may_reorder and given.covers(1, given.most)):
             return engine.note(
-                "experts", f"{method.experts_cls.__name__} reorders the weights, so ours must win at every size"
+                "experts",
+                f"{method.experts_cls.__name__} reorders the weights, so ours must win at every size",
             )
         # They will never run, but they keep the weights as ours read them.
         backend = "fp8_backend" if type(method) is Fp8MoEMethod else "unquantized_backend"

@@ -32,6 +32,8 @@ def attach_four_bit(projection: Projection, owner: Any) -> None:
     wanted_type = scalar_types.uint4 if config.zero_points else scalar_types.uint4b8
     if (config.weight_type, config.act_type) != (wanted_type, projection.dtype) or not scaling or k % config.group_size:
         return projection.leave(f"we have no kernel for {config.weight_type} in groups of {config.group_size}")
+    if not projection.engine.may_reorder:
+        return projection.leave("this loader may bring weights in the order of vLLM's kernel")
     fields = {"b_dtype": "uint4", "scale_b": scaling, "zero_b": config.zero_points}
     coverages = projection.survey(n, k, **fields, b_format=_best_layout(projection, n, k, fields))
     plain = coverages[""]

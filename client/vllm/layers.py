@@ -13,7 +13,6 @@ from vllm.platforms import current_platform
 from .attention import attach_attention
 from .engine import Engine, engine_of
 from .experts import attach_experts
-from .fusions import PassManager
 from .linear import attach_linear, attach_vocabulary
 
 Attach = Callable[[Engine, Any], None]
@@ -31,7 +30,7 @@ _ATTACH: dict[type, Attach] = {
 
 
 def register_layers() -> None:
-    current_platform.get_pass_manager_cls = lambda: f"{PassManager.__module__}.{PassManager.__name__}"
+    current_platform.get_pass_manager_cls = lambda: f"{__package__}.fusions.PassManager"
     base: Any
     for base, attach in _ATTACH.items():
         if base.__name__ not in op_registry_oot:  # or another plug-in has it, or this one has been loaded before

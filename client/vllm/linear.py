@@ -87,8 +87,8 @@ def _attach_fp8(projection: Projection, kernel: Any) -> None:
     )
     if not (of_x and of_weight) or n % _CUTLASS_MULTIPLE or k % (SCALE_BLOCK if by_block else _CUTLASS_MULTIPLE):
         return projection.leave("we have no kernel for its scales or its sizes")
-    if kernel.get_output_padding():
-        return projection.leave("vLLM pads its rows")
+    if kernel.get_output_padding() or config.out_dtype not in (None, projection.dtype):
+        return projection.leave("vLLM pads its rows, or gives its result another type")
     fields: dict[str, Any] = {
         "dtype": fp8,
         "out_dtype": dtype_name(projection.dtype),
@@ -132,7 +132,7 @@ class Fp8(Site):
         super().__init__(projection.engine.verdicts, projection.dtype, coverages)
         self._product = kernel.apply_scaled_mm
         problem: Any = coverages[""].shapes[-1].at(1)
-        self._scale_shapes = (-1, 1) if problem.scale_a == "row" else (), (1, -1) if problem.scale_b == "row" else ()
+        self._scale_shapes = (-1, 1) if problem.scale_a == "row" else -1, (1, -1) if problem.scale_b == "row" else -1
 
     def apply_scaled_mm(self, *, A: Any, B: Any, out_dtype: Any, As: Any, Bs: Any, bias: Any, output_shape: Any) -> Any:
         return self(A, B.t(), As, Bs, None, bias).view(*output_shape)

@@ -32,7 +32,7 @@ from tilepick.kernels.errors import TilepickError
 from tilepick.kernels.instance import foreign_instance
 from tilepick.kernels.measurement import Measurement
 from tilepick.kernels.problem import parse_key
-from tilepick.kernels.ranges import largest, parse_tunable
+from tilepick.kernels.ranges import ProblemRange, largest, parse_tunable
 from tilepick.profiler.providers.pytorch import VllmCandidate
 from tilepick.profiler.recipes import Rigour
 from tilepick.profiler.verify import Verifier
@@ -236,7 +236,9 @@ def test_misses_reach_the_service(rig):
         service.flush_misses()
         queued = [job.problem for job in service.list_jobs(limit=1000)]
         tuned = [each for each in tuned_for("qwen-moe") if not needs_a_graph(each)]
-        assert ranges_of(map(largest, queued), tuned) == set(tuned)
+        assert any(isinstance(job, ProblemRange) for job in queued)
+        for problem in map(largest, tuned):
+            assert problem in queued or any(problem in job for job in queued if isinstance(job, ProblemRange)), problem
     service.close()
 
 
