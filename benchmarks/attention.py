@@ -8,19 +8,19 @@ The `drawn` groups are random sizes with the heads of published models. A new se
 
 import argparse
 import random
-from importlib.util import find_spec
 from statistics import geometric_mean
 
 from race import best_times, compile_all
 
+from tilepick.kernels import vllm_engine
 from tilepick.kernels.cache import CodeCache
-from tilepick.kernels.ops.attention import Attention, vllm_baseline
+from tilepick.kernels.ops.attention import Attention
 from tilepick.kernels.ops.attention.baselines import arguments_of
 from tilepick.kernels.ops.attention.torch_calls import flash, has_flash
 from tilepick.kernels.runtimes import local_devices
 from tilepick.kernels.targets import find_target
 from tilepick.profiler.providers.own import KernelCandidate
-from tilepick.profiler.providers.pytorch import VendorCandidate
+from tilepick.profiler.providers.pytorch import VendorCandidate, VllmCandidate
 from tilepick.profiler.workbench import Workbench
 
 
@@ -130,11 +130,6 @@ class Flash(VendorCandidate):
         )
 
 
-class Vllm(VendorCandidate):
-    def call(self, torch, problem, tensors):
-        return vllm_baseline.call(problem, torch, tensors)
-
-
 def compare(bench, problem):
     """Prints a row, and returns our speed over the fastest of the others, if there are any."""
     ours = {"ours": [KernelCandidate(kernel) for kernel in instances(problem, bench.runtime.target)]}
@@ -142,7 +137,9 @@ def compare(bench, problem):
     if not problem.page_size:
         best = best_times(bench, problem, ours | vendors)
     else:
-        best = best_times(bench, problem, ours | ({"vllm": [Vllm(problem.op, "")]} if find_spec("vllm") else {}))
+        best = best_times(
+            bench, problem, ours | ({"vllm": [VllmCandidate(problem.op, "")]} if vllm_engine.is_tested() else {})
+        )
         if problem.plain and not (problem.latent or problem.varlen) and problem.load == 100:
             best |= best_times(bench, problem.replace(kv_cache="none", page_size=None), vendors)
     ours_us, winner = best.pop("ours")

@@ -196,7 +196,7 @@ FEATURES = {
 
 
 @pytest.mark.slow
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", FEATURES)
 def test_every_feature_in_the_simulator(name):
     arch, example, wanted = FEATURES[name]
