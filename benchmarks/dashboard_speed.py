@@ -49,6 +49,7 @@ def main():
             "queue": "/queue",
             "a device": f"/device?device={DEVICE}",
             "a search": f"/device?device={DEVICE}&search=m=16",
+            "a workload": f"/workload?device={DEVICE}",
             "a problem": f"/problem?{problem}",
             "across M": f"/across?{problem}",
         }
