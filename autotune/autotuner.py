@@ -87,7 +87,7 @@ class Autotuner(triton.runtime.Autotuner):  # type: ignore[misc]
         if len(self.configs) == 1:
             return self._launch(self._choices.setdefault(key, _choice(self.configs[0])), args, kwargs)
         device = self._device()
-        may_time = not (_only_predicts() or kwargs["warmup"] or _capturing(device))
+        may_time = not (_only_predicts() or kwargs.get("warmup") or _capturing(device))
         if not may_time and key in self._guesses:
             return self._launch(self._guesses[key], args, kwargs)
         self.nargs = dict(zip(self.arg_names, args, strict=False))

@@ -13,7 +13,7 @@ import triton
 
 from ..kernels.errors import TilepickError
 from ..kernels.instance import Instance
-from ..kernels.libraries.triton_jit import compile_ahead, describe
+from ..kernels.libraries.triton_jit import compile_ahead, describe, run_forked
 from ..profiler.exploring import BATCH, explore
 from ..profiler.search import CUTOFF, FINAL_MARGIN
 from .checking import Checker, Reference
@@ -124,8 +124,17 @@ class Trials:
         indices = [at for at in indices if at not in self._failures]
         if self._on_gpu:
             errors = compile_ahead([partial(self._launch, at, warmup=True) for at in indices])
-            self._failures |= {at: Finding("unsupported", None, e) for at, e in zip(indices, errors, strict=True) if e}
+        else:
+            ended = run_forked({str(at): partial(self._rehearse, at) for at in indices})
+            errors = [ended[str(at)] for at in indices]
+        self._failures |= {at: Finding("unsupported", None, e) for at, e in zip(indices, errors, strict=True) if e}
         return [at for at in indices if at not in self._failures]
+
+    def _rehearse(self, at: int) -> None:
+        """In a fork, since under the interpreter a wild address ends the process."""
+        torch.set_num_threads(1)  # the parent's pool of threads is not there
+        self._operands.reset()
+        self._run(at)
 
     def _vote(self, at: int) -> str:
         return self._checker.vote(self._instances[at].name, partial(self._run, at))

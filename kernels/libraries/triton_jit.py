@@ -3,8 +3,10 @@
 They compile in forks. That needs no pickling of the kernel, and a compiler's abort or hang costs one kernel.
 """
 
+import faulthandler
 import gc
 import os
+import resource
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -47,14 +49,15 @@ def compile_ahead(calls: Sequence[Callable[[], Any]]) -> list[str]:
         for call in calls:
             needs.append([])
             refusals.append(_failure(call))
-    errors = _run_forked(jobs)
+    errors = run_forked(jobs)
     return [
         refusal or next((errors[key] for key in keys if errors[key]), "")
         for refusal, keys in zip(refusals, needs, strict=True)
     ]
 
 
-def _run_forked(jobs: Mapping[str, Callable[[], Any]]) -> dict[str, str]:
+def run_forked(jobs: Mapping[str, Callable[[], Any]]) -> dict[str, str]:
+    """Why each job failed, or nothing."""
     waiting = list(jobs)[::-1]
     forks: dict[Connection, _Fork] = {}
     errors: dict[str, str] = {}
@@ -69,11 +72,11 @@ def _run_forked(jobs: Mapping[str, Callable[[], Any]]) -> dict[str, str]:
             for connection, fork in list(forks.items()):
                 spent_s, alive = monotonic() - fork.start_s, False
                 if connection in ready:
-                    errors[fork.key], longest_s = "the compiler crashed", max(longest_s, spent_s)
+                    errors[fork.key], longest_s = "its process crashed", max(longest_s, spent_s)
                     with suppress(EOFError, ConnectionError):
                         errors[fork.key], alive = connection.recv(), True
                 elif spent_s > patience_s:
-                    errors[fork.key] = f"it was still compiling after {spent_s:.0f} s, long after the others"
+                    errors[fork.key] = f"it was still at work after {spent_s:.0f} s, long after the others"
                 else:
                     continue
                 if alive and waiting:
@@ -98,6 +101,8 @@ class _Fork:
         if not self._pid:
             try:
                 gc.disable()  # the caller's garbage may hold memory on a GPU, which a fork cannot free
+                faulthandler.disable()
+                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
                 os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a pass that fails prints the whole module
                 self.connection.close()
                 while True:

@@ -27,7 +27,7 @@ from tilepick.client.triton import autotune  # noqa: E402
 from tilepick.dispatcher.records import MeasurementQuery  # noqa: E402
 from tilepick.kernels.errors import FieldError, TilepickError  # noqa: E402
 
-RIGHT, HALF, NOTHING, OVERRUN, OFF, RAISES, SPOILS_INPUT = range(7)
+RIGHT, HALF, NOTHING, OVERRUN, OFF, RAISES, SPOILS_INPUT, WILD = range(8)
 
 
 def double(x, y, n, BLOCK: tl.constexpr, FAULT: tl.constexpr):
@@ -37,6 +37,8 @@ def double(x, y, n, BLOCK: tl.constexpr, FAULT: tl.constexpr):
     tl.store(y + at, values, at < (n // 2 if FAULT == 1 else 0 if FAULT == 2 else n + 1 if FAULT == 3 else n))
     if FAULT == 6:
         tl.store(x + at, values, at < n)
+    if FAULT == 7:
+        tl.store(y + (1 << 60), 0.0)
 
 
 def accumulate(x, y, n, BLOCK: tl.constexpr, FAULT: tl.constexpr):
@@ -92,13 +94,15 @@ def values(n=70):
 
 @pytest.mark.parametrize("prefilled", [False, True])
 def test_fast_and_wrong_configurations_are_never_chosen_and_a_failure_costs_only_itself(db, prefilled):
-    x, tuned = values(), Tuned(configs(HALF, NOTHING, OVERRUN, OFF, RAISES, SPOILS_INPUT))
+    x, tuned = values(), Tuned(configs(HALF, NOTHING, OVERRUN, OFF, RAISES, SPOILS_INPUT, WILD))
     with pytest.warns(match="left out 5 wrong"):
         y = tuned(x, 2 * x if prefilled else None)
     assert tuned.best == (32, RIGHT) and torch.equal(x, values()) and torch.equal(y, 2 * x)
     stored = Service.open(db).measurements(MeasurementQuery(op="triton"))
     outcomes = {each.instance.traits["FAULT"]: each.outcome for each in stored}
-    assert outcomes == {RIGHT: "ok", RAISES: "unsupported"} | dict.fromkeys((1, 2, 3, 4, 6), "wrong")
+    assert outcomes == {RIGHT: "ok", RAISES: "unsupported", WILD: "unsupported"} | dict.fromkeys(
+        (1, 2, 3, 4, 6), "wrong"
+    )
 
 
 def test_triton_picks_the_wrong_one():
@@ -226,12 +230,12 @@ def test_a_configuration_that_faulted_the_device_is_not_run_again(monkeypatch):
             raise RuntimeError("an illegal memory access")
 
     with monkeypatch.context() as patch, pytest.raises(TilepickError, match=r"FAULT=5.*faulted the GPU"):
+        patch.setattr(trials.Trials, "_rehearse", lambda self, at: None)
         patch.setattr(trials.Trials, "_synchronize", lambda self: hasattr(self, "_failures") and faulted(self))
         Tuned(configs(RAISES))(values())
-    launched, launch = [], trials.Trials._launch
-    monkeypatch.setattr(trials.Trials, "_launch", lambda self, at: (launched.append(at), launch(self, at)))
     Tuned(configs(RAISES))(values(50))
-    assert set(launched) == {0, 1, 2}
+    stored = Service.open().measurements(MeasurementQuery(op="triton"))
+    assert [each.outcome for each in stored if each.instance.traits["FAULT"]] == ["crashed"]
 
 
 def test_with_no_database_it_still_tunes(monkeypatch, tmp_path):

@@ -36,6 +36,6 @@ def test_kernels_reach_tritons_cache_and_a_refusal_costs_one(monkeypatch, tmp_pa
 def test_a_compiler_that_dies_or_straggles_costs_one_kernel(monkeypatch):
     monkeypatch.setattr(triton_jit, "LEAST_PATIENCE_S", 0.1)
     jobs = {str(at): int for at in range(6)} | {"dies": partial(os._exit, 1), "hangs": partial(time.sleep, 600)}
-    errors = triton_jit._run_forked(jobs)
-    assert errors.pop("dies") == "the compiler crashed" and "still compiling" in errors.pop("hangs")
+    errors = triton_jit.run_forked(jobs)
+    assert errors.pop("dies") == "its process crashed" and "still at work" in errors.pop("hangs")
     assert errors == dict.fromkeys("012345", "")

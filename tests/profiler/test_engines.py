@@ -7,14 +7,16 @@ import pytest
 from rigs import engines as stand_in
 from rigs.cli import tilepick
 from tilepick.api.service import Service
+from tilepick.client import Dispatcher
 from tilepick.dispatcher.records import MeasurementQuery
+from tilepick.dispatcher.storage import load_snapshot
 from tilepick.formats import engine_configs
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.device import parse_device
 from tilepick.kernels.libraries import engines
 from tilepick.kernels.libraries.engine_configs import config_instance, config_of, configs
 from tilepick.kernels.problem import parse_key
-from tilepick.kernels.runtimes import LocalDevice
+from tilepick.kernels.runtimes import LocalDevice, local_devices
 from tilepick.kernels.targets import TARGETS
 from tilepick.profiler import exploring, timing
 from tilepick.profiler.providers import Site, installed_providers
@@ -72,3 +74,18 @@ def test_a_seed_from_a_file_wins_beside_the_engines_own_choice_and_is_exported(t
     assert {each.instance.traits["block_m"] for each in results if each.outcome == "wrong"} == {stand_in.WRONG_M}
     finalists = [config_of(each.instance) for each in results if each.stage == "final"]
     assert stand_in.DEFAULT in finalists and stand_in.DEFAULT | {"num_stages": 7} in finalists
+
+
+@pytest.mark.slow
+def test_a_range_of_tokens_is_tuned_and_its_winner_can_be_found_for_a_launch(monkeypatch):
+    monkeypatch.setattr(engines.EngineProvider, "version", lambda self, site: engines._toolchain(self.package))
+    monkeypatch.setattr(engines, "_instances", lambda *_: [config_instance("vllm_triton", "moe", stand_in.BEST)])
+    tilepick("tune", LAYER.replace("tokens=2", "tokens=1..4"), "--device", "cpu", "--library", "vllm_triton")
+    problem, local = parse_key(LAYER).replace(tokens=3), local_devices("cpu")[0]
+    selection = Dispatcher(load_snapshot(Service.open().snapshot("cpu").content), "cpu", library="vllm_triton").select(
+        problem
+    )
+    provider = engines.VllmProvider()
+    candidate = provider.find(selection.instance, problem, Site(local, CodeCache()))
+    assert config_of(candidate.instance) == stand_in.BEST
+    selection.check_version(provider.version_of(candidate))
