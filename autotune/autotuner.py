@@ -27,6 +27,8 @@ from .trials import Checks, DeviceFault, Trials
 Configs = dict[Instance, triton.Config]
 Choice = tuple[triton.Config, dict[str, Any]]  # with its keyword arguments
 
+_TRITONS = inspect.signature(triton.autotune)  # read now, since a caller may put ours in its place
+
 
 def autotune(
     configs: Sequence[triton.Config],
@@ -45,7 +47,7 @@ def autotune(
     `scratch` names tensors whose contents may differ between right configurations.
     `read_only` names tensors that the kernel never writes, which then need no copy.
     """
-    given = inspect.signature(triton.autotune).bind(configs, key, *arguments, **options).arguments
+    given = _TRITONS.bind(configs, key, *arguments, **options).arguments
     checks = Checks(reference, tolerance, scratch, read_only)
     return lambda fn: Autotuner(fn, checks, **{"reset_to_zero": None, "restore_value": None} | dict(given))
 

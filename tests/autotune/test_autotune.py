@@ -149,7 +149,9 @@ def test_arguments_that_share_memory_still_do_in_the_trials():
     assert torch.equal(x, 2 * values())
 
 
-def test_descriptors_hooks_heuristics_and_pruning():
+def test_descriptors_hooks_heuristics_and_pruning(monkeypatch):
+    monkeypatch.setattr(triton, "autotune", autotune)
+
     def copy(source, target, n, BLOCK: tl.constexpr, STEP: tl.constexpr):
         target.store([tl.program_id(0) * STEP], source.load([tl.program_id(0) * STEP]))
 
