@@ -10,30 +10,29 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from math import inf
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
-from ..dispatcher.selection import EXPECTED_GAIN, Constraints, NoInstance, Selection, select
+from ..dispatcher.selection import Constraints, NoInstance, Selection, select
 from ..dispatcher.snapshot import Snapshot
 from ..dispatcher.storage import dump_snapshot, read_snapshot
 from ..kernels.cache import CodeCache
 from ..kernels.device import Device, parse_device
 from ..kernels.errors import FieldError
 from ..kernels.files import write_whole
+from ..kernels.ops.gemm import Gemm
 from ..kernels.problem import Problem, make_problem, operations
 from ..kernels.runtimes import local_devices
-from .layers import Layer
+from .layers import Layer, layer_spelling
 from .subscription import Subscription
 
 MAX_ANSWERS = 1 << 14
 REUSED = 4  # calls that earn the oldest answer another round
-REPORTED_STAKE_US = 10_000  # the calls of a size in a tuned range are reported once this much is at stake
+_REPORTED_US = 1e6  # the calls of a size in a tuned range are reported once they have taken this long
 MAX_UNREPORTED = 10_000
 
 # Held while an answer is worked out, and across a fork, so that a child inherits no half-built cache or held lock.
 _SELECTING = threading.RLock()
-_RANGE_GAIN = EXPECTED_GAIN["range"]
 _DISPATCHERS: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
 _FORKING = threading.Lock()
 _HELD = ExitStack()  # the locks that the forking thread has taken
@@ -51,18 +50,20 @@ class Options(TypedDict, total=False):
 class _Slot:
     """An answer and its calls. Only callers write `calls` and only the reporter `reported`, so neither locks."""
 
-    __slots__ = ("aged", "calls", "due", "key", "reported", "selection")
+    __slots__ = ("aged", "calls", "key", "reported", "selection")
 
     def __init__(self, selection: Selection, key: str) -> None:
+        self.selection = selection
         self.key = key  # the problem's
         self.calls = self.reported = self.aged = 0
-        self.answer(selection)
 
-    def answer(self, selection: Selection) -> None:
-        self.selection = selection
-        self.due = 1 if selection.is_miss else inf  # calls that make a report
+    @property
+    def is_due(self) -> bool:
+        """Whether its calls since the last report are worth another."""
+        calls, selection = self.calls - self.reported, self.selection
         if selection.source == "range":
-            self.due = REPORTED_STAKE_US / (selection.time_us * _RANGE_GAIN)
+            return calls * selection.time_us >= _REPORTED_US
+        return calls > 0 and selection.is_miss
 
 
 class Dispatcher:
@@ -115,7 +116,7 @@ class Dispatcher:
 
     def gemm(self, m: int, n: int, k: int, dtype: str = "bf16", layout: str = "rcr", **fields: Any) -> Selection:
         key = (m, n, k, dtype, layout, *fields.items()) if fields else (m, n, k, dtype, layout)
-        slot = self._slots.get(key) or (self._layers and self._from_layer(key))
+        slot = self._slots.get(key) or (self._layers and self._from_layer(key, key[1:], m))
         if not slot:
             fields.update(m=m, n=n, k=k, dtype=dtype)
             if layout != "rcr":  # a fifth field given triples the set in which pydantic lists them
@@ -125,7 +126,12 @@ class Dispatcher:
         return slot.selection
 
     def select(self, problem: Problem) -> Selection:
-        slot = self._slots.get(problem.key) or self._answer(problem.key, problem)
+        slot = self._slots.get(problem.key)
+        if slot is None and isinstance(problem, Gemm):
+            layer = layer_spelling(problem)
+            slot = self._from_layer(problem.key, layer, problem.m) or self._answer(problem.key, problem, layer)
+        elif slot is None:
+            slot = self._answer(problem.key, problem)
         slot.calls += 1
         return slot.selection
 
@@ -193,11 +199,14 @@ class Dispatcher:
         joined = self._by_bundle and self._given.toolchain in current.split("+")
         return replace(self._given, toolchain=current) if joined else self._given
 
-    def _from_layer(self, key: tuple[Any, ...]) -> _Slot | None:
+    def _from_layer(self, key: Hashable, spelling: Hashable, m: int) -> _Slot | None:
         with _SELECTING:
-            layer = self._layers.get(key[1:])
-            found = layer.answer(self._snapshot, key[0]) if layer and type(key[0]) is int else None
-            return found and self._keep(key, _Slot(*found))
+            layer = self._layers.get(spelling)
+            if layer is None or type(m) is not int or (selection := layer.answer(self._snapshot, m)) is None:
+                return None
+            if len(self._slots) >= MAX_ANSWERS:
+                self._forget_oldest()
+            return self._slots.setdefault(key, _Slot(selection, selection.key))
 
     def _answer(self, key: Hashable, problem: Problem, layer: Hashable = None) -> _Slot:
         with _SELECTING:
@@ -210,18 +219,18 @@ class Dispatcher:
                 raise
             if layer and selection.source == "range":
                 self._layers.setdefault(layer, Layer()).learn(self._snapshot, selection, self.constraints)
-            return self._keep(key, _Slot(selection, problem.key))
+            self._forget_oldest()
+            return self._slots.setdefault(key, _Slot(selection, problem.key))
 
-    def _keep(self, key: Hashable, slot: _Slot) -> _Slot:
+    def _forget_oldest(self) -> None:
         slots = self._slots
         while len(slots) >= MAX_ANSWERS:
-            for oldest in list(islice(slots, 64)):
+            for oldest in list(islice(slots, 128)):
                 old = slots.pop(oldest)
                 if old.calls - old.aged >= REUSED:
                     slots[oldest], old.aged = old, old.calls
-                elif old.calls - old.reported >= old.due:
+                elif self._subscription is not None:
                     self._collect(old)
-        return slots.setdefault(key, slot)
 
     def _adopt(self, latest: Snapshot) -> bool:
         with _SELECTING:
@@ -230,26 +239,25 @@ class Dispatcher:
             if snapshot.version == earlier.version:
                 return False
             self._snapshot, self.constraints = snapshot, self._constraints_for(snapshot)
-            slots = self._slots.copy()
             if snapshot.derived is earlier.derived:  # only some problems' own results are new
                 changed = snapshot.changed_since(earlier)
-                slots = {key: slot for key, slot in slots.items() if slot.key in changed}
+                slots = {key: slot for key, slot in self._slots.items() if slot.key in changed}
             else:
-                self._layers = {}
+                slots, self._layers = self._slots.copy(), {}
         # The known problems are answered again here, one at a time, so that no caller pays for the change.
         for key, slot in slots.items():
             problem = slot.selection.problem
             with _SELECTING:
                 self._collect(slot)
                 try:
-                    slot.answer(select(snapshot, self.device, problem, self.constraints, self._top))
+                    slot.selection = select(snapshot, self.device, problem, self.constraints, self._top)
                 except NoInstance:
                     self._slots.pop(key, None)
         return True
 
     def _collect(self, slot: _Slot) -> None:
         calls = slot.calls
-        if calls - slot.reported >= slot.due:
+        if slot.is_due:
             self._note(slot.selection.problem, calls - slot.reported)
         slot.reported = calls
 
@@ -260,7 +268,9 @@ class Dispatcher:
     def _report(self, subscription: Subscription) -> None:
         with _SELECTING:
             slots = list(self._slots.values())
-        busy = [slot for slot in slots if slot.calls - slot.reported >= slot.due]
+        busy = [
+            slot for slot in slots if slot.calls > slot.reported and (slot.selection.source != "range" or slot.is_due)
+        ]
         busy.sort(key=lambda slot: (slot.reported - slot.calls) * slot.selection.time_us)
         for slot in busy:
             with _SELECTING:

@@ -1,7 +1,7 @@
 """A dispatcher's short way to the sizes of a tuned GEMM layer: one answer stands for its whole interval."""
 
-from bisect import bisect_left, insort
-from operator import itemgetter
+from bisect import bisect_left
+from dataclasses import fields
 
 from ..dispatcher.intervals import tables_for
 from ..dispatcher.selection import Constraints, Selection, is_vendor
@@ -9,58 +9,57 @@ from ..dispatcher.snapshot import Snapshot
 from ..kernels.cached import cached
 from ..kernels.problem import Problem, parse_key
 
-_LAST = itemgetter(0)
 
+class InInterval(Selection):
+    """Each interval has a subclass, which holds all but the problem. Most callers never read that."""
 
-class _OtherSize(Selection):
-    """Building the problem would be most of the look-up's time, and most callers never read it."""
-
-    def __init__(self, like: Selection, key: str) -> None:
-        self.device, self.instance, self.source, self.time_us = like.device, like.instance, like.source, like.time_us
-        self.verified, self.kernel, self.alternatives = like.verified, like.kernel, like.alternatives
-        self.is_miss, self._basis, self._key = like.is_miss, like._basis, key
+    def __init__(self, key: str) -> None:
+        self.key = key
 
     @cached
     def problem(self) -> Problem:
-        return parse_key(self._key)
+        return parse_key(self.key)
 
 
 class Layer:
     """The intervals that have been met, of GEMMs that differ only in M. It holds while the ranges' results do."""
 
     def __init__(self) -> None:
-        self._intervals: list[tuple[int, int, Selection, str]] = []  # the last and first M, and the key's tail
+        self._lasts: list[int] = []
+        self._intervals: list[tuple[int, str, type[InInterval]]] = []  # the first M, the key's tail, and the answer
 
-    def answer(self, snapshot: Snapshot, m: int) -> tuple[Selection, str] | None:
-        """With the problem's key."""
-        at = bisect_left(self._intervals, m, key=_LAST)
-        if at == len(self._intervals):
+    def answer(self, snapshot: Snapshot, m: int) -> InInterval | None:
+        if (at := bisect_left(self._lasts, m)) == len(self._lasts):
             return None
-        _, first, like, tail = self._intervals[at]
+        first, tail, kind = self._intervals[at]
         key = f"gemm:m={m},{tail}"
         for table in snapshot.tables.values():
             if key in table.records:  # its own results go first
                 return None
-        return (_OtherSize(like, key), key) if first <= m else None
+        return kind(key) if first <= m else None
 
     def learn(self, snapshot: Snapshot, selection: Selection, constraints: Constraints) -> None:
         """Keep an answer from a range, if every size of its interval is sure to get the same."""
         problem, kernel = selection.problem, selection.kernel
-        if (
-            selection.alternatives
-            or constraints.max_workspace is not None
-            or not (kernel or is_vendor(selection.instance))
-        ):
+        first, last = selection.evidence["interval"]["m"]
+        depends_on_size = selection.alternatives or constraints.max_workspace is not None
+        if depends_on_size or first == last or last in self._lasts or not (kernel or is_vendor(selection.instance)):
             return
-        m, (first, last) = problem.fields["m"], selection.evidence["interval"]["m"]
         # A newer range may cover a part of the interval.
         newest, *_ = tables_for(snapshot, selection.device, problem, constraints)
-        if first == last or newest.range.multiples or newest.range.bounds.key != selection.evidence["range"]:
+        if newest.range.multiples or newest.range.bounds.key != selection.evidence["range"]:
             return
-        interval = newest.find(snapshot, (m,))
+        interval = newest.find(snapshot, (last,))
         # A limit is a bound or a multiple, which the ends and two sizes in a row show.
-        sizes = map(newest.range.at, [(first,), (first + 1,), (last,)])
+        samples = map(newest.range.at, [(first,), (first + 1,), (last,)])
         is_winner = interval is not None and interval.winner.instance == selection.instance
-        is_new = all(last != known for known, *_ in self._intervals)
-        if is_winner and is_new and (kernel is None or all(map(kernel.supports, sizes))):
-            insort(self._intervals, (last, first, selection, problem.key.partition(",")[2]), key=_LAST)
+        if is_winner and (kernel is None or all(map(kernel.supports, samples))):
+            shared = {each.name: getattr(selection, each.name) for each in fields(selection) if each.name != "problem"}
+            at = bisect_left(self._lasts, last)
+            self._lasts.insert(at, last)
+            self._intervals.insert(at, (first, layer_spelling(problem), type("Selection", (InInterval,), shared)))
+
+
+def layer_spelling(gemm: Problem) -> str:
+    """Its key after M."""
+    return gemm.key.partition(",")[2]

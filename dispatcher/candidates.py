@@ -14,7 +14,8 @@ from . import standing
 from .builds import Builds
 from .catalogue import catalogue
 from .predictor.cost_model import Traits
-from .predictor.model import Model, Range
+from .predictor.model import Model, Network, Range
+from .predictor.prior import outdoes, shipped
 from .predictor.scoring import Scorer
 from .records import Filters
 from .snapshot import Snapshot
@@ -31,6 +32,7 @@ class Constraints:
     deterministic: bool = False
     max_workspace: int | None = None
     launchable: frozenset[str] | None = None  # the source hashes of our own instances that the caller has
+    any_verified: bool = False  # a verified guess goes first even where an unchecked one should be much faster
 
     @classmethod
     def of(cls, filters: Filters) -> "Constraints":
@@ -91,9 +93,29 @@ class Pool:
         return passed
 
     @cached_property
+    def network(self) -> Network | None:
+        return self.model.network if self.model else self._prior
+
+    @cached_property
+    def _prior(self) -> Network | None:
+        return shipped(self.spec, self.device)
+
+    def is_guide_to(self, problem: Problem) -> bool:
+        """Whether its model has learned enough to pick among our instances for this problem."""
+        return self.model is not None and self.network is not None and outdoes(self.network, self._prior, problem)
+
+    @cached_property
+    def unlearned(self) -> "Pool":
+        """Our instances alone, as a device with no results would rank them."""
+        own = [each for each in self.candidates if isinstance(each, Kernel)]
+        return replace(self, candidates=own, model=None, model_device="", protocol="") if self.model else self
+
+    @cached_property
     def scorer(self) -> Scorer:
-        named = [_Own(each.traits) if isinstance(each, Kernel) else each.instance for each in self.candidates]
-        return Scorer(named, self.spec, self.device, self.model.network if self.model else None, self.protocol)
+        named = [
+            _Own(each.traits, each.name) if isinstance(each, Kernel) else each.instance for each in self.candidates
+        ]
+        return Scorer(named, self.spec, self.device, self.network, self.protocol)
 
     @cached_property
     def contenders(self) -> Sequence[Candidate]:
@@ -102,9 +124,11 @@ class Pool:
 
 
 class _Own(NamedTuple):
+    """Without an id, which would cost a hash."""
+
     traits: Traits
+    name: str  # by which its cost hints are found
     library: str = OWN_LIBRARY
-    name: str = ""
 
 
 def models_for(snapshot: Snapshot, device: Device, op: str) -> list[tuple[str, Model]]:

@@ -23,7 +23,7 @@ MEANINGS: dict[Source, str] = {
     "imported": "timed by another tool",
     "stale": "timed with other code, another launch or another toolchain",
     "predicted": "chosen by a model of other results",
-    "default": "chosen by an analytical model, as nothing has been learned yet",
+    "default": "chosen by a built-in model, as too little has been learned here",
 }
 SOURCES = tuple(MEANINGS)  # the preferred first
 

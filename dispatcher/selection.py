@@ -39,6 +39,7 @@ __all__ = [
 ]
 
 UNCONSTRAINED = Constraints()
+NEARLY = 1.01  # times the expected time of the best unchecked instance, up to which a verified one goes first
 TIMED_HERE: tuple[Source, ...] = ("measured", "range")  # whose winners were verified and compared as they run now
 
 # The share of a call's time that tuning is expected to save, where no model says better.
@@ -102,6 +103,8 @@ class Selection:
                 "uncertainty": rounded(network.uncertainty(self.problem) + 0.3 * borrowed),
                 "expected_loss": rounded(network.loss + 0.05 * borrowed),
             }
+        elif pool.network is not None:
+            evidence |= {"model": "prior", "expected_loss": rounded(pool.network.loss)}
         if pool.protocol:
             evidence["protocol"] = pool.protocol
         if self.kernel is not None and self.verified:
@@ -163,9 +166,15 @@ def select(
         return timed
     if selection := from_range(snapshot, device, problem, constraints, found.failed, top) or timed:
         return selection
-    for pool in pools(snapshot, device, problem.specialisation, constraints):
+    every = pools(snapshot, device, problem.specialisation, constraints)
+    for pool in every:
         if guesses := _guesses(snapshot, pool, problem, constraints, found.failed, top):
-            return _predicted(pool, problem, guesses)
+            # Another library's instance is known only through the model, however little that has learned.
+            is_foreign = guesses[0].kernel is None and not is_vendor(guesses[0].instance)
+            unlearned = None
+            if not (is_foreign or pool.is_guide_to(problem) or pool.unlearned is every[-1]):
+                unlearned = _unlearned(snapshot, (pool, every[-1]), problem, constraints, found.failed, top)
+            return unlearned or _predicted(pool, problem, guesses)
     limits = " within the given constraints" if constraints != UNCONSTRAINED else ""
     hint = _hint(snapshot, device, problem, constraints)
     raise NoInstance(f"no known instance can run {problem} on {device.name}{limits}{hint}")
@@ -359,6 +368,22 @@ def _predicted(pool: Pool, problem: Problem, guesses: Sequence[Alternative]) -> 
         source, guesses = "default", [each._replace(time_us=max(each.time_us, floor_us)) for each in guesses]
     instance, time_us, kernel = guesses[0]
     return Selection(pool.device, problem, instance, source, time_us, pool.verified, kernel, guesses[1:], True, pool)
+
+
+def _unlearned(
+    snapshot: Snapshot, among: tuple[Pool, Pool], problem: Problem, constraints: Constraints, failed: Set[str], top: int
+) -> Selection | None:
+    """As an empty database would answer, but with an instance of the first pool if that is nearly as good.
+
+    The instances that a few searches have verified may all be for quite other sizes.
+    """
+    preferred, everything = (each.unlearned for each in among)
+    if preferred.verified:
+        failed = failed | standing.doubted(snapshot, preferred.device.name, preferred.toolchain)
+    guesses, best = (_guesses(snapshot, pool, problem, constraints, failed, top) for pool in (preferred, everything))
+    if guesses and best and (constraints.any_verified or guesses[0].time_us <= NEARLY * best[0].time_us):
+        return _predicted(preferred, problem, guesses)
+    return _predicted(everything, problem, best) if best else None
 
 
 def _guesses(

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
@@ -25,6 +25,7 @@ from .results import RECORD, UNPACK_RECORDS, Origin, Records, Results, Run, merg
 T = TypeVar("T")
 
 MAX_DERIVED = 2048  # callers choose toolchains and constraints, and so how much is derived
+MAX_LATEST = 2048
 _MASK = (1 << 64) - 1
 
 
@@ -401,7 +402,14 @@ def _earliest(firsts: Mapping[tuple[int, int], int], rows: Records) -> Mapping[t
     seen = zip(pairs.tolist(), rows["sequence"][order[where]].tolist(), strict=True)
     found = {divmod(pair, 1 << 32): sequence for pair, sequence in seen}
     earlier = {pair: sequence for pair, sequence in found.items() if sequence < firsts.get(pair, sequence + 1)}
-    return {**firsts, **earlier} if earlier else firsts
+    if not earlier:
+        return firsts
+    # A large fleet has a pair for each node and instance, too many to copy for each report. They lie under the latest.
+    layers: Sequence[Any] = firsts.maps if isinstance(firsts, ChainMap) else ({}, firsts)
+    latest, rest = layers
+    if len(latest) + len(earlier) < min(MAX_LATEST, len(rest)):
+        return ChainMap({**latest, **earlier}, rest)
+    return {**rest, **latest, **earlier}
 
 
 def _digest(rows: Records) -> int:

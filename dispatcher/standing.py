@@ -145,7 +145,7 @@ def withdrawn(snapshot: Snapshot, device: str, instance: Instance, origin: Origi
 
 def passed(snapshot: Snapshot, device: Device, instance: Kernel | Instance, toolchain: str) -> bool:
     """Whether it was checked on this device and found right; for one of ours, as it is now, on ragged sizes."""
-    if instance.id in _doubted(snapshot, device.name, toolchain):
+    if instance.id in doubted(snapshot, device.name, toolchain):
         return False
     if isinstance(instance, Kernel):
         return _probed(snapshot, device, instance, toolchain)
@@ -181,7 +181,9 @@ def retired(snapshot: Snapshot, device: str, toolchain: str) -> frozenset[str]:
     return snapshot.derive(("retired", device, toolchain), find)
 
 
-def _doubted(snapshot: Snapshot, device: str, toolchain: str) -> frozenset[str]:
+def doubted(snapshot: Snapshot, device: str, toolchain: str) -> frozenset[str]:
+    """The ids that are barred, or have a claim against them on this device."""
+
     def find() -> frozenset[str]:
         claims = claims_in_force(snapshot, toolchain)
         here = {run.instance.id for run, _ in claims if (run.device, run.origin.node_toolchain) == (device, toolchain)}

@@ -196,7 +196,7 @@ class LiveRunner:
                 self._probe(candidate)
 
     def _compile(self, candidates: Sequence[Candidate], problem: Problem) -> dict[str, str]:
-        """The compiler's complaints by program id. Everything is compiled first, so that no timing runs beside it."""
+        """The compiler's complaints by program id. These are compiled before any of them is timed."""
         target = self._tuner.local.device.target
         programs = checking_programs(problem, target)
         programs += [candidate.program for candidate in candidates if candidate.program]

@@ -5,6 +5,7 @@ spread, which is what makes the search try them. How much each trait matters is 
 """
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from math import pi, sqrt
 
 import numpy as np
@@ -12,10 +13,12 @@ from numpy.typing import NDArray
 
 from ..dispatcher.candidates import model_of
 from ..dispatcher.predictor.features import labelled, trait_places
+from ..dispatcher.predictor.model import Network
+from ..dispatcher.predictor.prior import outdoes, shipped
 from ..dispatcher.predictor.scoring import Scorer
 from ..dispatcher.snapshot import Snapshot
 from ..kernels.device import Device
-from ..kernels.instance import Instance
+from ..kernels.instance import OWN_LIBRARY, Instance
 from ..kernels.problem import Problem
 
 Doubles = NDArray[np.float64]
@@ -135,19 +138,26 @@ class Prior:
 
     def __init__(self, snapshot: Snapshot, device: Device, spec: Problem, candidates: Sequence[Instance]) -> None:
         model, protocol = model_of(snapshot, device, spec, candidates)
-        self._network = model.network if model else None
-        self._scorer = Scorer(candidates, spec, device, self._network, protocol)
+        self._fitted = model.network if model else None
+        mostly_ours = 2 * sum(each.library == OWN_LIBRARY for each in candidates) > len(candidates)
+        self._shipped = shipped(spec, device) if mostly_ours else None
+        self._scorer = cache(lambda network: Scorer(candidates, spec, device, network, protocol))
         self._rows = {candidate.id: row for row, candidate in enumerate(candidates)}
         self._places = trait_places([labelled(each) for each in candidates])
 
     def times_us(self, problem: Problem) -> dict[str, float]:
         """By id."""
-        return dict(zip(self._rows, np.exp(self._scorer(problem)).tolist(), strict=True))
+        return dict(zip(self._rows, np.exp(self._scorer(self._network(problem))(problem)).tolist(), strict=True))
 
     def surrogate(self, problem: Problem, candidates: Sequence[Instance]) -> Surrogate:
-        rows, network = [self._rows[candidate.id] for candidate in candidates], self._network
-        log_times, places = self._scorer(problem)[rows].astype(np.float64), self._places[rows]
+        rows, network = [self._rows[candidate.id] for candidate in candidates], self._network(problem)
+        log_times, places = self._scorer(network)(problem)[rows].astype(np.float64), self._places[rows]
         if network is None:
             return Surrogate(log_times, places, COLD_SPREAD, informed=False)
         spread = min(LEAST_SPREAD + 1.5 * network.loss, COLD_SPREAD)
-        return Surrogate(log_times, places, spread, informed=network.loss < INFORMED_LOSS)
+        # A shipped network is of another board, and perhaps of another epilogue.
+        return Surrogate(log_times, places, spread, informed=network is self._fitted and network.loss < INFORMED_LOSS)
+
+    def _network(self, problem: Problem) -> Network | None:
+        fitted, prior = self._fitted, self._shipped
+        return fitted if prior is None or (fitted and outdoes(fitted, prior, problem)) else prior

@@ -33,7 +33,7 @@ from .supervisor import DEADLINE_S, PATIENCE_S, Supervisor
 from .surrogate import Prior
 from .workbench import Workbench
 
-LIKELY = 40  # of a problem's candidates, which are compiled before the search asks for them
+LIKELY = 40  # of a problem's candidates, which the search may well try
 
 
 class Tuner:
@@ -132,7 +132,7 @@ class Tuner:
 
     def _tune(self, wanted: Tunable, snapshot: Snapshot, exhaustive: bool, site: Site, report: Report) -> None:
         self.supervisor.stop = site.stop
-        with Lookahead(self.cache) as lookahead:
+        with Lookahead(self.cache, self.local.device.target) as lookahead:
             narrower = Narrower(self.supervisor, snapshot, exhaustive)
             job = _Job(self, snapshot, exhaustive, site, report, lookahead, narrower)
             tools = [provider for provider in self.providers if provider.measures(largest(wanted), site)]
@@ -170,8 +170,10 @@ class _Job:
         every = [candidate for offer in offers for candidate in offer.candidates]
         tuner.supervisor.start()
         self.lookahead.compile(checking_programs(problem, tuner.local.device.target))
-        for each in sampled({wanted: 1}):
-            self._compile_ahead(each, offers, LIKELY if each is wanted else LIKELY // 2)
+        for count, each in product((LIKELY // 2, LIKELY, None), sampled({wanted: 1})):
+            self.lookahead.compile(
+                found.program for found, _ in islice(self._likely(offers, each), count) if found.program
+            )
         if any(isinstance(candidate, TorchCandidate) for candidate in every):
             tuner.supervisor.trusted(Workbench.import_torch)  # which takes as long as those first compilations
         if isinstance(wanted, ProblemRange):
@@ -212,10 +214,6 @@ class _Job:
 
     def _expect(self, offers: Sequence[Offer], problem: Problem) -> dict[str, float]:
         return {each.instance.id: time_us for each, time_us in islice(self._likely(offers, problem), LIKELY)}
-
-    def _compile_ahead(self, problem: Problem, offers: Sequence[Offer], count: int) -> None:
-        likely = islice(self._likely(offers, problem), None if self.exhaustive else count)
-        self.lookahead.compile(each.program for each, _ in likely if each.program)
 
     def _search_size(self, problem: Problem, first: Collection[str], brief: bool) -> SearchResult:
         """A size that nothing can run leaves a hole in its range."""

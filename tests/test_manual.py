@@ -173,7 +173,13 @@ def test_adding_an_operation(with_rms_norm):
     with with_rms_norm.serve() as server:
         wait_until(server.ready)
         output = with_rms_norm.follow("adding-an-operation.md", "Try it")
-        for shown in ("All is well.", "predicted", "a multiple of 8", "12 instances for gfx942", "::rms_norm_bf16"):
+        for shown in (
+            "All is well.",
+            "built-in",
+            "a multiple of 8",
+            "12 instances for gfx942",
+            "::rms_norm_bf16",
+        ):
             assert shown in output
         answer = json.loads(output.splitlines()[-1])
         assert answer["source"] == "measured"

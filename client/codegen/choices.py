@@ -122,7 +122,8 @@ class Chooser:
 
     def _row(self, problem: Problem, constraints: Constraints) -> Row | None:
         try:
-            selection = select(self.snapshot, self.device, problem, constraints, top=1)
+            # Generated code has no other kernel to leave a call to.
+            selection = select(self.snapshot, self.device, problem, replace(constraints, any_verified=True), top=1)
         except NoInstance:
             return None
         assert selection.kernel is not None

@@ -18,7 +18,7 @@ from ...kernels.problem import operations
 from ..snapshot import Snapshot, Table
 from .examples import Coverage, Example, Field, Judge, examples, place
 from .features import identity
-from .model import Model, Network, Ranges
+from .model import UNTESTED_ERROR, UNTESTED_LOSS, Model, Network, Ranges
 from .training import Corpus, Recipe, Trainer
 
 GROWTH = 1.1  # of the measurements, between fits
@@ -31,7 +31,6 @@ HELD_OUT = 0.15
 LEAST_KIN = 6  # with fewer (N, K) pairs, holding one out says nothing
 LEAST_FOR_CONTENDERS = 100
 CLOSE = 0.003  # of the predicted best, in log time
-UNTESTED_ERROR, UNTESTED_LOSS = 0.5, 0.08
 
 
 def due(snapshot: Snapshot) -> list[tuple[str, str]]:

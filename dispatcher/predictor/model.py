@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...kernels.instance import Instance
-from ...kernels.problem import Problem
+from ...kernels.problem import Extents, Problem
 from ..archive import instance_to_plain, pack, unpacked
 from ..checked_sizes import CheckedSizes
 from .cost_model import Floats, Named
@@ -18,6 +18,7 @@ from .features import Vocabulary, labelled
 
 # Raise this when the features, the analytical cost or the layers change. Weights of another form are left unused.
 FORM = 1
+UNTESTED_ERROR, UNTESTED_LOSS = 0.5, 0.08  # of a network that had too few layers to hold any out
 
 
 class Range(NamedTuple):
@@ -75,6 +76,17 @@ class Network:
         """A standard error, as a share of the time. It grows with the distance from the sizes that were seen."""
         bounded = zip(problem.extents, *self.seen, strict=True)
         return hypot(self.time_error, *(0.25 * log(max(low / size, size / high, 1)) for size, low, high in bounded))
+
+    def has_seen(self, extents: Extents) -> bool:
+        """Whether they are within a factor of two of the sizes that it was trained on."""
+        batch, m, n, k = extents
+        (batch0, m0, n0, k0), (batch1, m1, n1, k1) = self.seen
+        return (
+            m0 <= 2 * m <= 4 * m1
+            and n0 <= 2 * n <= 4 * n1
+            and k0 <= 2 * k <= 4 * k1
+            and batch0 <= 2 * batch <= 4 * batch1
+        )
 
     @cached_property
     def rows(self) -> dict[str, int]:

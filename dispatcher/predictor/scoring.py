@@ -37,7 +37,7 @@ class Scorer:
         if libraries <= listed.keys() and wanted <= set(identities):
             few = self.contenders = [index for index, name in enumerate(identities) if name in wanted]
             self._few = _Passes(lambda: _learned(described[:, few].copy(), embeddings[:, few], network, protocol))
-            self._seen = network.seen
+            self._has_seen = network.has_seen
 
     def __call__(self, problem: Problem) -> Floats:
         """The logarithm of each candidate's time in microseconds."""
@@ -47,16 +47,8 @@ class Scorer:
         """The same for the `contenders` only; None if there are none, or the sizes lie beyond what picked them."""
         if not self.contenders:
             return None
-        extents = batch, m, n, k = problem.extents
-        (batch0, m0, n0, k0), (batch1, m1, n1, k1) = self._seen
-        if (
-            m0 <= 2 * m <= 4 * m1
-            and n0 <= 2 * n <= 4 * n1
-            and k0 <= 2 * k <= 4 * k1
-            and batch0 <= 2 * batch <= 4 * batch1
-        ):
-            return self._few.run(problem, extents)
-        return None
+        extents = problem.extents
+        return self._few.run(problem, extents) if self._has_seen(extents) else None
 
 
 def time_us(log_time: float) -> float:

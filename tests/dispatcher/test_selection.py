@@ -5,6 +5,7 @@ from statistics import median
 
 import pytest
 
+from rigs.modelled import ModelledStation
 from rigs.selecting import DEVICE, added, gemm, other, result, snapshot_of
 from tilepick.dispatcher.predictor.fitting import refit
 from tilepick.dispatcher.results import joint_toolchain
@@ -142,12 +143,34 @@ def test_a_guess_obeys_the_workspace_limit_whatever_was_asked_before():
 def test_guesses_use_what_passed_on_this_device_and_toolchain():
     unproven = select(Snapshot(), DEVICE, gemm())
     assert not unproven.verified and unproven.launch["steps"]
-    favourite, good = unproven.kernel, next(kernel for kernel in PLAIN if kernel is not unproven.kernel)
+    favourite, good = unproven.kernel, unproven.alternatives[0].kernel
     snapshot = snapshot_of(*probed([favourite, good]), *probed([favourite], outcome="wrong"))
     selection = select(snapshot, DEVICE, gemm())
     assert (selection.kernel, selection.verified) == (good, True)
     assert not select(snapshot, DEVICE, gemm(), Constraints(toolchain="two")).verified
     assert not select(snapshot, parse_device("gfx942-80"), gemm()).verified
+
+
+@pytest.mark.parametrize("device", ["gfx942-304-mi300x", "sm90-132-h100"])
+def test_tuning_a_few_problems_leaves_the_others_answers_as_good_as_an_empty_databases(device):
+    station = ModelledStation(device=parse_device(device), thinning=1)
+    tuned = [gemm(1, n, 4096) for n in (4096, 6144, 14336)]
+    results = [each for problem in tuned for group in station.tune(problem, None, False, None) for each in group]
+    snapshot = snapshot_of(*results)
+    snapshot = snapshot.with_models({(device, "gemm"): refit(snapshot, device, "gemm")})
+    for m in (2, 40, 300, 5000):
+        before, after = (select(each, station.device, gemm(m, 4096, 4096)) for each in (Snapshot(), snapshot))
+        assert after.source == "default" and after.time_us <= 1.01 * before.time_us
+        assert after.verified == any(each.instance == after.instance for each in results)
+        assert select(snapshot, station.device, after.problem, Constraints(any_verified=True)).verified
+
+
+def test_the_shipped_prior_ranks_the_gemms_that_it_was_fitted_to():
+    h100 = parse_device("sm90-132-h100")
+    decode, prefill = (select(Snapshot(), h100, gemm(m, 4096, 4096, epilogue="bias")) for m in (8, 4096))
+    assert decode.evidence["model"] == "prior" and decode.instance.traits["block_m"] <= 16
+    assert prefill.instance.traits["block_m"] >= 128 and 150 < prefill.time_us < 250
+    assert select(Snapshot(), h100, gemm(dtype="fp32")).evidence["model"] == "analytical"
 
 
 def test_a_guess_is_never_what_failed_on_this_very_problem():

@@ -12,6 +12,7 @@ import pytest
 
 from rigs.failing import BreakingProvider, FailingDevice
 from rigs.planted import PlantedProvider
+from rigs.service import eventually
 from tilepick.dispatcher.results import Results
 from tilepick.dispatcher.snapshot import Snapshot
 from tilepick.dispatcher.standing import barred
@@ -21,8 +22,11 @@ from tilepick.kernels.instance import foreign_instance
 from tilepick.kernels.measurement import Measurement
 from tilepick.kernels.ops.gemm import Gemm
 from tilepick.kernels.problem import operations
+from tilepick.kernels.ranges import parse_tunable
 from tilepick.kernels.runtimes import local_devices
+from tilepick.kernels.targets import find_target
 from tilepick.kernels.toolchain.program import Program
+from tilepick.profiler import lookahead
 from tilepick.profiler.errors import NodeFault, Stopped
 from tilepick.profiler.providers import Provider, installed_providers
 from tilepick.profiler.providers.own import OwnProvider
@@ -202,3 +206,31 @@ def test_the_vendor_competes_in_the_finals(tune):
     assert {result.outcome for result in results} == {"ok"}
     finals = {result.instance.library: result for result in results if result.stage == "final"}
     assert finals.keys() == {"tilepick", "vendor"} and " with torch-" in finals["vendor"].toolchain
+
+
+def test_a_range_is_verified_at_each_size_and_a_wrong_instance_is_run_no_further(tune):
+    wanted = parse_tunable("gemm:m=2..8,n=16,k=64,dtype=bf16")
+    results = tune(PlantedProvider("none", "writes_past_end"), problem=wanted)
+    finals = {(each.problem.m, each.instance.traits["fault"]) for each in results if each.stage == "final"}
+    assert finals == {(m, "none") for m in (2, 4, 8)}
+    assert sum(each.outcome == "wrong" for each in results) == 1
+
+
+def test_a_gpus_programs_compile_ahead_and_once(monkeypatch, tmp_path):
+    started, release = [], threading.Event()
+
+    def compile(self, program):
+        started.append(program)
+        release.wait(30)
+        return self._known.setdefault(program.id, program.source)
+
+    monkeypatch.setattr(CodeCache, "_run_compiler", compile)
+    monkeypatch.setattr(lookahead, "usable_cores", lambda: 3)
+    cache, gpu = CodeCache(folder=tmp_path), find_target("gfx942")
+    first, second = (Program(gpu, f"// {name}") for name in "ab")
+    with lookahead.Lookahead(cache, CPU.device.target) as idle, lookahead.Lookahead(cache, gpu) as ahead:
+        idle.compile([second])
+        ahead.compile([first, first, second])
+        eventually(lambda: started)
+    threading.Timer(0.05, release.set).start()
+    assert cache.get(first) == first.source and started == [first]
