@@ -50,6 +50,9 @@ class Narrower:
         for offer in offers:
             if isinstance(offer.provider, EngineProvider) and offer.suited:
                 fastest, own = self._explore(runner, problem, offer.provider, offer)
+                if own:
+                    # A round of their own makes the best the incumbent, which a gain within noise does not displace.
+                    runner.final([each.instance for each in own])
                 found.shortlist.update(each.instance.id for each in fastest)
                 found.baselines.update(each.instance.id for each in own)
                 offer = Offer(offer.provider, kept := list(dict.fromkeys([*fastest, *own])), kept)

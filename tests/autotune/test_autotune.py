@@ -249,6 +249,7 @@ def test_with_no_database_it_still_tunes(monkeypatch, tmp_path):
     assert tuned.best == (32, RIGHT)
 
 
+@pytest.mark.slow
 def test_many_configurations_are_searched_and_the_finalists_timed_in_turns(monkeypatch):
     def clock(launches):
         chosen = [listed[launch.run.args[0]] for launch in launches]

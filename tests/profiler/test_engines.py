@@ -73,7 +73,8 @@ def test_a_seed_from_a_file_wins_beside_the_engines_own_choice_and_is_exported(t
     assert {each.protocol for each in results} == {timing.PROTOCOL} and len(results) < 150
     assert {each.instance.traits["block_m"] for each in results if each.outcome == "wrong"} == {stand_in.WRONG_M}
     finalists = [config_of(each.instance) for each in results if each.stage == "final"]
-    assert stand_in.DEFAULT in finalists and stand_in.DEFAULT | {"num_stages": 7} in finalists
+    for choice in (stand_in.DEFAULT, stand_in.DEFAULT | {"num_stages": 7}):
+        assert choice in finalists[:2] and choice in finalists[2:]  # first alone, to be the incumbent
 
 
 @pytest.mark.slow
