@@ -55,4 +55,4 @@ def test_the_sample_is_small_and_reaches_every_family_atom_and_pipeline(arch):
         return {(k.spec.op, k.family, trait, k.traits.get(trait)) for k in chosen for trait in ("atom", "pipeline")}
 
     sample = cover(kernels, parts)
-    assert kinds(sample) == kinds(kernels) and len(sample) < 100
+    assert kinds(sample) == kinds(kernels) and len(sample) < 20 * len(operations())
