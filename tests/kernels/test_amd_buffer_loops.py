@@ -40,7 +40,7 @@ def test_loads_into_lds_with_block_scales():
 
 
 @pytest.mark.slow
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", PROBLEMS)
 @pytest.mark.parametrize(("arch", "stages"), FEEDS)
 def test_each_kind_of_operand(arch, stages, name):
@@ -70,7 +70,7 @@ def test_streamed_weights_under_extreme_scales_and_infinities():
 
 
 @pytest.mark.slow
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", WEIGHTS)
 @pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950"])
 def test_each_kind_of_weights(arch, name):

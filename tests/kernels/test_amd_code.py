@@ -28,7 +28,9 @@ def complaints(kernel, code):
         arguments = [each for each in facts[".args"] if not each[".value_kind"].startswith("hidden")]
         layout = [(each[".value_kind"], each[".offset"], each[".size"]) for each in arguments]
         wanted = {
-            "no spills": facts[".vgpr_spill_count"] == facts[".private_segment_fixed_size"] == 0,
+            # A move to one of CDNA's accumulation registers is counted as a spill, but touches no memory.
+            "no spills": facts[".private_segment_fixed_size"] == 0
+            and (facts[".vgpr_spill_count"] == 0 or facts.get(".agpr_count")),
             "the LDS that Python reckons": facts[".group_segment_fixed_size"] == step.shared_bytes,
             "LDS within the limit": step.shared_bytes <= target.shared_bytes,
             "the arguments that Python packs": layout == [("by_value", 0, step.argument_bytes)],

@@ -121,7 +121,9 @@ template <class Traits, class Arguments> TP_DEVICE void attention(const Argument
   static_assert(Keys::BYTES + Values::BYTES <= Traits::shared_bytes);
   // A step multiplies that many fragments of K, and then of V. A turn is one matrix instruction.
   constexpr int DEEP = Traits::head_tile / 16, OF_K = 2 * DEEP, OF_V = 4 * Sums::ACROSS, ISSUES = Atom::ISSUES;
-  constexpr int TURNS = (OF_K + OF_V) * ISSUES, AHEAD = 4 / ISSUES, LANE_SCORES = 32;
+  constexpr int TURNS = (OF_K + OF_V) * ISSUES, LANE_SCORES = 32;
+  // Fragments that are read ahead: as many as cover the latency of LDS, unless wide queries need the registers.
+  constexpr int AHEAD = Traits::head_tile > 128 ? 2 : 4 / ISSUES;
 
   auto tile = tile_of_block<Traits>(a);
   if (!tile.exists()) return;

@@ -81,7 +81,14 @@ class CdnaAttention(CdnaKernel):
 
     def rules(self) -> Mapping[str, bool]:
         fits = self.tile_width("q") <= 192 and self.tile_width("v") <= 128
-        return {"the queries and the sums fit in the registers": fits, **super().rules()}
+        lean = self.spec.plain and self.spec.kv_cache != "paged" and not self.balanced
+        return {
+            "the queries and the sums fit in the registers": fits,
+            "eight waves hold queries of 192 only with nothing else": self.warps == 4
+            or self.tile_width("q") < 192
+            or lean,
+            **super().rules(),
+        }
 
     @property
     def _bank_bytes(self) -> int:

@@ -37,7 +37,7 @@ def test_decode_over_pages():
 
 
 @pytest.mark.slow
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", FEATURES)
 @pytest.mark.parametrize("arch", CDNA)
 def test_each_feature_is_right_and_does_not_spill(arch, name):

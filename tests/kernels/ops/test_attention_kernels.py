@@ -31,7 +31,8 @@ def slow(*examples):
 
 
 def one_of_each_program(kernels):
-    return list({kernel.program.id: kernel for kernel in kernels}.values())
+    """Without CDNA's own families, which test_attention_cdna.py covers."""
+    return list({kernel.program.id: kernel for kernel in kernels if "cdna" not in kernel.family}.values())
 
 
 @pytest.mark.parametrize("device", DEVICES)
