@@ -43,6 +43,6 @@ class Rowwise(Kernel):
         counts = {"items": rows * runs, "runs": runs, "by_runs": reciprocal(runs)}
         return Step(entry, (ceil_div(rows * runs, self._block_items), 1, 1), self.threads, {**counts, **arguments})
 
-    def row_step(self, entry: str, blocks: int, arguments: Mapping[str, Argument]) -> Step:
-        """The launch of a kernel that uses `BlockRow`."""
-        return Step(entry, (blocks, 1, 1), self.threads, arguments, shared_bytes=8 * self.warps)
+    def row_step(self, entry: str, blocks: int, arguments: Mapping[str, Argument], across_waves: bool = True) -> Step:
+        """The launch of a kernel that uses `BlockRow`. Only a reduction across waves needs shared memory."""
+        return Step(entry, (blocks, 1, 1), self.threads, arguments, shared_bytes=8 * self.warps * across_waves)

@@ -53,4 +53,8 @@ class RowwiseWrite(Rowwise):
     def steps(self, problem: KvWrite, device: Device) -> Sequence[Step]:
         arguments = write_sizes(problem) | {tensor.name: Pointer(tensor.name) for tensor in problem.tensors()}
         arguments["by_token_rows"] = reciprocal(problem.heads + 2 * problem.key_heads)
-        return [self.row_step("kv_write", ceil_div(problem.rows, self.threads // self.sharers), arguments)]
+        return [
+            self.row_step(
+                "kv_write", ceil_div(problem.rows, self.threads // self.sharers), arguments, across_waves=False
+            )
+        ]

@@ -72,5 +72,6 @@ class RowwiseNorm(Rowwise):
 
     def steps(self, problem: Norm, device: Device) -> Sequence[Step]:
         arguments = norm_sizes(problem) | {tensor.name: Pointer(tensor.name) for tensor in problem.tensors()}
-        step = self.row_step("norm", ceil_div(problem.rows, self.threads // self.sharers), arguments)
+        across_waves = self.sharers > self.target.wave_size and (problem.kind != "none" or problem.scaling == "row")
+        step = self.row_step("norm", ceil_div(problem.rows, self.threads // self.sharers), arguments, across_waves)
         return [replace(step, overlap=self.overlap)]
