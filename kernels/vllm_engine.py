@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from .instance import VENDOR_LIBRARY, Instance
+from .scalings import SCALE_BLOCK
 
 # Its layers' insides change from one release to the next, and both the baselines and the plug-in reach into them.
 TESTED_RELEASE = "0.36"
@@ -107,6 +108,16 @@ def unquantised_gemm(method: Any, weight: Any, has_bias: bool) -> Callable[..., 
     if gemm is utils.cuda_unquantized_gemm:
         utils.maybe_use_skinny_gemm(layer)
     return lambda x, weight, bias: gemm(layer, x, weight, bias)
+
+
+def quantised_by_block(x: Any, *, transposed: bool) -> tuple[Any, Any]:
+    """By vLLM's kernel. The scales are indexed as they lie in memory."""
+    from vllm.model_executor.layers.quantization.utils import fp8_utils
+
+    values, scales = fp8_utils.per_token_group_quant_fp8(
+        x, SCALE_BLOCK, column_major_scales=transposed, use_ue8m0=False
+    )
+    return values, scales.t() if transposed else scales
 
 
 @cache

@@ -9,11 +9,13 @@ from torch.fx import Node
 from ...kernels.errors import FieldError
 from ...kernels.launch import ceil_div
 from ...kernels.ops.gemm.baselines import block_scaled_mm, int8_mm
+from ...kernels.ops.norm.problem import DEFAULT_EPS
 from ...kernels.scalings import SCALE_BLOCK
 from .epilogues import present, spelled_out
 from .graph import Apply, Match, aten, named_arguments, pattern, val
-from .launching import Call, dtype_name
+from .launching import Call, dense_views, dtype_name
 from .matrices import FLOAT_DTYPES, gemm_call
+from .norm import SCALING_NORM
 from .operators import Operator
 
 _FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
@@ -96,7 +98,37 @@ class ScaledMm(Operator):
         return flops
 
 
-SCALED_MM = ScaledMm()
+class RequantisingMm(ScaledMm):
+    """The bf16 result in a's fp8, with scales by block, as the next such product takes them."""
+
+    name = "requantising_mm"
+    returns = "(Tensor, Tensor)"
+
+    def pytorch(self, *arguments: Any) -> Any:
+        return SCALING_NORM.pytorch(*self._quantising(super().pytorch(*arguments), arguments[0]))
+
+    def limit(self, *arguments: Any) -> str | None:
+        if reason := super().limit(*arguments):
+            return reason
+        fits = arguments[0].dtype in _FP8_DTYPES and arguments[-2] == torch.bfloat16
+        return (
+            SCALING_NORM.limit(*self._quantising(super().output(*arguments), arguments[0])) if fits else "it is not fp8"
+        )
+
+    def output(self, *arguments: Any) -> Any:
+        return SCALING_NORM.output(*self._quantising(super().output(*arguments), arguments[0]))
+
+    def describe(self, output: Any, *arguments: Any) -> Call:
+        (values, scales), a = output, arguments[0]
+        call = super().describe(values, *arguments)
+        problem = call.problem.replace(out_dtype=dtype_name(a.dtype), scale_c="block128_transposed")
+        return Call(problem, {**call.views, **dense_views(problem, {"scale_c": scales.t()})})
+
+    def _quantising(self, product: torch.Tensor, a: torch.Tensor) -> tuple[Any, ...]:
+        return product, None, None, None, None, "none", DEFAULT_EPS, False, a.dtype, "block128_transposed"
+
+
+SCALED_MM, REQUANTISING_MM = ScaledMm(), RequantisingMm()
 
 
 @pattern(aten._scaled_mm.default, aten._int_mm.default)

@@ -1,5 +1,6 @@
 """One engine: whether the plug-in may touch it, the sizes of its steps, and the account given at its start."""
 
+import os
 import weakref
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from vllm import envs
 from vllm.config import CompilationMode
 
 from ..torch.choices import UNTUNED
-from . import LOG
+from . import LOG, VARIABLE
 from .results import results
 from .verdicts import NOT_BESIDE_VLLM, Coverage, Shape, Span, Verdicts
 
@@ -128,6 +129,8 @@ def engine_of(config: Any) -> Engine | None:
 
 def _refusal(config: Any) -> str:
     kernels = config.kernel_config
+    if not os.environ.get(VARIABLE):  # it was, for an earlier engine of this process
+        return f"{VARIABLE} is not set"
     if envs.VLLM_BATCH_INVARIANT:
         return "batch-invariant mode needs vLLM's own kernels"
     if config.lora_config is not None:

@@ -14,11 +14,24 @@ from torch.fx import Graph, Node
 from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
 from vllm.compilation.passes.pass_manager import PostGradPassManager
 
-from ..torch.graph import RESHAPES, Apply, Match, Updated, aten, costs_a_kernel, is_call, items, only_user, val
+from ..torch.graph import (
+    RESHAPES,
+    Apply,
+    Match,
+    Updated,
+    aten,
+    costs_a_kernel,
+    is_call,
+    items,
+    only_user,
+    transposed,
+    val,
+)
 from ..torch.launching import dtype_name
 from ..torch.norm import NORM, SCALING_NORM
 from ..torch.norm_patterns import addends, is_in_memory
 from ..torch.operators import HALF_DTYPES
+from ..torch.quantised import REQUANTISING_MM
 from ..torch.replacing import replace
 from ..torch.tails import Tail, gated, tails
 from . import LOG
@@ -49,7 +62,7 @@ class FusionPass(InductorPass):  # type: ignore[misc]
 
 def fuse(graph: Graph, sizes: Sizes) -> None:
     with detect_fake_mode([val(node) for node in graph.nodes if torch.is_tensor(val(node))]), torch.no_grad():
-        for find in (_gates, _norms):
+        for find in (_gates, _norms, _requantised):
             if matches := list(find(graph, sizes)):
                 replace(graph.owning_module, matches)
 
@@ -111,21 +124,39 @@ def _norm(y: Node, total: Any, x: Node, residual: Any, weight: Node, eps: float,
 
     reader = only_user(_past_reshapes(y))
     if is_call(reader, SITE_CALL) and SITES[reader.args[-2]].quantises:
-        *tensors, name, gate = reader.args
-        given, fp8 = Operands(*tensors), val(tensors[1]).dtype
+        (name, gate), fp8 = reader.args[-2:], val(reader.args[1]).dtype
         blocks = {"out_dtype": dtype_name(fp8), "scale": "block128", "scale_transposed": True}
         if _wins(sizes, Shape.of("norm", **fields, **blocks), SITES[name].coverages[gate].shapes[-1]):
-
-            def product(call: Apply) -> list[Apply]:
-                quantised = given._replace(x=Apply(getitem, call, 0), x_scales=Apply(getitem, call, 1))
-                return [Apply(SITE_CALL, *quantised, name, gate), *sums(call)]
-
             call = Apply(SCALING_NORM.opaque, *operands, fp8, "block128_transposed")
-            yield Match(call, [reader, *totals], finish=product)
+            yield Match(call, [reader, *totals], finish=lambda call: [*_reading(reader, call), *sums(call)])
             return
     if costs_a_kernel(y) and _wins(sizes, Shape.of("norm", **fields)):
         call = Apply(NORM.opaque, *operands, dtype, "none")
         yield Match(call, [y, *totals], finish=lambda call: [_like(call, y), *sums(call)])
+
+
+def _requantised(graph: Graph, sizes: Sizes) -> Iterator[Match]:
+    """A gated product in fp8 that writes its result as the next layer would have quantised it."""
+    for node in graph.find_nodes(op="call_function", target=SITE_CALL):
+        (*tensors, name, gate), reader = node.args, only_user(_past_reshapes(node))
+        first = Operands(*tensors)
+        if not (gate and first.x_scales and is_call(reader, SITE_CALL) and SITES[reader.args[-2]].quantises):
+            continue
+        if val(node).dtype != torch.bfloat16 or not val(first.scales).is_contiguous():
+            continue
+        shape, after = SITES[name].coverages[gate].shapes[-1], SITES[reader.args[-2]].coverages[reader.args[-1]]
+        fields = dict(shape.fields) | {"out_dtype": dtype_name(val(first.x).dtype), "scale_c": "block128_transposed"}
+        if _wins(sizes, Shape.of("gemm", **fields), after.shapes[-1]):
+            operands = (first.x, transposed(first.weight), first.x_scales, transposed(first.scales), None)
+            call = Apply(REQUANTISING_MM.opaque, *operands, torch.bfloat16, gate)
+            yield Match(call, [reader], finish=partial(_reading, reader))
+
+
+def _reading(reader: Node, quantised: Apply) -> list[Apply]:
+    """The same layer, on x in fp8 and its scales."""
+    *tensors, name, gate = reader.args
+    operands = Operands(*tensors)._replace(x=Apply(getitem, quantised, 0), x_scales=Apply(getitem, quantised, 1))
+    return [Apply(SITE_CALL, *operands, name, gate)]
 
 
 @cache

@@ -45,7 +45,8 @@ def attach_linear(engine: Engine, layer: Any) -> None:
     summed = isinstance(layer, RowParallelLinear) and layer.tp_rank > 0
     has_bias = layer.bias is not None and not layer.skip_bias_add and not summed
     halves = isinstance(layer, MergedColumnParallelLinear) and layer.output_sizes == layer.output_sizes[:1] * 2
-    gate = engine.gate if halves and layer.bias is None else ""
+    in_graph = "shared_expert" not in layer.prefix  # vLLM runs those inside its MoE operator
+    gate = engine.gate if halves and in_graph and layer.bias is None else ""
     _attach(Projection(engine, layer.prefix.rpartition(".")[2], layer.params_dtype, has_bias, gate), layer)
 
 

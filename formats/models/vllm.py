@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from ...kernels.ranges import Tunable
+from ...kernels.scalings import SCALE_BLOCK
 from ...kernels.vllm_engine import MAX_DECODED, MAX_ROUTED_TOKENS, decode_fields
 from .layers import Attention, Experts, Layer, Linear, Norm, Routing, Scheme
 from .problems import Fields, Plain, Tokens
@@ -34,8 +35,13 @@ class Vllm(Plain):
         ):
             yield problem
             fuses = layer.activation in _GATES and not layer.bias and (quantises or not (scheme and scheme.input_dtype))
-            if problem.op == "gemm" and fuses:
-                yield self.problem("gemm", **problem.fields | {"epilogue": layer.activation})
+            if problem.op == "gemm" and fuses and normed:  # a shared expert, which is not, lies in no graph
+                gated = problem.fields | {"epilogue": layer.activation}
+                yield self.problem("gemm", **gated)
+                if quantises and self.model.dtype == "bf16" and layer.n % (2 * SCALE_BLOCK) == 0:
+                    yield self.problem(
+                        "gemm", **gated | {"out_dtype": gated["dtype"], "scale_c": "block128_transposed"}
+                    )
 
     def takes(self, layer: Linear) -> bool:
         """Routers and the first projection of latent attention are classes with kernels of their own."""

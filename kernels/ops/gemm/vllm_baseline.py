@@ -6,7 +6,7 @@ from typing import Any
 from ...launch import round_up
 from ...scalings import GROUPS, SCALE_BLOCK
 from ...torch_weights import in_plain_order, nibbles, whole_bytes
-from ...vllm_engine import building, compiled, unquantised_gemm
+from ...vllm_engine import building, compiled, quantised_by_block, unquantised_gemm
 from .problem import Gemm
 
 Work = Callable[[], Any]
@@ -18,6 +18,8 @@ _EPILOGUES = {"", "bias", "swiglu", "geglu", "geglu_tanh"}
 def call(problem: Gemm, torch: Any, tensors: Mapping[str, Any]) -> Work | None:
     if (problem.layout, problem.batch, problem.joined) != ("rcr", 1, 1) or problem.epilogue not in _EPILOGUES:
         return None
+    if problem.scale_c != "none":
+        return _then_quantised(problem, torch, tensors)
     a, b, c = problem.dtypes
     scalings = {problem.scale_a, problem.scale_b}
     build: Callable[..., Work | None]
@@ -37,6 +39,12 @@ def call(problem: Gemm, torch: Any, tensors: Mapping[str, Any]) -> Work | None:
         return product
     gate = compiled(problem.fused.stages[0].torch)
     return lambda: gate(torch, *product().chunk(2, -1))
+
+
+def _then_quantised(problem: Gemm, torch: Any, tensors: Mapping[str, Any]) -> Work | None:
+    wide = {**tensors, "c": tensors["c"].new_empty(0, dtype=torch.bfloat16)}
+    product = call(problem.replace(out_dtype=None, scale_c="none"), torch, wide)
+    return product and (lambda: quantised_by_block(product(), transposed=problem.scale_c != "block128"))
 
 
 def _unquantised(problem: Gemm, torch: Any, tensors: Mapping[str, Any]) -> Work:

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ...scalings import SCALE_BLOCK
-from ...vllm_engine import compiled
+from ...vllm_engine import compiled, quantised_by_block
 from .problem import Norm
 
 
@@ -15,7 +14,6 @@ def call(problem: Norm, torch: Any, tensors: Mapping[str, Any]) -> Callable[[], 
     if problem.kind == "none" and problem.residual:
         return None
     from vllm import ir
-    from vllm.model_executor.layers.quantization.utils import fp8_utils
 
     operator = ir.ops.fused_add_rms_norm if problem.residual else ir.ops.rms_norm
     normalise = compiled(operator.impls["native"].impl_fn)
@@ -24,10 +22,6 @@ def call(problem: Norm, torch: Any, tensors: Mapping[str, Any]) -> Callable[[], 
     def norm() -> tuple[Any, ...]:
         result = tensors["x"] if problem.kind == "none" else normalise(*operands, problem.eps)
         y, *total = result if problem.residual else [result]
-        if not by_block:
-            return (*total, y)
-        transposed = problem.scale_transposed
-        y, scales = fp8_utils.per_token_group_quant_fp8(y, SCALE_BLOCK, column_major_scales=transposed, use_ue8m0=False)
-        return (*total, y, scales.t() if transposed else scales)
+        return (*total, *(quantised_by_block(y, transposed=problem.scale_transposed) if by_block else [y]))
 
     return norm

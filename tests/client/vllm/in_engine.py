@@ -32,7 +32,7 @@ from tilepick.kernels.errors import TilepickError
 from tilepick.kernels.instance import foreign_instance
 from tilepick.kernels.measurement import Measurement
 from tilepick.kernels.problem import parse_key
-from tilepick.kernels.ranges import ProblemRange, largest, parse_tunable
+from tilepick.kernels.ranges import ProblemRange, parse_tunable
 from tilepick.profiler.providers.pytorch import VllmCandidate
 from tilepick.profiler.recipes import Rigour
 from tilepick.profiler.verify import Verifier
@@ -151,16 +151,19 @@ def needs_a_graph(tuned):
     return problem.fused.gated if problem.op == "gemm" else problem.op == "norm" and problem.kind != "none"
 
 
-# vLLM's own errors here are 0.007, 0.06 and 0.05.
+# About twice vLLM's own. Wrong weights give over 0.5.
 ERRORS = {"llama": 0.012, "llama-int4": 0.012, "llama-awq": 0.012, "qwen-moe": 0.012}
 FP8_ERROR = 0.09
 
 
 @pytest.mark.parametrize("name", ["llama", "llama-fp8-tensor", "llama-int4", "llama-awq", "qwen-moe", "qwen-moe-fp8"])
 def test_every_layer_runs_what_was_tuned_for_it(rig, name):
-    tuned = tuned_for(name)
+    rig.start(name, "")
+    theirs, tuned = rig.error(), tuned_for(name)
     rig.start(name, made_up(tuned))
-    assert rig.error() < ERRORS.get(name, FP8_ERROR)
+    ours = rig.error()
+    print(f"errors of {name}: {theirs:.4f} in vLLM, {ours:.4f} with the plug-in")
+    assert ours < min(1.2 * theirs, ERRORS.get(name, FP8_ERROR))
     assert ranges_of(rig.launched(), tuned) == {
         each for each in tuned if not needs_a_graph(each) and each.op != "attention"
     }
@@ -187,6 +190,20 @@ def test_four_bit_weights_stay_vllms_unless_ours_wins_at_every_size(rig):
     assert "must win at every size; at 9" in rig.log[0]
 
 
+@pytest.mark.parametrize("wins_to", [8, TOKENS])
+def test_experts_that_vllm_would_reorder_are_ours_only_if_we_win_at_every_size(rig, monkeypatch, wins_to):
+    swapping = vllm_on_cpu.UnquantizedMoeBackend.FLASHINFER_CUTLASS, type("Swapping", (vllm_on_cpu.TritonExperts,), {})
+    monkeypatch.setattr(
+        vllm_on_cpu.unquantized_fused_moe_method, "select_unquantized_moe_backend", lambda **_: swapping
+    )
+    rig.start("qwen-moe", made_up(tuned_for("qwen-moe"), wins_to))
+    error, ours = rig.error(), [problem for problem in rig.launched() if problem.op == "moe"]
+    if wins_to == TOKENS:
+        assert ours and error < ERRORS["qwen-moe"] and "experts" not in vllm_on_cpu.CALLS
+    else:
+        assert not ours and "Swapping reorders the weights" in rig.log[0]
+
+
 def test_a_win_over_another_vllm_does_not_count(rig):
     rig.start("llama", made_up(tuned_for("llama"), installation="vllm-0.36.0-another"))
     assert rig.error() < ERRORS["llama"] and not rig.launched()
@@ -209,15 +226,17 @@ def test_compiled_graphs_are_fused_and_cached(rig, name):
     from vllm.compilation.counter import compilation_counter
 
     tuned = tuned_for(name)
-    snapshot, traced = made_up(tuned), []
+    snapshot, compiles, fused = made_up(tuned), [], set(filter(needs_a_graph, tuned))
+    if name == "llama-fp8":  # the gate is then fused further
+        fused = {each for each in fused if each.op == "norm" or "scale_c" in each.fields}
     for _ in range(2):
-        before = compilation_counter.num_graphs_seen
+        before = compilation_counter.num_inductor_compiles
         rig.start(name, snapshot, enforce_eager=False)
         assert rig.error() < ERRORS.get(name, FP8_ERROR)
         used = ranges_of(rig.launched(), tuned)
-        assert used >= set(filter(needs_a_graph, tuned)) and "decode" not in vllm_on_cpu.CALLS
-        traced.append(compilation_counter.num_graphs_seen - before)
-    assert traced == [1, 0]
+        assert used >= fused and "decode" not in vllm_on_cpu.CALLS
+        compiles.append(compilation_counter.num_inductor_compiles - before)
+    assert compiles[0] > 0 == compiles[1]
 
 
 def test_the_compile_cache_is_kept_apart_for_other_results(rig):
@@ -237,7 +256,7 @@ def test_misses_reach_the_service(rig):
         queued = [job.problem for job in service.list_jobs(limit=1000)]
         tuned = [each for each in tuned_for("qwen-moe") if not needs_a_graph(each)]
         assert any(isinstance(job, ProblemRange) for job in queued)
-        for problem in map(largest, tuned):
+        for problem in (each.at((1,)) for each in tuned):
             assert problem in queued or any(problem in job for job in queued if isinstance(job, ProblemRange)), problem
     service.close()
 
@@ -255,6 +274,8 @@ BASELINES = [
     "gemm:m=33,n=128,k=256,dtype=fp8,scale_a=block128,scale_b=block128,scale_a_transposed=true",
     "gemm:m=5,n=128,k=256,dtype=bf16,b_dtype=uint4,scale_b=group128",
     "gemm:m=5,n=128,k=256,dtype=bf16,b_dtype=uint4,scale_b=group64,zero_b=true,b_format=fragments,epilogue=bias",
+    "gemm:m=5,n=256,k=256,dtype=fp8,scale_a=block128,scale_b=block128,scale_a_transposed=true,epilogue=swiglu,"
+    "out_dtype=fp8,scale_c=block128_transposed",
     "moe:tokens=5,experts=4,top_k=2,hidden=128,intermediate=128,dtype=bf16",
     "moe:tokens=5,experts=4,top_k=2,hidden=128,intermediate=128,dtype=bf16,w_dtype=fp8,scale_w=block128,routing=given",
     "norm:rows=5,columns=256,dtype=bf16,residual=true",
