@@ -20,6 +20,8 @@ from tempfile import TemporaryDirectory
 import torch
 from vllm_models import MODELS, config_of, write_checkpoint
 
+import tilepick.client.torch as tp
+
 CASES = ("decode, batch 1", "decode, batch 32", "prefill, GPU time", "prefill, wall time", "mixed requests")
 # Over unchanged vLLM, for the first three cases. No case may be slower.
 TARGETS = {"llama": (1.10, 1.07, 1.07), "llama-fp8": (1.25, 1.15, 1.15), "qwen-moe-fp8": (1.45, 1.15, 1.35)}
@@ -34,7 +36,7 @@ def parse_options():
     parser.add_argument("models", nargs="*", default=usual, help=f"of {', '.join(MODELS)}")
     parser.add_argument("--layers", type=int, default=16)
     parser.add_argument("--snapshot", type=Path, help="results to use, in the place of tuning")
-    parser.add_argument("--toy", action="store_true", help="tiny sizes, on the CPU, with no compiling")
+    parser.add_argument("--toy", action="store_true", help="tiny sizes, on the CPU; its times mean nothing")
     parser.add_argument("--preload", metavar="MODULE", help="to import before vLLM")
     parser.add_argument("--measure", type=Path, help=argparse.SUPPRESS)
     return parser.parse_args()
@@ -111,6 +113,7 @@ def measure(options):
         importlib.import_module(options.preload)
     engine = Engine(options.measure.parent, options.toy)
     found = {"logits": engine.logits(), "times_us": engine.times_us()}
+    found["instances"] = len({row.kernel for row in tp.report().rows if row.kernel})
     options.measure.write_text(json.dumps(found))
 
 
@@ -155,6 +158,7 @@ def compare(name, options, folder):
     snapshot, tuning_s = (options.snapshot, None) if options.snapshot else tune(folder, options.toy)
     theirs, ours = run_engine(folder, None), run_engine(folder, snapshot)
     rows = [] if tuning_s is None else [f"{'tuning':20} {tuning_s:9.0f} s, target {TUNING_TARGET_S}"]
+    rows.append(f"{'instances launched':20} {ours['instances']:9}")
     targets = [*TARGETS.get(name, (1, 1, 1)), 1, 1]
     for case, target, before, after in zip(CASES, targets, theirs["times_us"], ours["times_us"], strict=True):
         verdict = f"{before / after:.3f}x, target {target}x: {'met' if before / after >= target else 'MISS'}"

@@ -73,7 +73,7 @@ def building(torch: Any, dtype: Any, device: Any) -> Iterator[None]:
     from vllm.config import set_current_vllm_config
     from vllm.utils.torch_utils import set_default_torch_dtype
 
-    config = _engine(device)
+    config = _engine(torch, device)
     config.model_config.dtype = dtype
     config.compilation_config.static_forward_context.clear()  # which would keep earlier layers and their weights
     with set_current_vllm_config(config), set_default_torch_dtype(dtype), torch.device(device):
@@ -81,11 +81,13 @@ def building(torch: Any, dtype: Any, device: Any) -> Iterator[None]:
 
 
 @cache
-def _engine(device: Any) -> Any:
+def _engine(torch: Any, device: Any) -> Any:
     from vllm import distributed
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.v1.worker.workspace import init_workspace_manager
 
+    if device.type == "cuda":  # vLLM moves to a stream of its own unless it has seen one set since its import
+        torch.cuda.set_stream(torch.cuda.current_stream())
     config = VllmConfig()
     if not distributed.model_parallel_is_initialized():
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # a group of one needs no network

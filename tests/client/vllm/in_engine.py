@@ -223,20 +223,15 @@ def test_reloaded_weights_are_used(rig, name):
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", ["llama", "llama-fp8", "llama-int4", "qwen-moe-fp8"])
 def test_compiled_graphs_are_fused_and_cached(rig, name):
-    from vllm.compilation.counter import compilation_counter
-
     tuned = tuned_for(name)
-    snapshot, compiles, fused = made_up(tuned), [], set(filter(needs_a_graph, tuned))
+    snapshot, fused = made_up(tuned), set(filter(needs_a_graph, tuned))
     if name == "llama-fp8":  # the gate is then fused further
         fused = {each for each in fused if each.op == "norm" or "scale_c" in each.fields}
-    for _ in range(2):
-        before = compilation_counter.num_inductor_compiles
+    for is_cached in (False, True):
         rig.start(name, snapshot, enforce_eager=False)
         assert rig.error() < ERRORS.get(name, FP8_ERROR)
-        used = ranges_of(rig.launched(), tuned)
-        assert used >= fused and "decode" not in vllm_on_cpu.CALLS
-        compiles.append(compilation_counter.num_inductor_compiles - before)
-    assert compiles[0] > 0 == compiles[1]
+        assert ranges_of(rig.launched(), tuned) >= fused and "decode" not in vllm_on_cpu.CALLS
+        assert any("the graph for 1..16 tokens runs" in line for line in rig.log) != is_cached
 
 
 def test_the_compile_cache_is_kept_apart_for_other_results(rig):
