@@ -177,4 +177,5 @@ class GroupedGemm(BuiltIn):
     def has_kernels(self) -> bool:
         """Whether we have kernels and a reference for it."""
         quantised = self.layout == "rcr" and (self.eight_bits or (self.weight_only and not self.out_dtype))
-        return (self.plain or quantised) and self.dtypes[2] in ("fp16", "bf16") and self.fused.compilable
+        plain = self.plain and self.dtype == self.dtypes[2]
+        return (plain or quantised) and self.dtypes[2] in ("fp16", "bf16") and self.fused.compilable
