@@ -99,7 +99,12 @@ def _norms(graph: Graph, sizes: Sizes) -> Iterator[Match]:
         if is_call(terms[0], aten.add.Tensor) and not terms[0].kwargs and node.target is plain:
             total, terms = terms[0], list(terms[0].args)
         whole_rows = not any((*node.args[len(node.target._schema.arguments) - 1 :], *node.kwargs.values()))
-        if y is None or weight is None or not whole_rows or not _has_a_row_a_token(val(y), *map(val, (weight, *terms))):
+        if (
+            y is None
+            or weight is None
+            or not (whole_rows and 0 < eps <= 1)
+            or not _has_a_row_a_token(val(y), *map(val, (weight, *terms)))
+        ):
             continue
         if operands := addends(*terms) if len(terms) == 2 else is_in_memory(terms[0]) and (terms[0], None):
             yield from _norm(y, total, operands[0], operands[1], weight, eps, sizes)

@@ -9,6 +9,7 @@ from vllm.model_executor.layers.linear import MergedColumnParallelLinear, RowPar
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
 from vllm.platforms import current_platform
 
+from ...kernels.errors import FieldError
 from ...kernels.scalings import SCALE_BLOCK
 from ...kernels.vllm_engine import unquantised_gemm
 from ..torch.launching import dtype_name
@@ -58,6 +59,13 @@ def attach_vocabulary(engine: Engine, layer: Any) -> None:
 
 
 def _attach(projection: Projection, layer: Any) -> None:
+    try:
+        _attach_by_format(projection, layer)
+    except FieldError as error:  # such as a layer with no columns
+        projection.leave(str(error))
+
+
+def _attach_by_format(projection: Projection, layer: Any) -> None:
     method = layer.quant_method
     owner = getattr(layer, "scheme", None) or method
     kernel = getattr(owner, "fp8_linear", None) or getattr(owner, "kernel", None)

@@ -234,6 +234,19 @@ def test_compiled_graphs_are_fused_and_cached(rig, name):
         assert any("the graph for 1..16 tokens runs" in line for line in rig.log) != is_cached
 
 
+def test_captured_sizes_get_their_own_graph_where_a_fusion_wins_only_there(rig, monkeypatch):
+    start = engine.Engine.__init__
+
+    def capturing(self, *arguments):
+        start(self, *arguments)
+        self._captured, self.fuses, self.gate = [8], True, "swiglu"  # as if it compiled, and the CPU had graphs
+
+    monkeypatch.setattr(engine.Engine, "__init__", capturing)
+    for wins_to, endpoints in ((8, [8, TOKENS]), (TOKENS, [TOKENS])):
+        rig.start("llama", made_up(tuned_for("llama"), wins_to))
+        assert rig.llm.llm_engine.vllm_config.compilation_config.compile_ranges_endpoints == endpoints
+
+
 def test_the_compile_cache_is_kept_apart_for_other_results(rig):
     identities = []
     for wins_to in (8, 8, 16):
