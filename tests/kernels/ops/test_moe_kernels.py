@@ -47,7 +47,8 @@ def test_each_kind_of_instance_passes_its_probes(device, example):
 def test_each_kind_of_instance_in_the_simulator(arch, example):
     problem = example.replace(tokens=19, hidden=192, intermediate=64 + 2 * example.width_multiple)
     for kernel in cover(smallest_first(example, TARGETS[arch]), ways):
-        assert_simulated(arch, problem if kernel.supports(problem) else problem.replace(tokens=2), [kernel])
+        whole_blocks = problem.replace(hidden=256, intermediate=128)
+        assert_simulated(arch, problem if kernel.supports(problem) else whole_blocks, [kernel])
 
 
 FRAGMENTS = [each.replace(w_format="fragments") for each in EXAMPLES if each.weight_dtype in ("uint4", "fp4")]
