@@ -40,7 +40,9 @@ def test_every_trait_and_argument_is_declared(op):
 
 
 def test_only_arch_knows_the_platform():
-    outside = [path for path in HEADERS if not path.is_relative_to(TILES / "arch")]
+    """The shims over other libraries are no part of the tile library."""
+    exempt = (TILES / "arch", TILES.parent / "libraries")
+    outside = [path for path in HEADERS if not any(map(path.is_relative_to, exempt))]
     assert [path.name for path in outside if re.search(r"^\s*#\s*if|\basm\b", path.read_text(), re.M)] == []
 
 

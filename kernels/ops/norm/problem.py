@@ -102,7 +102,7 @@ class Norm(BuiltIn):
 
     def probes(self) -> Sequence[Self]:
         """Only a large `eps` shows whether it was added."""
-        widths = (128, 640) if self.scale == "block128" else (7, 96, 672)
+        widths = (128, 640) if self.scale == "block128" else (7, 96, 680)
         fields = {name: getattr(self, name) for name in self.compiled}
         probes = [type(self)(**fields, rows=37, columns=width, ldx=width + 128, eps=0.25) for width in widths]
         return [*probes, probes[-1].replace(scale_transposed=True)] if self.scale == "block128" else probes
