@@ -48,7 +48,16 @@ def read_problem(value: Any) -> Problem:
         return _parse_key(value)
     if not isinstance(value, dict):
         raise FieldError("op", "a problem is an object with `op` and that operation's fields")
-    return make_problem(value.get("op"), {name: field for name, field in value.items() if name != "op"})
+    scalars = all(type(field) in (int, float, bool, str) for field in value.values())
+    return (_remembered if scalars else _from_members)(**value)
+
+
+def _from_members(**members: Any) -> Problem:
+    return make_problem(members.pop("op", None), members)
+
+
+# Each result of a report spells the same problem. With `typed`, true and 1.0 do not pass for 1.
+_remembered = lru_cache(maxsize=256, typed=True)(_from_members)
 
 
 def read_key(key: str) -> Problem | None:
