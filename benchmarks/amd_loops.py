@@ -43,7 +43,7 @@ class Case(NamedTuple):
 
 LARGEST = ("pipeline=phased block_m=256 block_n=256", "pipeline=phased block_m=256 block_n=256 stages=2")
 SCALED = ("pipeline=phased block_m=256 block_n=128", "pipeline=phased block_m=192 stages=2")
-STREAMED = ("pipeline=streamed block_m=16 block_n=256 warps=4", "pipeline=streamed block_m=16 block_n=256 warps=8")
+STREAMED = ("pipeline=streamed block_k=512",) * 2
 PREFILL = ("family=cdna block_m=256",) * 2
 DECODE = ("family=cdna_decode warps=4",) * 2
 CASES = (

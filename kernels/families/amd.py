@@ -109,6 +109,7 @@ _STREAMED = (
     Tiling(16, 128, 512, 1, 4, "streamed", 2, _MANY),
     Tiling(16, 256, 512, 1, 4, "streamed", 2, _MANY),
     Tiling(16, 256, 512, 1, 8, "streamed", 2, _MANY),
+    Tiling(16, 256, 1024, 1, 8, "streamed", 2, _SOME),
     Tiling(32, 128, 512, 1, 4, "streamed", 2, _SOME),
     Tiling(32, 256, 512, 1, 8, "streamed", 2, _SOME),
 )

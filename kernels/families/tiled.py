@@ -210,8 +210,10 @@ class Tiled(Contraction):
     @property
     def shared_bytes(self) -> int:
         slab_bytes = self.warps_m * self.atom_type.m * self.block_n * 4
-        stage_bytes = self.block_m * self.block_k * 2 if self.streamed else self.stage_bytes  # of A alone
-        return max(self.stages * stage_bytes, slab_bytes)
+        if self.streamed:  # which stages A alone, and may look MXFP4's values up by their scale
+            table_bytes = 256 * 16 if self.dequantised and self.dequantised.dtype == "fp4" else 0
+            return max(self.stages * self.block_m * self.block_k * 2 + table_bytes, slab_bytes)
+        return max(self.stages * self.stage_bytes, slab_bytes)
 
     def headers(self) -> Sequence[str]:
         return [self.atom_type.header, PIPELINES[self.pipeline][0], f"ops/{self.spec.op}/{self.family}.hpp"]

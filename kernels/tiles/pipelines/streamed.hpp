@@ -61,8 +61,11 @@ template <class Format, int Across, int Units> struct WeightStream {
       to.zeros = Buffer{zeros, reach}.load<u8>(zero_at[across][unit % 2], at / 2 * SCALES_A_UNIT);
   }
 
-  TP_DEVICE f32 zero(int across, int unit) const {
-    return Format::ZERO_POINTS ? fetched[across][unit].zeros >> zero_shift[across][unit % 2] & 15 : 8;
+  // Its sum with a power of two from 16 up, into whose mantissa it is set.
+  TP_DEVICE f32 zero_plus(f32 power, int across, int unit) const {
+    u32 bits = bit_cast<u32>(power), place = 150 - (bits >> 23);
+    return bit_cast<f32>((fetched[across][unit].zeros << (place - zero_shift[across][unit % 2]) & 15 << place) |
+                         in_register(bits));
   }
 };
 
@@ -135,84 +138,110 @@ struct StreamedPipeline {
     using Wide = Widener<T, typename Format::Stored>;
     using Tile = SharedTile<T, Traits::block_m, Traits::block_k>;
     constexpr int DOWN = Sums::DOWN, ACROSS = Sums::ACROSS, UNITS = Traits::block_k / UNIT, ISSUES = Atom::ISSUES;
-    constexpr int PIECES = ACROSS * UNITS, TURNS = PIECES * 4 * ISSUES, PAIRS = 4 / ISSUES;
-    static_assert(Traits::warps_m == 1 && Atom::K == 32 && 2 * Tile::BYTES <= Traits::shared_bytes);
+    // A piece is one unit of one atom's columns, and a turn one matrix instruction for each atom down the rows.
+    constexpr int LINKS = 4 * ISSUES, PIECES = ACROSS * UNITS, TURNS = PIECES * LINKS, PAIRS = 4 / ISSUES;
+    constexpr bool SCALES_SUMS = !Wide::SCALES, ZERO_POINTS = Format::ZERO_POINTS;
+    static_assert(Traits::warps_m == 1 && Atom::K == 32);
+    static_assert(2 * Tile::BYTES + Wide::TABULATED * 256 * sizeof(Wide) <= Traits::shared_bytes);
 
     const u32 begin = k / UNIT, end = lesser<u32>(u32(a.depth) / UNIT, begin + steps * UNITS);
     RowStream<Tile, ViewA, Traits::threads, Wide::IN_ORDER> rows(a);
     WeightStream<Format, ACROSS, UNITS> weights(b, product.first_column, product.lane);
-    rows.fetch(begin, end);
-    rows.store(Tile{shared});
-    rows.fetch(begin + UNITS, end);
+    Wide* table = reinterpret_cast<Wide*>(shared + 2 * Tile::BYTES);
+
+    // Each is made ahead of its use, which for the first pieces means in the step before.
+    Fragment left[DOWN][UNITS][4];
+    Wide wideners[PIECES];
+    Vector<u32, PAIRS> wide[TURNS], factors;
+    Accumulator sums[PIECES][DOWN] = {}, row_sums[UNITS][DOWN] = {};
+    f32 scales[PIECES] = {}, offsets[PIECES] = {};
+
+    // With the same zero point everywhere, the whole correction is where each piece's sums start.
+    if constexpr (SCALES_SUMS) {
+      u32 factor = ZERO_POINTS ? Wide::ONES : from_float<T>(-(Wide::OFFSET + 8)).bits * 0x10001;
+      each_constant<0, PAIRS>([&](int i) { factors[i] = factor; });
+    }
+    auto read = [&](u32 stage, int unit, int word) {
+      each_constant<0, DOWN>([&](int down) {
+        left[down][unit][word] = Atom::load_a(Tile{shared + stage}, down * 16, unit * UNIT + word * 32, product.lane);
+      });
+    };
+    auto multiply = [&](Accumulator& c, int down, int unit, int link, const Vector<u32, PAIRS>& right) {
+      auto own = left[down][unit][link / ISSUES].parts[link % ISSUES];
+      c = Instruction<T, 16>::issue(own, bit_cast<typename Atom::Operand>(right), c);
+    };
+    auto sum_rows = [&](int unit, int link) {
+      each_constant<0, SCALES_SUMS * DOWN>([&](int down) {
+        if (link == 0) row_sums[unit][down] = {};
+        multiply(row_sums[unit][down], down, unit, link, factors);
+      });
+    };
+    auto prepare = [&](int n) {
+      u32 bits = weights.fetched[n / UNITS][n % UNITS].scale;
+      wideners[n] = Wide::TABULATED ? table[bits] : Wide(bits);
+    };
+    // `following` is the first unit of the step after the turn's.
+    auto widen = [&]<int Turn>(Constant<Turn>, u32 following) {
+      constexpr int N = Turn / LINKS, COLUMN = N / UNITS;
+      auto fetched = weights.fetched[COLUMN][N % UNITS];
+      each_constant<0, PAIRS>([&](int i) {
+        wide[Turn][i] = wideners[N].pair(fetched.words, Turn / ISSUES % 4, Turn % ISSUES * PAIRS + i);
+      });
+      if constexpr ((Turn + 1) % LINKS == 0) {
+        if constexpr (SCALES_SUMS) scales[N] = pinned(to_float(T{u16(fetched.scale)}));
+        if constexpr (ZERO_POINTS) offsets[N] = pinned(weights.zero_plus(Wide::OFFSET, COLUMN, N % UNITS));
+        scheduling_fence();
+        weights.fetch(COLUMN, N % UNITS, following, end);
+      }
+    };
+    // A piece's sums take SCALINGS instructions, of which none needs the one just before it.
+    constexpr int SCALINGS = SCALES_SUMS * 4 * DOWN * (1 + ZERO_POINTS);
+    auto scale = [&](int n, int j) {
+      int down = j / 4 % DOWN, i = j % 4;
+      auto& sum = sums[n][down];
+      auto& total = product.acc[down][n / UNITS];
+      if (ZERO_POINTS && j < 4 * DOWN)
+        sum[i] = pinned(__builtin_fmaf(-offsets[n], row_sums[n % UNITS][down][i], sum[i]));
+      else total[i] = pinned(__builtin_fmaf(scales[n], sum[i], total[i]));
+    };
+
+    // The loads come in the loop's order, or its waits would have to suit both.
+    auto first_rows = rows;
+    first_rows.fetch(begin, end), scheduling_fence(), rows.fetch(begin + UNITS, end);
     each_constant<0, PIECES>([&](int n) { scheduling_fence(), weights.fetch(n / UNITS, n % UNITS, begin, end); });
+    if constexpr (Wide::TABULATED)
+      for (u32 bits = thread_id(); bits < 256; bits += Traits::threads) table[bits] = Wide(bits);
+    first_rows.store(Tile{shared});
+    shared_barrier();
+    each_constant<0, UNITS * 4>([&](int i) { read(0, i / 4, i % 4), scheduling_fence(); });
+    if constexpr (!ZERO_POINTS) each_constant<0, LINKS>([&](int link) { sum_rows(0, link); });
+    prepare(0);
+    widen(Constant<0>{}, begin + UNITS);
 
     TP_NO_UNROLL
-    for (u32 at = begin, stage = 0; at < end; at += UNITS, stage = Tile::BYTES - stage) {
-      shared_barrier();
-      Fragment left[DOWN][UNITS][4];
-      each_constant<0, UNITS * 4 * DOWN>([&](int n) {
-        int down = n % DOWN, word = n / DOWN;
-        left[down][word / 4][word % 4] = Atom::load_a(Tile{shared + stage}, down * 16, word * 32, product.lane);
-      });
-      rows.store(Tile{shared + (Tile::BYTES - stage)});
-      rows.fetch(at + 2 * UNITS, end);
-
-      // A piece is one unit of one atom's columns, and a turn one matrix instruction for each atom down the rows.
-      Vector<u32, PAIRS> wide[TURNS];
-      Accumulator sums[PIECES][DOWN] = {}, row_sums[UNITS][DOWN] = {};
-      f32 scales[PIECES], offsets[PIECES];
-      auto widen = [&]<int Turn>(Constant<Turn>) {
-        constexpr int N = Turn / (4 * ISSUES), COLUMN = N / UNITS;
-        auto fetched = weights.fetched[COLUMN][N % UNITS];
-        Wide widener(fetched.scale);
-        each_constant<0, PAIRS>(
-            [&](int i) { wide[Turn][i] = widener.pair(fetched.words[Turn / ISSUES % 4], Turn % ISSUES * PAIRS + i); });
-        if constexpr ((Turn + 1) % (4 * ISSUES) == 0) {
-          if constexpr (!Wide::SCALES) {
-            scales[N] = pinned(to_float(T{u16(fetched.scale)}));
-            offsets[N] = -(weights.zero(COLUMN, N % UNITS) + Wide::OFFSET);
-          }
-          scheduling_fence();
-          weights.fetch(COLUMN, N % UNITS, at + UNITS, end);
-        }
-      };
-      auto scale = [&](int n, int j) {
-        int down = j / 4, i = j % 4;
-        f32 sum = sums[n][down][i];
-        if constexpr (Format::ZERO_POINTS) sum = pinned(__builtin_fmaf(offsets[n], row_sums[n % UNITS][down][i], sum));
-        product.acc[down][n / UNITS][i] = pinned(__builtin_fmaf(scales[n], sum, product.acc[down][n / UNITS][i]));
-      };
-      auto multiply = [&](Accumulator& c, int down, int turn, const Vector<u32, PAIRS>& right) {
-        auto& own = left[down][turn / (4 * ISSUES) % UNITS][turn / ISSUES % 4];
-        c = Instruction<T, 16>::issue(own.parts[turn % ISSUES], bit_cast<typename Atom::Operand>(right), c);
-      };
-
-      if constexpr (!Wide::SCALES) {
-        // With the same zero point everywhere, the whole correction is where each piece's sums start.
-        Vector<u32, PAIRS> factors;
-        u32 factor = Format::ZERO_POINTS ? Wide::ONES : from_float<T>(-(Wide::OFFSET + 8)).bits * 0x10001;
-        each_constant<0, PAIRS>([&](int i) { factors[i] = factor; });
-        each_constant<0, UNITS * 4 * ISSUES * DOWN>(
-            [&](int n) { multiply(row_sums[n / DOWN / (4 * ISSUES)][n % DOWN], n % DOWN, n / DOWN, factors); });
-      }
-      widen(Constant<0>{});
+    for (u32 at = begin, stage = Tile::BYTES; at < end; at += UNITS, stage = Tile::BYTES - stage) {
       each_constant<0, TURNS>([&]<int Turn>(Constant<Turn>) {
-        constexpr int N = Turn / (4 * ISSUES), LINK = Turn % (4 * ISSUES);
+        constexpr int N = Turn / LINKS, LINK = Turn % LINKS, NEXT = (N + 1) % PIECES, LAST_COLUMN = PIECES - UNITS;
         scheduling_fence();
-        if constexpr (Turn + 1 < TURNS) widen(Constant<Turn + 1>{});
-        if constexpr (!Wide::SCALES && N > 0)
-          spread<LINK, ISSUES, 4 * ISSUES, 4 * DOWN>([&](int j) { scale(N - 1, j); });
+        if constexpr (Turn == 0) rows.store(Tile{shared + stage}), rows.fetch(at + 2 * UNITS, end);
+        if constexpr (LINK == LINKS / 2) prepare(NEXT);
+        widen(Constant<(Turn + 1) % TURNS>{}, at + UNITS);
+        spread<LINK, ISSUES, LINKS, SCALINGS>([&](int j) { scale((N + PIECES - 1) % PIECES, j); });
         scheduling_fence();
         each_constant<0, DOWN>([&](int down) {
-          if constexpr (!Wide::SCALES && !Format::ZERO_POINTS && LINK == 0) sums[N][down] = row_sums[N % UNITS][down];
-          multiply(Wide::SCALES ? product.acc[down][N / UNITS] : sums[N][down], down, Turn, wide[Turn]);
+          if constexpr (LINK == 0) sums[N][down] = ZERO_POINTS ? Accumulator{} : row_sums[N % UNITS][down];
+          multiply(SCALES_SUMS ? sums[N][down] : product.acc[down][N / UNITS], down, N % UNITS, LINK, wide[Turn]);
         });
+        if constexpr (constexpr int SUMMED = ZERO_POINTS ? N : NEXT; SUMMED < UNITS) sum_rows(SUMMED, LINK);
+        scheduling_fence();
+        // The last column leaves each of A's fragments to the next step.
+        if constexpr (Turn == LAST_COLUMN * LINKS + ISSUES - 1) shared_barrier();
+        if constexpr (N >= LAST_COLUMN && (LINK + 1) % ISSUES == 0) read(stage, N % UNITS, LINK / ISSUES);
       });
-      if constexpr (!Wide::SCALES) each_constant<0, 4 * DOWN>([&](int j) { scale(PIECES - 1, j); });
     }
+    each_constant<0, SCALINGS>([&](int j) { scale(PIECES - 1, j); });
     shared_barrier();
-    if constexpr (!Wide::SCALES)
-      recompute_nans(product, WeightsOneByOne<ViewA, ViewB>{a, b}, Vector<u32, 2>{begin, end});
+    if constexpr (SCALES_SUMS) recompute_nans(product, WeightsOneByOne<ViewA, ViewB>{a, b}, Vector<u32, 2>{begin, end});
   }
 };
 
