@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Literal, get_args
 
+from .dtypes import DTYPES
 from .errors import FieldError
 from .quantisation import WHOLE, Packing, Quantisation
 
@@ -15,12 +16,23 @@ Scaling = Literal["none", "tensor", "row", "block128", "block32", "group32", "gr
 SCALE_BLOCK = 128
 GROUPS = {"group32": 32, "group64": 64, "group128": 128, "channel": WHOLE}
 
-# preshuffled: in an order of another library's. fragments: in that of FRAGMENTS, with the scales as [groups, N].
-WeightFormat = Literal["plain", "preshuffled", "fragments"]
+# preshuffled: in an order of another library's. fragments, strips: in those of `packing`, and where the activations
+# are wider than 4-bit weights, with the scales as [groups, N].
+WeightFormat = Literal["plain", "preshuffled", "fragments", "strips"]
 
 # 4-bit weights as NVIDIA's tensor cores take their left operand. A tile is 16 rows by 64 of K, and each lane has 16
 # bytes of it. Each word of those is the lane's fragment for 16 of K, and nibbles i and i + 4 make register i.
 FRAGMENTS = Packing("fragments", lines=(2, 8), along=(4, 2, 4, 2), order=(1, 4, 2, 5, 3, 0))
+
+# As CDNA's matrix cores take any type: 16 rows take turns in chunks of 16 bytes.
+STRIP_ROWS = 16
+
+
+@cache
+def packing(dtype: str, weight_format: WeightFormat) -> Packing | None:
+    if weight_format == "strips":
+        return Packing("strips", lines=(STRIP_ROWS,), along=(128 // DTYPES[dtype].bits,), order=(0, 1))
+    return FRAGMENTS if weight_format == "fragments" else None
 
 
 @cache
@@ -43,8 +55,9 @@ def quantisation(
     }
     scale_dtype = "e8m0" if scaling == "block32" else activations if scaling in GROUPS else "fp32"
     zero_point = "uint4" if zero_points else 8 if dtype == "uint4" else 0
-    fragments = weight_format == "fragments"
-    return Quantisation(dtype, groups[scaling], scale_dtype, zero_point, FRAGMENTS if fragments else None, fragments)
+    order = packing(dtype, weight_format)
+    transposed = order is not None and is_weight_only(activations, dtype, scaling)
+    return Quantisation(dtype, groups[scaling], scale_dtype, zero_point, order, transposed)
 
 
 @cache
@@ -77,8 +90,9 @@ def check_weights(
         raise FieldError("scale_b", f"{', '.join(GROUPS)} go with uint4 weights and 16-bit activations")
     if zero_points and dtype != "uint4":
         raise FieldError("zero_b", "needs uint4 weights")
-    if weight_format == "fragments":
-        if not is_weight_only(activations, dtype, scaling):
-            raise FieldError("b_format", "fragments is for 4-bit weights with their scales")
-        if n % FRAGMENTS.tile[0] or k % FRAGMENTS.tile[1]:
-            raise FieldError("b_format", "fragments needs whole tiles of 16 along N by 64 along K")
+    if weight_format == "fragments" and not is_weight_only(activations, dtype, scaling):
+        raise FieldError("b_format", "fragments is for 4-bit weights with their scales")
+    if order := packing(dtype, weight_format):
+        rows, depth = order.tile
+        if n % rows or k % depth:
+            raise FieldError("b_format", f"{weight_format} needs whole tiles of {rows} along N by {depth} along K")

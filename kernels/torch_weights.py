@@ -24,10 +24,12 @@ def in_plain_order(weights: Quantisation, elements: Any) -> Any:
     return elements.reshape([shape[axis] for axis in order]).permute(undone).reshape(elements.shape)
 
 
-def dequantised(torch: Any, weights: Quantisation, dtype: Any, values: Any, scales: Any, zeros: Any = None) -> Any:
+def dequantised(
+    torch: Any, weights: Quantisation, dtype: Any, values: Any, scales: Any = None, zeros: Any = None
+) -> Any:
     """What weights [..., N, K] stand for. The tensors are those of `Tensor.quantised`; 4-bit ones are bytes."""
     if weights.group is None:
-        return values
+        return in_plain_order(weights, values)
     if DTYPES[weights.dtype].bits == 4:
         values = nibbles(torch, values)
     *batch, rows, depth = values.shape

@@ -8,7 +8,8 @@ import torch
 
 from ...kernels.errors import FieldError
 from ...kernels.launch import ceil_div
-from ...kernels.scalings import FRAGMENTS, GROUPS, SCALE_BLOCK, Scaling, WeightFormat, batched_weights
+from ...kernels.quantisation import Packing
+from ...kernels.scalings import GROUPS, SCALE_BLOCK, Scaling, WeightFormat, batched_weights, packing
 from ...kernels.torch_weights import dequantised, nibbles, whole_bytes
 from .launching import dtype_name
 
@@ -43,17 +44,32 @@ class QuantisedWeight:
 
     def in_fragments(self) -> "QuantisedWeight":
         """The same 4-bit weights, in the order that NVIDIA's tensor cores read them."""
-        if self.layout == "fragments":
+        if self.dtype not in ("uint4", "fp4"):
+            raise FieldError("layout", "fragments takes 4-bit weights")
+        return self._in_order("fragments")
+
+    def in_strips(self) -> "QuantisedWeight":
+        """The same weights, in the order that the matrix cores of AMD's Instinct GPUs read them."""
+        return self._in_order("strips")
+
+    def _in_order(self, layout: WeightFormat) -> "QuantisedWeight":
+        if self.layout == layout:
             return self
-        rows, depth = self.values.shape[-2], 2 * self.values.shape[-1]
-        if self.dtype not in ("uint4", "fp4") or rows % FRAGMENTS.tile[0] or depth % FRAGMENTS.tile[1]:
-            raise FieldError("layout", "fragments takes 4-bit weights in whole tiles of 16 rows by 64 columns")
-        shape, order = FRAGMENTS.rearrangement(self.values.shape[:-1].numel(), depth)
-        values = _bytes(nibbles(torch, self.values).reshape(shape).permute(order).flatten()).view(self.values.shape)
+        if self.layout != "plain":
+            raise FieldError("layout", f"{layout} is made from plain weights, and these are in {self.layout}")
+        four_bits, order = not self.dtype.startswith("fp8"), cast(Packing, packing(self.dtype, layout))
+        elements = nibbles(torch, self.values) if four_bits else self.values
+        (rows, depth), (tile_rows, tile_depth) = elements.shape[-2:], order.tile
+        if rows % tile_rows or depth % tile_depth:
+            raise FieldError("layout", f"{layout} takes whole tiles of {tile_rows} rows by {tile_depth} columns")
+        shape, axes = order.rearrangement(elements.shape[:-1].numel(), depth)
+        values = elements.reshape(shape).permute(axes).reshape(elements.shape)
+        if not four_bits:
+            return replace(self, values=values.contiguous(), layout=layout)
         zeros = self.zeros
         if zeros is not None:
             zeros = _bytes(nibbles(torch, zeros).view(self.scales.shape).mT.flatten(-2))
-        return replace(self, values=values, scales=self.scales.mT.contiguous(), zeros=zeros, layout="fragments")
+        return replace(self, values=_bytes(values), scales=self.scales.mT.contiguous(), zeros=zeros, layout=layout)
 
 
 def pack(source: str, *layers: Tensors, dtype: torch.dtype | None = None) -> QuantisedWeight:

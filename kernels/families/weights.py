@@ -2,6 +2,8 @@
 
 from ..dtypes import DTYPES
 from ..quantisation import Quantisation
+from ..scalings import FRAGMENTS
+from ..targets import Target
 
 _MOST_ELEMENTS = 1 << 36  # so that a matrix's scales can be counted in 32 bits
 
@@ -10,14 +12,22 @@ def format_type(quantisation: Quantisation) -> str:
     """Its WeightFormat."""
     scale = "void" if quantisation.group is None else DTYPES[quantisation.scale_dtype].cpp
     rows, depth = quantisation.group_shape(3)[1:]
-    flags = (isinstance(quantisation.zero_point, str), quantisation.packing is not None)
+    flags = (isinstance(quantisation.zero_point, str), quantisation.packing == FRAGMENTS)
     parameters = (DTYPES[quantisation.dtype].cpp, scale, rows, depth, *(str(flag).lower() for flag in flags))
-    return f"WeightFormat<{', '.join(map(str, parameters))}>"
+    name = f"WeightFormat<{', '.join(map(str, parameters))}>"
+    in_strips = quantisation.packing not in (None, FRAGMENTS)
+    return f"InStrips<{name}, {str(quantisation.scales_transposed).lower()}>" if in_strips else name
+
+
+def tiled_reads(weight_format: str, target: Target) -> bool:
+    """Whether the tiled family has instances for that order. Strips gain only on CDNA; the host has them to test on."""
+    suits_strips = target.platform == "host" or any(name.startswith("cdna") for name in target.features)
+    return weight_format == "plain" or (weight_format == "strips" and suits_strips)
 
 
 def streamable(quantisation: Quantisation | None) -> bool:
     """Whether pipelines/streamed.hpp takes them. It scales uint4 after multiplying 128 along K at a time."""
-    if quantisation is None or quantisation.packing is not None:
+    if quantisation is None or quantisation.packing == FRAGMENTS:
         return False
     return quantisation.dtype == "fp4" or (quantisation.dtype == "uint4" and quantisation.group_shape(3)[2] % 128 == 0)
 

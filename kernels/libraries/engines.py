@@ -60,7 +60,8 @@ def _block(problem: Moe) -> list[int] | None:
 def _is_plain_layer(problem: Moe) -> bool:
     """The engines have other kernels for 4-bit weights."""
     whole_blocks = not _block(problem) or not (problem.hidden % 128 or problem.intermediate % 128)
-    return (problem.w_dtype is None or _is_fp8(problem)) and whole_blocks and not problem.imported_only
+    readable = problem.w_format == "plain" and (problem.w_dtype is None or _is_fp8(problem))
+    return readable and whole_blocks and not problem.imported_only
 
 
 def _weight_arguments(problem: Moe, tensors: Tensors) -> dict[str, Any]:

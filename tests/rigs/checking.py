@@ -1,5 +1,6 @@
 """Checking kernels in the test's own process."""
 
+from contextlib import closing
 from functools import cache
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.runtimes import local_devices, local_gpus
 from tilepick.profiler.recipes import Rigour
-from tilepick.profiler.verify import check
+from tilepick.profiler.verify import Verifier, check
 
 DEVICES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
 
@@ -27,8 +28,14 @@ def assert_right(problem, kernels=None, on=None, **options):
     """
     on = on or runtime()
     options.setdefault("rigour", Rigour.EXTREME if problem in problem.probes() else Rigour.EXACT)
-    verdicts = check(on, problem, problem.kernels(on.target) if kernels is None else kernels, **options)
-    assert verdicts, f"no kernel supports {problem}"
-    failures = [f"{name}: {verdict.detail}" for name, verdict in verdicts.items() if verdict.outcome != "ok"]
+    found = check(on, problem, problem.kernels(on.target) if kernels is None else kernels, **options)
+    assert found, f"no kernel supports {problem}"
+    failures = [f"{name}: {verdict.detail}" for name, verdict in found.items() if verdict.outcome != "ok"]
     assert not failures, "\n".join([problem.key, *failures])
-    return verdicts
+    return found
+
+
+def verdicts(problem, *candidates, rigour=Rigour.EXACT, device="cpu"):
+    on = runtime(device)
+    with closing(Verifier(on, problem, problem.reference(on.target), rigour=rigour)) as verifier:
+        return [verifier.verify(candidate, confirm=False) for candidate in candidates]

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from ...scalings import SCALE_BLOCK, is_weight_only
-from ...torch_weights import dequantised
+from ...torch_weights import dequantised, in_plain_order
 from ..norm.baselines import quantise_dynamically
 from .problem import SUFFIXES, Gemm
 
@@ -18,6 +18,8 @@ def default(problem: Gemm, torch: Any, tensors: Mapping[str, Any]) -> Callable[[
         return None
     if is_weight_only(*problem.dtypes[:2], problem.scale_b):
         return _after_dequantising(problem, torch, tensors)
+    if problem.b_format == "strips":
+        return _after_reordering(problem, torch, tensors)
     if problem.joined > 1:
         return _separately(problem, torch, tensors) if len(set(problem.dtypes)) == 1 else None
     a, b = tensors["a"], tensors["b"]
@@ -57,6 +59,19 @@ def _after_dequantising(problem: Gemm, torch: Any, tensors: Mapping[str, Any]) -
     a, weights = tensors["a"], (tensors["b"].mT, tensors["scale_b"], tensors.get("zero_b"))
     widened = partial(dequantised, torch, problem.quantisations[1], a.dtype, *weights)
     return lambda: problem.fused.on_torch(torch, a @ widened().mT, tensors)
+
+
+def _after_reordering(problem: Gemm, torch: Any, tensors: Mapping[str, Any]) -> Callable[[], Any] | None:
+    """A caller that holds its weights once has to put them back in order for each call."""
+    strips = tensors["b"].mT
+    plain = torch.empty_like(strips)
+    product = default(problem.replace(b_format="plain"), torch, {**tensors, "b": plain.mT})
+
+    def call(product: Callable[[], Any]) -> Any:
+        plain.copy_(in_plain_order(problem.quantisations[1], strips))
+        return product()
+
+    return None if product is None else partial(call, product)
 
 
 def _then_quantised(problem: Gemm, torch: Any, tensors: Mapping[str, Any]) -> Callable[[], Any] | None:

@@ -14,14 +14,24 @@ from ...errors import FieldError
 from ...launch import round_up
 from ...problem import MAX_SIZE, Extents, Size, Stride, check_bytes
 from ...quantisation import Quantisation
-from ...scalings import GROUPS, SCALE_BLOCK, Scaling, WeightFormat, check_weights, is_weight_only, quantisation
+from ...scalings import (
+    GROUPS,
+    SCALE_BLOCK,
+    STRIP_ROWS,
+    Scaling,
+    WeightFormat,
+    check_weights,
+    is_weight_only,
+    quantisation,
+)
 from ...tensor import Tensor
 from ..built_in import BuiltIn
 
 SUFFIXES = ("", "2", "3")  # of the tensors of a joined GEMM's weights
 
 _PLAIN = frozenset({"m", "n", "k", "dtype", "layout"})
-_ONE_WEIGHT = "fragments is for one dense weight [N, K]"
+_ONE_WEIGHT = "is for one dense weight [N, K]"
+_PACKED = ("fragments", "strips")
 _PLAIN_LAYERS = "takes unscaled linear layers, in one batch, with packed weights and outputs"
 _ONE_OUTPUT = f"takes one packed C, whose rows are whole blocks of {SCALE_BLOCK}"
 _NEVER_TOO_LARGE = 1 << 18  # its square in the widest dtype is MAX_TENSOR_BYTES
@@ -96,8 +106,8 @@ class Gemm(BuiltIn):
             raise FieldError("scale_a_transposed", "needs scale_a=block128")
         if self.scale_c != "none":
             self._check_quantised_output()
-        if self.b_format == "fragments" and (self.layout[1] != "c" or self.batch > 1):
-            raise FieldError("b_format", _ONE_WEIGHT)
+        if self.b_format in _PACKED and (self.layout[1] != "c" or self.batch > 1):
+            raise FieldError("b_format", f"{self.b_format} {_ONE_WEIGHT}")
         if self.b_dtype == self.dtype:
             short["b_dtype"] = None
         if self.out_dtype == self._default_out:
@@ -130,8 +140,8 @@ class Gemm(BuiltIn):
         _, b, c = matrices
         if _overlap(c, self.batch):
             raise FieldError("stride_c", "makes the batches of C overlap")
-        if self.b_format == "fragments" and b.ld != b.length:
-            raise FieldError("b_format", _ONE_WEIGHT)
+        if self.b_format in _PACKED and b.ld != b.length:
+            raise FieldError("b_format", f"{self.b_format} {_ONE_WEIGHT}")
         if self.scale_c != "none" and (c.ld != c.length or c.length % SCALE_BLOCK):
             raise FieldError("scale_c", _ONE_OUTPUT)
         if self.joined > 1 and (b.ld != b.length or c.ld != c.length):
@@ -271,7 +281,7 @@ class Gemm(BuiltIn):
         scales: list[Tensor] = []
         if self.scale_a != "none":
             a, *scales = a.quantised(self.quantisations[0], "scale_a", "zero_a")
-        if self.scale_b != "none":
+        if self.scale_b != "none" or self.b_format in _PACKED:
             by_rows, *scales_b = b.transposed().quantised(self.quantisations[1], "scale_b", "zero_b")
             b, scales = by_rows.transposed(), scales + scales_b
         outputs = [c]
@@ -318,6 +328,9 @@ class Gemm(BuiltIn):
         if self.b_format == "fragments":
             sizes = ((67, 144, 192), (144, 288, 1088), (5, 160, 1152), (1, 32, 64))
             return [type(self)(m=m, n=n * width, k=k, **compiled) for m, n, k in sizes]
+        if self.b_format == "strips":
+            sizes_in_strips = ((m, round_up(n * width, STRIP_ROWS), round_up(k, 32)) for _, m, n, k in shapes)
+            return [type(self)(m=m, n=n, k=k, **compiled) for m, n, k in sizes_in_strips]
         if is_weight_only(*self.dtypes[:2], self.scale_b):  # whose rows our kernels load in chunks of 16 bytes
             shapes = [(batch, m, n, round_up(k, 32)) for batch, m, n, k in shapes]
         if self.joined > 1:

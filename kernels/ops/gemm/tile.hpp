@@ -1,7 +1,7 @@
 // The operands of one tile of a GEMM.
 #pragma once
 #include "epilogues/output.hpp"
-#include "memory/views.hpp"
+#include "memory/strips.hpp"
 #include "ops/gemm/joined.hpp"
 
 namespace tile {
@@ -53,7 +53,7 @@ template <class Traits, class Arguments> struct GemmTile {
   }
 
   TP_DEVICE auto b() const {
-    using View = StridedView<T, Traits::b_k_major, Traits::aligned>;
+    using View = ViewOfB<Traits>;
     const T* matrix = static_cast<const T*>(g.b) + batch * g.stride_b;
     View first(matrix, g.ldb, column, columns(), g.k);
     using Paired = PairedView<View, Traits::block_n / 2>;

@@ -18,6 +18,7 @@ def layout_members(spec: Gemm) -> dict[str, Trait]:
         "b_k_major": spec.k_major[1],
         **scaling_members(spec.scale_a, spec.scale_b),
         **({"scale_a_transposed": True} if spec.scale_a_transposed else {}),
+        **({"b_strips": True} if spec.b_format == "strips" else {}),
     }
 
 

@@ -23,10 +23,12 @@ def call(problem: Gemm, torch: Any, tensors: Mapping[str, Any]) -> Work | None:
     a, b, c = problem.dtypes
     scalings = {problem.scale_a, problem.scale_b}
     build: Callable[..., Work | None]
-    if a == b == c and scalings == {"none"}:
-        build = _unquantised
-    elif b == "uint4" and a == c:
+    if b == "uint4" and a == c:
         build = _four_bit
+    elif problem.b_format != "plain":
+        return None
+    elif a == b == c and scalings == {"none"}:
+        build = _unquantised
     elif a == b and a.startswith("fp8") and scalings <= {"tensor", "row"}:
         build = _fp8
     elif a == b and a.startswith("fp8") and scalings == {"block128"} and "bias" not in tensors:

@@ -1,7 +1,7 @@
 // One tile of a grouped GEMM, and the rows of its group, which only the device knows.
 #pragma once
 #include "epilogues/output.hpp"
-#include "memory/views.hpp"
+#include "memory/strips.hpp"
 #include "schedulers/order.hpp"
 
 namespace tile {
@@ -48,7 +48,7 @@ template <class Traits, class Arguments> struct GroupedTile {
   }
 
   TP_DEVICE auto b() const {
-    using View = StridedView<T, Traits::b_k_major, Traits::aligned>;
+    using View = ViewOfB<Traits>;
     const T* matrix = static_cast<const T*>(g.b) + group.index * g.n * g.k;
     i64 ld = Traits::b_k_major ? g.k : g.n;
     View first(matrix, ld, column, columns(), g.k);

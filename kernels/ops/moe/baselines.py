@@ -69,7 +69,7 @@ def _multiplier(problem: Moe, torch: Any, tensors: Tensors, experts: Any) -> Cal
                 part.view(torch.uint8)[chosen].view(part.dtype) if part.itemsize == 1 else part[chosen]
                 for part in parts
             ]
-        return dequantised(torch, problem.weight_format, x.dtype, *parts).mT if problem.w_dtype else parts[0].mT
+        return dequantised(torch, problem.weight_format, x.dtype, *parts).mT
 
     if _grouped_mm_is_capturable(torch, x) and (problem.pairs > problem.local or not problem.w_dtype):
         return lambda rows, name: torch._grouped_mm(rows, matrices(name), ends)

@@ -14,7 +14,7 @@ from ...errors import FieldError
 from ...launch import ceil_div, round_up
 from ...problem import Extents, check_bytes
 from ...quantisation import Quantisation
-from ...scalings import FRAGMENTS, Scaling, batched_weights, is_weight_only
+from ...scalings import Scaling, batched_weights, is_weight_only, packing
 from ...tensor import Tensor
 from ..built_in import BuiltIn
 
@@ -49,7 +49,7 @@ class Moe(BuiltIn):
     w_dtype: Literal["fp16", "bf16", "fp8", "fp8_fnuz", "uint4", "fp4"] | None = None
     scale_w: Scaling = "none"
     zero_w: Annotated[bool, Field(description="uint4 weights have a zero point beside each scale")] = False
-    w_format: Literal["plain", "fragments"] = "plain"
+    w_format: Literal["plain", "fragments", "strips"] = "plain"
     activation: Literal["swiglu", "geglu", "geglu_tanh", "swiglu_clamped"] = "swiglu"
     bias: Annotated[bool, Field(description="Each expert has a bias after w1 and after w2")] = False
     routing: Annotated[Routing, Field(description="How logits become scores; or ids and weights are given")] = "softmax"
@@ -127,8 +127,9 @@ class Moe(BuiltIn):
 
     @property
     def width_multiple(self) -> int:
-        """Of hidden and intermediate: a row of weights is whole chunks of 16 bytes, or whole tiles of fragments."""
-        return FRAGMENTS.tile[1] if self.w_format == "fragments" else 128 // DTYPES[self.weight_dtype].bits
+        """Of hidden and intermediate: a row of weights is whole chunks of 16 bytes, and a packed matrix whole tiles."""
+        order = packing(self.weight_dtype, self.w_format)
+        return max(order.tile) if order else 128 // DTYPES[self.weight_dtype].bits
 
     @property
     def weight_format(self) -> Quantisation:
@@ -216,6 +217,8 @@ class Moe(BuiltIn):
         values = Tensor.packed(name, self.weight_dtype, (self.local, rows, depth))
         if self.scale_w == "none":
             tensors = [replace(values, magnitude=magnitude)]
+            if self.w_format != "plain":
+                tensors = tensors[0].quantised(self.weight_format)
         else:
             values, scales, *zeros = values.quantised(self.weight_format)
             # The activation squares w1's scale, and a kernel may keep that result in x's type.

@@ -79,6 +79,7 @@ class TiledMoe(Tiled):
             **self.shared.members(),
             **scaling_members(*scalings),
             "b_k_major": True,
+            **({"b_strips": True} if self.spec.w_format == "strips" else {}),
             "DownFused": "Stages<bias_stage>" if self.spec.bias else "Stages<>",
         }
 

@@ -14,7 +14,7 @@ ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}  # 
 def call(problem: Moe, torch: Any, tensors: Mapping[str, Any]) -> Callable[[], Any] | None:
     """With experts on several ranks it chooses other kernels, which one rank cannot build."""
     known = problem.scale_w in ("none", "block128") and problem.activation in ACTIVATIONS
-    if not known or problem.bias or problem.expert_map:
+    if not known or problem.bias or problem.expert_map or problem.w_format != "plain":
         return None
     from vllm.utils import flashinfer
 

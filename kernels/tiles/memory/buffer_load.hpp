@@ -2,8 +2,7 @@
 // The rows of a tile must lie within 2 GiB of the view's origin.
 #pragma once
 #include "arch/buffer.hpp"
-#include "memory/shared.hpp"
-#include "memory/views.hpp"
+#include "memory/strips.hpp"
 
 namespace tile {
 
@@ -12,7 +11,8 @@ template <class View, class Tile, int Threads> struct BufferLoader {
   using T = typename View::Element;
   static constexpr int PER_LINE = Tile::LINE_BYTES / 16, PASS_ROWS = Threads / PER_LINE, COUNT = Tile::ROWS / PASS_ROWS;
   static constexpr bool PAIRED = requires(View view) { view.second; };
-  static_assert(View::K_MAJOR && View::ALIGNED && Tile::LINE_BYTES == Tile::PANEL_BYTES && PASS_ROWS % 8 == 0);
+  static constexpr int SPREAD = InStripOrder<View> ? STRIP_ROWS : 1;  // bytes of memory for each along K
+  static_assert(View::K_MAJOR && View::ALIGNED && Tile::LINE_BYTES <= 128 && PASS_ROWS % greater(SPREAD, 8) == 0);
   static_assert(COUNT * PASS_ROWS == Tile::ROWS && (!PAIRED || COUNT % 2 == 0));
 
   const View& view;
@@ -20,11 +20,13 @@ template <class View, class Tile, int Threads> struct BufferLoader {
   Words staged[COUNT];
 
   TP_DEVICE BufferLoader(const View& view) : view(view), thread(thread_id()) {
-    along = Tile::offset(thread / PER_LINE, thread % PER_LINE * 16 / sizeof(T)) % Tile::LINE_BYTES;
+    u32 first = thread / PER_LINE;
+    if constexpr (InStripOrder<Tile>) first = Tile::row_of(thread), along = Tile::k_of(thread) * sizeof(T);
+    else along = Tile::offset(first, thread % PER_LINE * 16 / sizeof(T)) % Tile::LINE_BYTES;
     TP_UNROLL
     for (int i = 0; i < COUNT; ++i) {
-      Span<T> row = view.row(thread / PER_LINE + i * PASS_ROWS);
-      offsets[i] = row.count > 0 ? u32(row.address - origin(i)) * u32(sizeof(T)) + along : Buffer::NOWHERE;
+      Span<T> row = view.row(first + i * PASS_ROWS);
+      offsets[i] = row.count > 0 ? u32(row.address - origin(i)) * u32(sizeof(T)) + along * SPREAD : Buffer::NOWHERE;
     }
   }
 
@@ -32,7 +34,7 @@ template <class View, class Tile, int Threads> struct BufferLoader {
   struct Step {
     u32 common, missing;
   };
-  TP_DEVICE Step step(u32 at, u32 end) const { return {at, at + along < end ? 0 : Buffer::NOWHERE}; }
+  TP_DEVICE Step step(u32 at, u32 end) const { return {at * SPREAD, at + along < end ? 0 : Buffer::NOWHERE}; }
 
   TP_DEVICE void fetch(int i, Step step) {
     staged[i] = Buffer{origin(i)}.load<Words>(offsets[i] | step.missing, step.common);

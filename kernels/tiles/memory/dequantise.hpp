@@ -1,12 +1,12 @@
 // Loads of quantised weights, which become 16-bit floats on their way from registers to a shared tile.
 // They suit any pipeline that passes through registers.
 #pragma once
-#include "memory/load.hpp"
+#include "memory/strips.hpp"
 #include "memory/weights.hpp"
 
 namespace tile {
 
-// Rows [first, end) of plain weights, whose lines are whole, aligned chunks of 16 bytes.
+// Rows [first, end) of weights, plain or in strips, whose lines are whole, aligned chunks of 16 bytes.
 // Past its edges it repeats the last row or piece, which needs no branch: those rows' results are never stored, and
 // past the end of K the other operand is zero.
 template <class T, class WeightFormat> struct DequantisedView {
@@ -25,8 +25,11 @@ template <class T, class WeightFormat> struct DequantisedView {
   };
   TP_DEVICE Row row(int r) const {
     u32 index = lesser(first + r, end - 1);
-    return {matrix.words + index * (u64(ld) / Format::PER_WORD), index};
+    if constexpr (Format::STRIPS) return {matrix.words + strip_row_offset(index, u64(ld) / Format::PER_WORD, 4), index};
+    else return {matrix.words + index * (u64(ld) / Format::PER_WORD), index};
   }
+  // Where a row's nth word lies, from its first.
+  static TP_DEVICE u32 word(u32 n) { return Format::STRIPS ? n / 4 * (4 * STRIP_ROWS) + n % 4 : n; }
 };
 
 template <class View>
@@ -41,7 +44,7 @@ template <class View, int Length> struct WeightPiece {
 
   TP_DEVICE void fetch(const View& view, const typename View::Row& row, u32 k) {
     k = lesser(k, view.matrix.depth - Length);
-    words = *reinterpret_cast<const Words*>(row.words + k / Format::PER_WORD);
+    words = *reinterpret_cast<const Words*>(row.words + View::word(k / Format::PER_WORD));
     factors = view.matrix.factors(row.index, k);
   }
 

@@ -10,6 +10,10 @@ template <class Atom, class View, int Rows, int Depth> struct TileFor {
   using type = SharedTile<typename View::Element, Rows, Depth, View::K_MAJOR>;
 };
 
+// A view or a tile of strips.hpp.
+template <class T>
+concept InStripOrder = requires { requires bool(T::STRIPS); };
+
 // How a view's chunks are fetched. One whose memory holds another type than its Element says so.
 template <class View> TP_DEVICE auto fetched_from() {
   if constexpr (requires { typename View::Fetched; }) return typename View::Fetched();
@@ -39,8 +43,14 @@ template <class View, class Tile, int Threads> struct TileLoader {
     return EVEN ? thread / PER_LINE + i * (Threads / PER_LINE) : (thread + i * Threads) / PER_LINE;
   }
   TP_DEVICE int along(int i) const { return (EVEN ? thread : thread + i * Threads) % PER_LINE * WIDTH; }
-  TP_DEVICE int row(int i) const { return Tile::K_MAJOR ? line(i) : along(i); }
-  TP_DEVICE int k(int i) const { return Tile::K_MAJOR ? along(i) : line(i); }
+  TP_DEVICE int row(int i) const {
+    if constexpr (InStripOrder<Tile>) return Tile::row_of(thread + i * Threads);
+    else return Tile::K_MAJOR ? line(i) : along(i);
+  }
+  TP_DEVICE int k(int i) const {
+    if constexpr (InStripOrder<Tile>) return Tile::k_of(thread + i * Threads);
+    else return Tile::K_MAJOR ? along(i) : line(i);
+  }
   TP_DEVICE bool has(int i) const { return (i + 1) * Threads <= CHUNKS || thread + i * Threads < CHUNKS; }
   TP_DEVICE auto locate(int i, i64 k0) const { return view.locate(rows[i], view.step(k0 + k(i))); }
 

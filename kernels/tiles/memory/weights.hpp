@@ -11,6 +11,12 @@ struct WeightFormat {
   using Scale = choose<same<ScaleType, void>, f32, ScaleType>;
   enum { GROUP_ROWS = GroupRows, GROUP_DEPTH = GroupDepth, PER_WORD = per_word<Stored>() };
   enum { SCALED = !same<ScaleType, void>, ZERO_POINTS = ZeroPoints, FRAGMENTS = Fragments };
+  enum { STRIPS = false, SCALES_TRANSPOSED = Fragments };
+};
+
+// See strips.hpp.
+template <class Plain, bool ScalesTransposed> struct InStrips : Plain {
+  enum { STRIPS = true, SCALES_TRANSPOSED = ScalesTransposed };
 };
 
 template <class Format, class Arguments>
@@ -57,7 +63,7 @@ template <class Format> struct WeightMatrix {
 
   TP_DEVICE GroupFactors<Format> factors(u32 row, u32 k) const {
     u32 down = group_of<Format::GROUP_ROWS>(row), along = group_of<Format::GROUP_DEPTH>(k);
-    u32 group = Format::FRAGMENTS ? along * groups_down + down : down * groups_along + along;
+    u32 group = Format::SCALES_TRANSPOSED ? along * groups_down + down : down * groups_along + along;
     GroupFactors<Format> found{};
     if constexpr (Format::SCALED) found.stored_scale = scales[group];
     if constexpr (Format::ZERO_POINTS) {

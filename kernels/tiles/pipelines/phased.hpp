@@ -26,7 +26,8 @@ template <class Traits, class ViewA, class ViewB> struct Feed {
   Left left;
   Right right;
   u32 at, end;  // bytes along K
-  typename Left::Step step;
+  typename Left::Step left_step;
+  typename Right::Step right_step;
 
   TP_DEVICE Feed(const ViewA& a, const ViewB& b, u32 k, u32 steps)
       : left(a), right(b), at(k * sizeof(typename Traits::T)) {
@@ -34,22 +35,22 @@ template <class Traits, class ViewA, class ViewB> struct Feed {
   }
 
   TP_DEVICE void next_step() {
-    step = left.step(at, end);
+    left_step = left.step(at, end), right_step = right.step(at, end);
     at += STEP_BYTES;
   }
 
   // Requests one chunk of this step. Through registers, that first moves the step before it into the stage.
   template <int I, bool Stores = true> TP_DEVICE void refill(char* stage) {
-    auto on = [&](auto& loader, int i, char* tile) {
+    auto on = [&](auto& loader, auto step, int i, char* tile) {
       if constexpr (DIRECT) {
-        loader.copy(i, {step.common, step.missing}, tile);
+        loader.copy(i, step, tile);
       } else {
         if constexpr (Stores) loader.store(i, tile);
-        loader.fetch(i, {step.common, step.missing});
+        loader.fetch(i, step);
       }
     };
-    if constexpr (I < Left::COUNT) on(left, I, stage);
-    else on(right, I - Left::COUNT, stage + Tiles::A::BYTES);
+    if constexpr (I < Left::COUNT) on(left, left_step, I, stage);
+    else on(right, right_step, I - Left::COUNT, stage + Tiles::A::BYTES);
   }
 
   TP_DEVICE void begin(char* shared) {

@@ -29,7 +29,10 @@ template <class Format, int Across, int Units> struct WeightStream {
   static constexpr u32 SCALES_A_UNIT = Format::GROUP_DEPTH ? UNIT / greater<int>(Format::GROUP_DEPTH, 1) : 0;
   static_assert(Format::GROUP_ROWS == 1 && (MX || SCALES_A_UNIT <= 1) && Units % 2 == 0);
 
+  static constexpr u32 SPREAD = Format::STRIPS ? STRIP_ROWS : 1;  // bytes of memory for each along K
+
   const void *words, *scales, *zeros;
+  u32 unit_scales;  // from a unit's scale to the next unit's
   u32 word_at[Across], scale_at[Across], zero_at[Across][2], zero_shift[Across][2];  // by the unit's parity
   struct Fetched {
     Words words;
@@ -38,14 +41,16 @@ template <class Format, int Across, int Units> struct WeightStream {
 
   TP_DEVICE WeightStream(const auto& view, int first_column, int lane) {
     auto first = view.row(first_column);
-    u32 groups = view.matrix.groups_along;
-    words = first.words, scales = view.matrix.scales + first.index * groups, zeros = view.matrix.zeros;
+    u32 by_row = Format::SCALES_TRANSPOSED ? 1 : view.matrix.groups_along;
+    u32 by_group = Format::SCALES_TRANSPOSED ? view.matrix.groups_down : 1;
+    unit_scales = SCALES_A_UNIT * by_group;
+    words = first.words, scales = view.matrix.scales + first.index * by_row, zeros = view.matrix.zeros;
     each_constant<0, Across>([&](int across) {
       auto row = view.row(first_column + across * 16 + lane % 16);
-      word_at[across] = 4 * (row.words - first.words) + lane / 16 * 16;
-      scale_at[across] = ((row.index - first.index) * groups + (MX ? lane / 16 : 0)) * sizeof(Scale);
+      word_at[across] = 4 * (row.words - first.words) + lane / 16 * 16 * SPREAD;
+      scale_at[across] = ((row.index - first.index) * by_row + (MX ? lane / 16 * by_group : 0)) * sizeof(Scale);
       each_constant<0, 2>([&](int parity) {
-        u32 nibble = view.matrix.first_zero + row.index * groups + parity * SCALES_A_UNIT;
+        u32 nibble = view.matrix.first_zero + row.index * by_row + parity * unit_scales;
         zero_at[across][parity] = nibble / 2, zero_shift[across][parity] = nibble % 2 * 4;
       });
     });
@@ -55,10 +60,10 @@ template <class Format, int Across, int Units> struct WeightStream {
   TP_DEVICE void fetch(int across, int unit, u32 first, u32 end) {
     u32 at = first + unit, reach = at < end ? Buffer::NOWHERE : 0;
     Fetched& to = fetched[across][unit];
-    to.words = Buffer{words, reach}.load<Words>(word_at[across], at * UNIT / 2);
-    to.scale = Buffer{scales, reach}.load<choose<MX, u8, u16>>(scale_at[across], at * SCALES_A_UNIT * sizeof(Scale));
+    to.words = Buffer{words, reach}.load<Words>(word_at[across], at * (UNIT / 2 * SPREAD));
+    to.scale = Buffer{scales, reach}.load<choose<MX, u8, u16>>(scale_at[across], at * unit_scales * sizeof(Scale));
     if constexpr (Format::ZERO_POINTS)
-      to.zeros = Buffer{zeros, reach}.load<u8>(zero_at[across][unit % 2], at / 2 * SCALES_A_UNIT);
+      to.zeros = Buffer{zeros, reach}.load<u8>(zero_at[across][unit % 2], at / 2 * unit_scales);
   }
 
   // Its sum with a power of two from 16 up, into whose mantissa it is set.

@@ -57,10 +57,17 @@ def test_a_packed_weight_is_the_checkpoints(source):
     tensors, matrix = checkpoint(source, 128, 192)
     weight = tp.pack(source.split()[0], tensors)
     assert (weight.zeros is None) == (source == "gptq symmetric" or "fp" in source)
-    for each in (weight, weight.in_fragments()) if source in FOUR_BITS else (weight,):
+    for each in (weight, weight.in_strips(), *([weight.in_fragments()] if source in FOUR_BITS else [])):
         assert torch.equal(each.dequantised(torch.bfloat16), matrix.bfloat16())
     joined = tp.pack(source.split()[0], tensors, tensors).dequantised(torch.bfloat16)
     assert torch.equal(joined, torch.cat([matrix, matrix]).bfloat16())
+
+
+def test_what_cannot_be_reordered_is_refused():
+    with pytest.raises(FieldError, match="whole tiles of 16 rows by 32"):
+        tp.pack("mxfp4", checkpoint("mxfp4", 24, 64)[0]).in_strips()
+    with pytest.raises(FieldError, match="these are in strips"):
+        tp.pack("mxfp4", checkpoint("mxfp4", 16, 64)[0]).in_strips().in_fragments()
 
 
 def test_what_cannot_be_packed_is_refused():
@@ -89,12 +96,16 @@ def launched(work, device):
 
 
 def packed_on(device, source, *shape):
+    source, strips, _ = source.partition(" in strips")
+    if strips and device != "cpu" and not torch.version.hip:
+        pytest.skip("needs an AMD GPU")
     tensors, matrix = checkpoint(source, *shape)
-    return tp.pack(source.split()[0], {name: each.to(device) for name, each in tensors.items()}), matrix
+    weight = tp.pack(source.split()[0], {name: each.to(device) for name, each in tensors.items()})
+    return weight.in_strips() if strips else weight, matrix
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("source", ["gptq reordered", "mxfp4"])
+@pytest.mark.parametrize("source", ["gptq reordered", "mxfp4", "awq in strips"])
 def test_a_four_bit_layer(launches, device, source):
     weight, matrix = packed_on(device, source, 48, 96)  # its rows of zero points are not whole bytes
     x, bias = draw(2, 5, 96, device=device), draw(48, device=device)
@@ -105,7 +116,7 @@ def test_a_four_bit_layer(launches, device, source):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("source", ["bf16", "fp8", "fp8 tensor", "awq", "mxfp4"])
+@pytest.mark.parametrize("source", ["bf16", "fp8", "fp8 tensor", "awq", "mxfp4", "fp8 in strips"])
 def test_experts_in_each_format(launches, device, source):
     shapes = (4, 256, 128), (4, 128, 128)
     if source == "bf16":

@@ -1,19 +1,16 @@
 """A mixture-of-experts layer: its key and loads, what its reference lets pass, and PyTorch's baseline."""
 
-from contextlib import closing
-
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from rigs.checking import DEVICES, runtime
+from rigs.checking import DEVICES, verdicts
 from rigs.numpy_moe import NumpyMoe, route
 from tilepick.kernels.errors import FieldError
 from tilepick.kernels.ops.moe import Moe
 from tilepick.kernels.problem import make_problem, parse_key
 from tilepick.profiler.providers.pytorch import VendorCandidate
 from tilepick.profiler.recipes import Rigour
-from tilepick.profiler.verify import Verifier
 
 BASE = {"tokens": 9, "experts": 16, "top_k": 4, "hidden": 128, "intermediate": 64, "dtype": "bf16"}
 BLOCK_FP8 = {"w_dtype": "fp8", "scale_w": "block128"}
@@ -81,12 +78,6 @@ def test_ties_and_skipped_ids_are_only_in_the_hard_loads():
     assert [len(set(logits(seed)[:1024].astype(bfloat16).tolist())) for seed in (0, 3)] == [1024, 2]
     ids = moe(routing="given").tensors()[1].contents
     assert ids(0).min() == 0 and -1 in ids(2)
-
-
-def verdicts(problem, *candidates, rigour=Rigour.EXACT, device="cpu"):
-    on = runtime(device)
-    with closing(Verifier(on, problem, problem.reference(on.target), rigour=rigour)) as verifier:
-        return [verifier.verify(candidate, confirm=False) for candidate in candidates]
 
 
 def slow(*values):
