@@ -30,6 +30,8 @@ _TIME_SLICE_US = 1000
 _CANARY_FLUSHES = 4
 _CANARY_SAMPLES = 32
 _CANARY_PERIOD_S = 0.25
+_INTERRUPTED_RATIO = 2  # on the host, of a sample to the same graph's fastest
+_RETAKES = 3
 
 
 def launches_per_sample(problem: Problem, target: Target) -> int:
@@ -115,11 +117,21 @@ class Stopwatch:
         before = in_order([*restores, self.flush])
         for at, span_us in zip(order, self.runtime.time([graphs[at].replay for at in order], before), strict=True):
             spans_us[at].append(span_us)
+        if self.on_host:
+            for graph, spans in zip(graphs, spans_us, strict=True):
+                self._retake_interrupted(graph, spans, before)
         # An interruption makes short samples uneven, but may stretch long ones alike.
         steady = all(max(spans) < _BUSY_RATIO * min(spans) for spans in spans_us)
         long_s = sum(span_us for spans in spans_us for span_us in spans if span_us > _TIME_SLICE_US) / 1e6
         self.check_calm(_CANARY_PERIOD_S - 10 * long_s if steady else 0)
         return [[max((span_us - overhead_us) / launches, SHORTEST_US) for span_us in spans] for spans in spans_us]
+
+    def _retake_interrupted(self, graph: Graph, spans_us: list[float], before: Work) -> None:
+        """A host is always shared, and a sample that waited for a core can take ten times as long."""
+        for _ in range(_RETAKES):
+            slow = [at for at, span_us in enumerate(spans_us) if span_us > _INTERRUPTED_RATIO * min(spans_us)]
+            for at, span_us in zip(slow, self.runtime.time([graph.replay] * len(slow), before), strict=True):
+                spans_us[at] = min(spans_us[at], span_us)
 
     def check_calm(self, max_age_s: float = 0) -> None:
         """Time a fixed load to find out about other users of the GPU, whom a container cannot see by their ids."""

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from contextlib import closing
+from statistics import median
 from types import SimpleNamespace
 
 import pytest
@@ -73,6 +74,15 @@ def test_a_neighbour_that_arrives_midway_voids_the_samples(gpu, cost_us):
     gpu.neighbour_from_us = gpu.now_us
     with pytest.raises(DeviceBusy, match="in use by another process"):
         gpu.stopwatch.sample([graph], 2, rounds=21)
+
+
+def test_on_the_host_samples_that_waited_for_a_core_are_taken_again(gpu):
+    graph = gpu.graph("x", 600)
+    gpu.stopwatch.on_host = True
+    gpu.stopwatch.sample([graph], 2, rounds=1)
+    gpu.neighbour_from_us = gpu.now_us
+    (samples_us,) = gpu.stopwatch.sample([graph], 2, rounds=21)
+    assert len(samples_us) == 21 and median(samples_us) == 600  # most first tries are interrupted
 
 
 def test_a_throttled_gpu_is_not_timed(gpu):
