@@ -35,5 +35,10 @@ class Connection(psycopg.Connection[Any]):
 
 
 def connect(dialect: object, record: object, arguments: list[Any], options: dict[str, Any]) -> Connection:
-    """For SQLAlchemy's `do_connect` event. Nothing is prepared, since a pooler may change the session at any commit."""
-    return Connection.connect(*arguments, **options, prepare_threshold=None)
+    """For SQLAlchemy's `do_connect` event."""
+    connection = Connection.connect(*arguments, **options, autocommit=True)
+    # A pooler makes up the process id that it greets with. It may change the session at any commit, and with it
+    # the statements that were prepared.
+    if connection.execute("SELECT pg_backend_pid()").fetchone() != (connection.info.backend_pid,):
+        connection.prepare_threshold = None
+    return connection

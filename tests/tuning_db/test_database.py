@@ -155,6 +155,12 @@ def test_it_works_behind_a_pooler_and_leaves_nothing_in_its_session(cluster):
             assert neighbour.execute("SELECT name FROM pg_prepared_statements").fetchall() == []
 
 
+def test_a_direct_connection_prepares_what_it_repeats(cluster):
+    with closing(Database(cluster.new_database())) as database, database.read() as connection:
+        counts = [connection.scalar(text("SELECT count(*) FROM pg_prepared_statements")) for _ in range(8)]
+    assert counts[0] < counts[-1]
+
+
 def test_a_writer_that_freezes_loses_its_locks(cluster, monkeypatch):
     monkeypatch.setattr("tilepick.tuning_db.database.IDLE_S", 0.2)
     url = cluster.new_database()
