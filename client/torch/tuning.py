@@ -36,16 +36,19 @@ def tuning(model: torch.nn.Module | None = None, *, ranges: bool = True) -> Iter
     gpus = {device for device in devices if device.type != "cpu"}
     names = sorted({local.device.name for device in gpus or devices if (local := local_device(device))})
     if names:
-        tune_in_rounds(calls, lambda new: [_tune(new, name, ranges) for name in names])
+        tune_in_rounds(calls, lambda wanted: [_tune(wanted, name, ranges) for name in names])
 
 
 def tune_in_rounds(calls: Counter[Problem], tune: Callable[[Counter[Problem]], Sequence[Dispatcher]]) -> None:
-    """Tune the problems and `use` the results. Where a fusion of a graph loses, its parts are tuned next."""
+    """Tune the problems and `use` the results. Where a fusion of a graph loses, its parts are tuned next.
+
+    `tune` gets the earlier rounds' problems again, since those may be the ones that show that sizes vary.
+    """
     runs = [(graph, list(graph.runs)) for graph in STATE.graphs_run]
-    tuned: set[Problem] = set()
-    while new := Counter({problem: count for problem, count in calls.items() if problem not in tuned}):
-        use(*tune(new))
-        tuned |= new.keys()
+    wanted: Counter[Problem] = Counter()
+    while calls.keys() - wanted.keys():
+        wanted |= calls
+        use(*tune(wanted))
         calls = sum((graph.wanted(sizes) for graph, seen in runs for sizes in seen), Counter())
 
 
