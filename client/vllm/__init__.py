@@ -2,10 +2,17 @@
 
 import logging
 import os
+from functools import cache
 
 VARIABLE = "TILEPICK_VLLM"
 
 LOG = logging.getLogger("vllm.tilepick")  # under vLLM's logger, whose format and level it takes
+
+
+@cache
+def tell_left(what: str, reason: str) -> None:
+    """Once, of what is found to be vLLM's only after the account at the start."""
+    LOG.info("tilepick leaves %s to vLLM: %s", what, reason)
 
 
 def register() -> None:

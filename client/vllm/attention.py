@@ -8,7 +8,6 @@ from collections.abc import Hashable
 from typing import Any
 
 from vllm.config import CUDAGraphMode
-from vllm.model_executor.layers.attention import Attention
 
 from ...kernels.errors import FieldError
 from ...kernels.kernel import Kernel
@@ -22,40 +21,32 @@ from .sites import spare_workspace
 from .verdicts import Coverage, Shape, Verdicts
 
 
-def attach_attention(engine: Engine) -> None:
-    """vLLM has no way to replace this class, but it lists the layers."""
-    compilation: Any = engine.compilation()
-    for layer in compilation.static_forward_context.values():
-        if not isinstance(layer, Attention) or "forward" in vars(impl := layer.impl):
-            continue
-        if reason := _refusal(layer, impl, compilation):
-            engine.note("attention", reason)
-            continue
-        window = impl.sliding_window[0] + 1 or None
-        settings = Settings(True, window, impl.scale, impl.logits_soft_cap or None)
-        fields = {
-            "dtype": dtype_name(layer.dtype),
-            "window": window,
-            "scale": impl.scale,
-            "softcap": impl.logits_soft_cap,
-        }
-        shapes = [
-            Shape.of("attention", **each, **fields)
-            for each in decode_fields(impl.num_heads, impl.num_kv_heads, impl.head_size)
-        ]
-        try:
-            coverage = engine.survey(*shapes, most=min(engine.most_sequences, MAX_DECODED))
-        except FieldError as error:
-            engine.note("attention", str(error))
-            continue
-        engine.note("attention in decode", coverage)
-        if coverage.won:
-            impl.forward = Decode(engine.verdicts, coverage, settings, impl).forward
+def attach_attention(engine: Engine, layer: Any) -> None:
+    impl = layer.impl
+    if reason := _refusal(layer, impl, engine.compilation()):
+        return engine.note("attention", reason)
+    window = impl.sliding_window[0] + 1 or None
+    settings = Settings(True, window, impl.scale, impl.logits_soft_cap or None)
+    fields = {"dtype": dtype_name(layer.dtype), "window": window, "scale": impl.scale, "softcap": impl.logits_soft_cap}
+    shapes = [
+        Shape.of("attention", **each, **fields)
+        for each in decode_fields(impl.num_heads, impl.num_kv_heads, impl.head_size)
+    ]
+    try:
+        coverage = engine.survey(*shapes, most=min(engine.most_sequences, MAX_DECODED))
+    except FieldError as error:
+        return engine.note("attention", str(error))
+    engine.note("attention in decode", coverage)
+    if coverage.won:
+        impl.forward = Decode(engine.verdicts, coverage, settings, impl).forward
+    return None
 
 
 def _refusal(layer: Any, impl: Any, compilation: Any) -> str:
     if type(impl).__name__ != "FlashAttentionImpl" or impl.vllm_flash_attn_version != 3:
         return f"only FlashAttention-3 is timed, and this is {type(impl).__name__}"
+    if "forward" in vars(impl):
+        return "the model or another plug-in has replaced its forward method"
     if compilation.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL:
         return "a graph that is captured in decode may replay prefill"
     sixteen_bits = layer.dtype in HALF_DTYPES and layer.kv_cache_torch_dtype == layer.dtype

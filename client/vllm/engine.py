@@ -56,16 +56,16 @@ class Engine:
         """For the log: where a layer runs on our kernels, or why it never does."""
         self._untold[name, outcome] += 1
 
-    @property
-    def is_unfinished(self) -> bool:
-        return bool(self._untold)
-
     def finish(self) -> None:
         """After the layers are built, and before they are compiled."""
         untold, self._untold = self._untold, Counter()
+        if not untold:
+            return
         self._part_compile_ranges()
         results().report_misses()
         lines = [f"{count} x {name}: {_account(outcome)}" for (name, outcome), count in untold.items()]
+        if not self.fuses:
+            lines.append("Norms, gates and the cache write are not fused, since vLLM does not compile this model.")
         reasons = {span.reason for each in self._surveys.values() for span in each.spans}
         if reasons & {UNTUNED, NOT_BESIDE_VLLM}:
             options = f"--tp {self._ranks} --tokens 1..{self.most_tokens}{' --retune' * (NOT_BESIDE_VLLM in reasons)}"

@@ -17,9 +17,10 @@ from ...kernels.vllm_engine import MAX_ROUTED_TOKENS
 from ..torch.launching import dtype_name
 from ..torch.moe import MOE, Router, arguments_of
 from ..torch.weights import QuantisedWeight
+from . import tell_left
 from .engine import Engine
 from .sites import spare_workspace
-from .verdicts import Coverage, Shape
+from .verdicts import NOT_AS_TIMED, Coverage, Shape
 
 _STAGES = {theirs: ours for ours, theirs in ACTIVATIONS.items()}
 # The experts that leave weights as the checkpoint has them. Others interleave, shuffle or pack them.
@@ -52,7 +53,8 @@ def attach_experts(engine: Engine, runner: Any) -> None:
         setattr(method, backend, type(getattr(method, backend)).TRITON)
         method.experts_cls = TritonExperts
     engine.note("experts", given)
-    routed = _survey_routed(engine, runner, fields)
+    engine.note("experts with their router", outcome := _survey_routed(engine, runner, fields))
+    routed = None if isinstance(outcome, str) else outcome
     if given.won or (routed and routed.won):
         site = Experts(engine.verdicts.wins, runner, given, routed)
         runner.router.select_experts, experts.forward_modular = site.select_experts, site.forward
@@ -76,25 +78,23 @@ def _refusal(experts: Any, config: Any) -> str:
     return "we do not know its layout" if padded or more_experts or experts.apply_router_weight_on_input else ""
 
 
-def _survey_routed(engine: Engine, runner: Any, fields: dict[str, Any]) -> Coverage | None:
-    """Of the experts with their router, where that is one whose rules we have."""
+def _survey_routed(engine: Engine, runner: Any, fields: dict[str, Any]) -> Coverage | str:
+    """Of the experts with their router, or why we do not have its rules."""
     router, config = runner.router, runner.moe_config
     unusual = router.eplb_state is not None or config.has_hash_routing or router.bias_vl is not None
     if type(router).__name__ not in _ROUTERS or router.scoring_func not in ("softmax", "sigmoid") or unusual:
-        return None
+        return f"we do not know the rules of this {type(router).__name__}"
     rules = _router(router, None)
     if rules.groups >= config.num_experts or config.num_experts % rules.groups:  # vLLM then passes its rules over
-        return None
+        return "its experts do not form groups of one size"
     logits_dtype = getattr(runner.gate, "out_dtype", None) or config.router_logits_dtype or config.in_dtype
     routing = {"routing": rules.scoring, "renormalise": rules.renormalise, "routed_scale": rules.scale}
     routing |= {"groups": rules.groups, "top_groups": rules.top_groups, "routing_bias": rules.bias is not None}
     try:
         shape = Shape.of("moe", **fields, **routing, logits_dtype=dtype_name(logits_dtype))
-        coverage = engine.survey(shape, most=MAX_ROUTED_TOKENS)
-    except FieldError:
-        return None
-    engine.note("experts with their router", coverage)
-    return coverage
+        return engine.survey(shape, most=MAX_ROUTED_TOKENS)
+    except FieldError as error:
+        return str(error)
 
 
 def _router(router: Any, logits: Any) -> Router:
@@ -131,9 +131,12 @@ class Experts:
         if isinstance(topk_weights, Router):
             if (result := self._ours(x, topk_weights)) is not None:
                 return result
+            tell_left("some calls of a router", NOT_AS_TIMED)
             topk_weights, topk_ids = topk_ids()
-        if len(x) in self._given and (result := self._ours(x, (topk_ids, topk_weights))) is not None:
-            return result
+        if len(x) in self._given:
+            if (result := self._ours(x, (topk_ids, topk_weights))) is not None:
+                return result
+            tell_left("some calls of experts", NOT_AS_TIMED)
         return self._forward(x, topk_weights, topk_ids, *arguments, **keywords)
 
     def _ours(self, x: torch.Tensor, routing: Any) -> Any:

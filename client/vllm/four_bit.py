@@ -36,11 +36,8 @@ def attach_four_bit(projection: Projection, owner: Any) -> None:
         return projection.leave("this loader may bring weights in the order of vLLM's kernel")
     fields = {"b_dtype": "uint4", "scale_b": scaling, "zero_b": config.zero_points}
     coverages = projection.survey(n, k, **fields, b_format=_best_layout(projection, n, k, fields))
-    plain = coverages[""]
-    if lost := next((span for span in plain.spans if span.reason), None):
-        return projection.leave(
-            f"its weights are held once, so ours must win at every size; at {lost.first}: {lost.reason}"
-        )
+    if gap := coverages[""].gap(1, coverages[""].most):
+        return projection.leave(f"its weights are held once, so ours must win at every size; {gap}")
     projection.note(coverages)
     owner.kernel = FourBitKernel(owner.kernel, FourBit(projection, coverages))
     return None

@@ -34,7 +34,7 @@ from ..torch.operators import HALF_DTYPES
 from ..torch.quantised import REQUANTISING_MM
 from ..torch.replacing import replace
 from ..torch.tails import Tail, gated, tails
-from . import LOG
+from . import LOG, tell_left
 from .engine import is_on
 from .results import results
 from .sites import SITE_CALL, SITES, Operands
@@ -167,9 +167,12 @@ def _reading(reader: Node, quantised: Apply) -> list[Apply]:
 @cache
 def _wins(sizes: Sizes, *shapes: Shape) -> bool:
     verdicts = results().verdicts
-    if verdicts is None or not verdicts.survey(shapes, sizes[1]).covers(*sizes):
+    assert verdicts is not None, "the plug-in is on"
+    fusion = shapes[0].up_to(sizes[1]).key
+    if gap := verdicts.survey(shapes, sizes[1]).gap(*sizes):
+        tell_left(f"{fusion} in the graph for {sizes[0]}..{sizes[1]} tokens", gap)
         return False
-    _tell(shapes[0].up_to(sizes[1]).key, sizes)
+    _tell(fusion, sizes)
     return True
 
 

@@ -12,7 +12,8 @@ import torch
 
 from ...kernels.epilogue import parse_epilogue
 from ..torch.operators import LIBRARY
-from .verdicts import Coverage, Verdicts
+from . import tell_left
+from .verdicts import NOT_AS_TIMED, Coverage, Verdicts
 
 
 class Operands(NamedTuple):
@@ -54,8 +55,10 @@ class Site(ABC):
         x, coverage = operands.x, self.coverages[gate]
         tokens = x.numel() // x.shape[-1]
         _held = spare_workspace(coverage, tokens, x)
-        if tokens in coverage and (result := self.ours(operands, gate)) is not None:
-            return result
+        if tokens in coverage:
+            if (result := self.ours(operands, gate)) is not None:
+                return result
+            tell_left(f"some calls of {self.name}", NOT_AS_TIMED)
         result = self.theirs(operands)
         return parse_epilogue(gate).on_torch(torch, result, {}) if gate else result
 

@@ -16,6 +16,7 @@ from ..torch.choices import PYTORCH_WON, UNCOMPARED, UNTUNED, Chooser
 
 NOT_BESIDE_VLLM = "not timed beside this installation of vLLM"
 LOST = "no kernel of ours was faster"
+NOT_AS_TIMED = "their operands have other types or strides than those that were timed"
 
 
 class Shape(NamedTuple):
@@ -69,8 +70,14 @@ class Coverage:
         return 0 < tokens <= self.most and not self.spans[bisect_right(self._firsts, tokens) - 1].reason
 
     def covers(self, first: int, last: int) -> bool:
+        return not self.gap(first, last)
+
+    def gap(self, first: int, last: int) -> str:
+        """Why ours does not run at all of these sizes. Empty if it does."""
+        if last > self.most:
+            return f"at {self.most + 1}: {UNTUNED}"
         lost = (span for span in self.spans if span.reason and span.first <= last and first <= span.last)
-        return last <= self.most and not any(lost)
+        return next((f"at {max(span.first, first)}: {span.reason}" for span in lost), "")
 
 
 class Verdicts:

@@ -16,6 +16,8 @@ import torch
 from vllm import LLM, SamplingParams, plugins
 from vllm.compilation.caching import compute_env_and_config_hashes
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.model_executor.custom_op import op_registry_oot
+from vllm.model_executor.layers.linear import RowParallelLinear
 
 import tilepick.client.torch as tp
 from rigs.checking import runtime
@@ -24,7 +26,7 @@ from rigs.pytorch import device_of, kernel_for
 from rigs.samples import workload
 from rigs.service import SETTINGS, Service, serving
 from tilepick.client import Dispatcher
-from tilepick.client.vllm import LOG, engine, fusions, layers, results
+from tilepick.client.vllm import LOG, engine, fusions, layers, results, tell_left
 from tilepick.dispatcher.results import joint_toolchain
 from tilepick.kernels import vllm_engine
 from tilepick.kernels.cache import CodeCache
@@ -110,7 +112,7 @@ class Rig:
         cleanup_dist_env_and_memory()
         torch.compiler.reset()
         tp.use()
-        for cached in (results.results, engine._say_why, fusions._wins, fusions._tell):
+        for cached in (results.results, engine._say_why, fusions._wins, fusions._tell, tell_left):
             cached.cache_clear()
         self.log.clear()
 
@@ -169,7 +171,20 @@ def test_every_layer_runs_what_was_tuned_for_it(rig, name):
     }
     # Only prefill's attention, the router's product, and its choice for more than two tokens, are left to vLLM.
     assert set(vllm_on_cpu.CALLS) <= {"prefill", *(["unquantised", "router"] if "moe" in name else [])}
-    assert "ours at 1..16 (" in rig.log[0] and "vLLM's" not in rig.log[0]
+    (account,) = rig.log
+    left = [line.strip() for line in account.splitlines() if "vLLM's" in line]
+    router = "vllm.model_executor.layers.fused_moe.router.gate_linear.GateLinear"
+    assert left == [f"2 x gate: vLLM's (we do not know its class, {router})"] * ("moe" in name)
+    assert "ours at 1..16 (" in account and "are not fused" in account
+
+
+def test_a_layer_that_another_plug_in_has_replaced_is_named(rig, monkeypatch):
+    other = type("Other", (RowParallelLinear,), {"__module__": "elsewhere"})
+    monkeypatch.setitem(op_registry_oot, "RowParallelLinear", other)
+    rig.start("qwen-moe", made_up(tuned_for("qwen-moe")))
+    reason = "another plug-in has replaced RowParallelLinear with elsewhere.Other"
+    assert "".join(rig.log).count(f"2 x o_proj: vLLM's ({reason})") == 1
+    assert "2 x qkv_proj: ours at 1..16" in rig.log[0]
 
 
 @pytest.mark.parametrize(
