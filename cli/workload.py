@@ -60,6 +60,7 @@ def read_tunables(
     kv_length: Annotated[
         int, typer.Option(min=1, help="For a config.json: the most keys attended to in decode.")
     ] = 4096,
+    fp8_cache: Annotated[bool, typer.Option("--fp8-cache", help="For a config.json: the KV cache is in fp8.")] = False,
     aiter_table: AiterTable = None,
     context: typer.Context = None,  # type: ignore[assignment]  # Typer knows it by this annotation
 ) -> Tunables:
@@ -87,6 +88,7 @@ def read_tunables(
                 engine=engine,
                 tokens=parse_tokens(tokens),
                 context=kv_length,
+                fp8_cache=fp8_cache,
                 fields=fields,
             )
             workload.update(_read_file(Path(source), options, fields))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ..kernels.errors import FieldError
 from ..kernels.ranges import Tunable
@@ -42,6 +43,7 @@ def _read(source: Source) -> Iterator[Call]:
     calls: Counter[Tunable] = Counter()
     try:
         model = checkpoints.read_model(checkpoints.parse(_text(source)), source.path, options).shard(over)
+        model = replace(model, kv_dtype="fp8") if options.fp8_cache else model
         context = min(options.context, model.positions or options.context)
         arch = source.device().partition("-")[0]
         for tokens in steps:

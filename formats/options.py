@@ -30,6 +30,7 @@ class Options:
     engine: str = "plain"  # whose calls a model's layers become
     tokens: tuple[int | tuple[int, int], ...] = ()  # a model's steps: sizes, or the ends of ranges
     context: int = 4096  # the keys that a model attends to in decode
+    fp8_cache: bool = False  # a model's KV cache is in fp8, whatever its checkpoint says
     untrusted: bool = False  # a config may neither load Transformers nor have its regular expressions run
     fields: Mapping[str, str] = field(default_factory=dict)  # of problems that a file gives only in part
     max_bytes: int = MAX_BYTES  # after decompression

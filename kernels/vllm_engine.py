@@ -21,6 +21,7 @@ TESTED_RELEASE = "0.36"
 MAX_ROUTED_TOKENS = 2
 PAGE_SIZE = 16
 MAX_DECODED = 256  # sequences
+CONTEXT = 4096  # the most keys that attention is timed with, but for one whole prompt
 
 _KERNEL_PACKAGES = ("flashinfer-python", "deep-gemm", "amd-aiter")
 _KERNEL_SETTINGS = re.compile(
@@ -58,13 +59,37 @@ def is_baseline(instance: Instance) -> bool:
     return instance.library == VENDOR_LIBRARY and instance.name == baseline_name(instance.op)
 
 
-def decode_fields(heads: int, kv_heads: int, head_dim: int) -> list[dict[str, Any]]:
-    """Of attention over vLLM's cache, where each key lies beside its value: with 4,096 keys, and with an eighth."""
+def _cache_strides(kv_heads: int, head_dim: int) -> tuple[int, int, int]:
+    """Between the pages, the tokens and the heads of vLLM's cache, where each key lies beside its value."""
     token = 2 * kv_heads * head_dim
-    strides = {"batch": PAGE_SIZE * token, "token": token, "head": 2 * head_dim}
-    fields = {f"{name}_{axis}_stride": stride for name in "kv" for axis, stride in strides.items()}
-    fields |= {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "page_size": PAGE_SIZE}
-    return [fields | {"seq_q": 1, "seq_kv": 4096, "causal": True, "load": load} for load in (100, 12)]
+    return PAGE_SIZE * token, token, 2 * head_dim
+
+
+def _attention_fields(heads: int, kv_heads: int, head_dim: int) -> dict[str, Any]:
+    strides = list(zip(("batch", "token", "head"), _cache_strides(kv_heads, head_dim), strict=True))
+    fields = {f"{name}_{axis}_stride": stride for name in "kv" for axis, stride in strides}
+    return fields | {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "page_size": PAGE_SIZE, "causal": True}
+
+
+def decode_fields(heads: int, kv_heads: int, head_dim: int) -> list[dict[str, Any]]:
+    """Of attention at any `batch`: with a full context, and with an eighth."""
+    fields = _attention_fields(heads, kv_heads, head_dim)
+    return [fields | {"seq_q": 1, "seq_kv": CONTEXT, "load": load} for load in (100, 12)]
+
+
+def prefill_fields(heads: int, kv_heads: int, head_dim: int) -> list[dict[str, Any]]:
+    """Of attention at any `seq_q`: one prompt; and a long one's end, beside as many tokens of 31 other sequences."""
+    fields = _attention_fields(heads, kv_heads, head_dim) | {"varlen": True}
+    mixed = {"batch": 32, "q_tokens": "2*seq_q", "seq_kv": CONTEXT, "load": 50}
+    return [fields | {"seq_kv": "seq_q"}, fields | mixed]
+
+
+def write_fields(heads: int, kv_heads: int, head_dim: int) -> dict[str, Any]:
+    """Of a `kv_write` from one projection into vLLM's cache."""
+    strides = zip(("page", "token", "head"), _cache_strides(kv_heads, head_dim), strict=True)
+    fields = {f"cache_{axis}_stride": stride for axis, stride in strides}
+    fields |= {f"{name}_token_stride": (heads + 2 * kv_heads) * head_dim for name in "qkv"}
+    return fields | {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "page_size": PAGE_SIZE}
 
 
 @contextmanager
@@ -127,6 +152,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """As the engine has Inductor compile it: once, for any number of tokens."""
     import torch
 
-    # No pool of compiling processes, which would disturb the timing.
-    result: Callable[..., Any] = torch.compile(function, dynamic=True, options={"compile_threads": 1})
+    # On a GPU it joins the kernels of Q and K. No pool of compiling processes, which would disturb the timing.
+    options = dict.fromkeys(("combo_kernels", "benchmark_combo_kernel"), torch.cuda.is_available())
+    result: Callable[..., Any] = torch.compile(function, dynamic=True, options=options | {"compile_threads": 1})
     return result

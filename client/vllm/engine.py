@@ -16,6 +16,8 @@ from . import LOG, VARIABLE
 from .results import results
 from .verdicts import NOT_BESIDE_VLLM, Coverage, Shape, Span, Verdicts
 
+CACHE_WRITE = "tilepick::vllm_kv_write"
+_SPLITS = ("vllm::unified_kv_cache_update", "vllm::unified_attention_with_output")
 # The gated stage of a model's MLP, by the name that its config gives the activation.
 _GATES = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu", "gelu_pytorch_tanh": "geglu_tanh"}
 # Others may bring weights that another process has already put in the order of vLLM's kernels.
@@ -40,11 +42,19 @@ class Engine:
         activation = getattr(model, "hidden_activation", None) or getattr(model, "hidden_act", "")
         self.gate = _GATES.get(str(activation), "") if self.fuses else ""
         self.may_reorder: bool = config.load_config.load_format in _CHECKPOINT_LOADERS
+        self.chose_flash_attention: bool = config.attention_config.flash_attn_version is not None
+        if self.fuses and {*_SPLITS} <= {*compilation.splitting_ops} and CACHE_WRITE not in compilation.splitting_ops:
+            compilation.splitting_ops.append(CACHE_WRITE)  # like vLLM's write, it reads the step's slots
         self._captured: Sequence[int] = compilation.cudagraph_capture_sizes or ()
         self._ranks: int = config.parallel_config.tensor_parallel_size
         self._surveys: dict[tuple[Any, ...], Coverage] = {}
         self._untold: Counter[tuple[str, Coverage | str]] = Counter()
         config.additional_config["tilepick"] = results().digest  # which is in the keys of vLLM's compile caches
+
+    @property
+    def most_captured(self) -> int:
+        """The tokens of the largest CUDA graph."""
+        return max(self._captured, default=0)
 
     def survey(self, *shapes: Shape, most: int | None = None) -> Coverage:
         key = (shapes, most or self.most_tokens)
@@ -74,7 +84,7 @@ class Engine:
 
     def _part_compile_ranges(self) -> None:
         """A fusion holds for all the sizes that a graph is compiled for. Decode gets its own if that admits more."""
-        edge, compilation = max(self._captured, default=0), self.compilation()
+        edge, compilation = self.most_captured, self.compilation()
         if self.fuses and compilation is not None and 1 < edge < self.most_tokens:
             fusing = [each for each in self._surveys.values() if _is_fused(each)]
             if any(each.covers(1, edge) != each.covers(edge + 1, self.most_tokens) for each in fusing):

@@ -131,11 +131,11 @@ def _norm(y: Node, total: Any, x: Node, residual: Any, weight: Node, eps: float,
     if is_call(reader, SITE_CALL) and SITES[reader.args[-2]].quantises:
         (name, gate), fp8 = reader.args[-2:], val(reader.args[1]).dtype
         blocks = {"out_dtype": dtype_name(fp8), "scale": "block128", "scale_transposed": True}
-        if _wins(sizes, Shape.of("norm", **fields, **blocks), SITES[name].coverages[gate].shapes[-1]):
+        if wins_throughout(sizes, Shape.of("norm", **fields, **blocks), SITES[name].coverages[gate].shapes[-1]):
             call = Apply(SCALING_NORM.opaque, *operands, fp8, "block128_transposed")
             yield Match(call, [reader, *totals], finish=lambda call: [*_reading(reader, call), *sums(call)])
             return
-    if costs_a_kernel(y) and _wins(sizes, Shape.of("norm", **fields)):
+    if costs_a_kernel(y) and wins_throughout(sizes, Shape.of("norm", **fields)):
         call = Apply(NORM.opaque, *operands, dtype, "none")
         yield Match(call, [y, *totals], finish=lambda call: [_like(call, y), *sums(call)])
 
@@ -151,7 +151,7 @@ def _requantised(graph: Graph, sizes: Sizes) -> Iterator[Match]:
             continue
         shape, after = SITES[name].coverages[gate].shapes[-1], SITES[reader.args[-2]].coverages[reader.args[-1]]
         fields = dict(shape.fields) | {"out_dtype": dtype_name(val(first.x).dtype), "scale_c": "block128_transposed"}
-        if _wins(sizes, Shape.of("gemm", **fields), after.shapes[-1]):
+        if wins_throughout(sizes, Shape.of("gemm", **fields), after.shapes[-1]):
             operands = (first.x, transposed(first.weight), first.x_scales, transposed(first.scales), None)
             call = Apply(REQUANTISING_MM.opaque, *operands, torch.bfloat16, gate)
             yield Match(call, [reader], finish=partial(_reading, reader))
@@ -165,11 +165,9 @@ def _reading(reader: Node, quantised: Apply) -> list[Apply]:
 
 
 @cache
-def _wins(sizes: Sizes, *shapes: Shape) -> bool:
-    verdicts = results().verdicts
-    assert verdicts is not None, "the plug-in is on"
+def wins_throughout(sizes: Sizes, *shapes: Shape) -> bool:
     fusion = shapes[0].up_to(sizes[1]).key
-    if gap := verdicts.survey(shapes, sizes[1]).gap(*sizes):
+    if gap := results().judge.survey(shapes, sizes[1]).gap(*sizes):
         tell_left(f"{fusion} in the graph for {sizes[0]}..{sizes[1]} tokens", gap)
         return False
     _tell(fusion, sizes)

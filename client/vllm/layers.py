@@ -1,11 +1,12 @@
 """Subclasses that vLLM builds in the place of its own layers. Each is vLLM's, and then offers itself to a `Site`."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any
 from weakref import WeakSet
 
 import torch
+from vllm.compilation.backends import VllmBackend
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers import linear, vocab_parallel_embedding
@@ -16,6 +17,7 @@ from vllm.model_executor.model_loader import utils as loading
 from vllm.platforms import current_platform
 
 from .attention import attach_attention
+from .cache_write import fuse_cache_writes
 from .engine import Engine, engine_of
 from .experts import attach_experts
 from .linear import attach_linear, attach_vocabulary
@@ -42,6 +44,7 @@ def register_layers() -> None:
     # vLLM has no hook for a model that has just been built, but every loader calls this with it.
     if getattr(loading.record_metadata_for_reloading, "func", None) is not _built:
         loading.record_metadata_for_reloading = partial(_built, loading.record_metadata_for_reloading)
+        VllmBackend.__call__ = partialmethod(_compile, VllmBackend.__call__)  # nor one for the graph before its split
     base: Any
     for base, attach in _ATTACH.items():
         if base.__name__ not in op_registry_oot:  # or another plug-in has it, or this one has been loaded before
@@ -76,6 +79,11 @@ def _built(theirs: Callable[[Any], None], model: Any) -> None:
             else:
                 engine.note(name.rpartition(".")[2], _why_unknown(type(layer)))
     engine.finish()
+
+
+def _compile(backend: Any, theirs: Callable[..., Any], graph: Any, *arguments: Any, **keywords: Any) -> Any:
+    fuse_cache_writes(graph, backend.vllm_config)
+    return theirs(backend, graph, *arguments, **keywords)
 
 
 def _why_unknown(kind: type) -> str:

@@ -45,6 +45,12 @@ class Results:
             chooser = STATE.chooser(place)
             self.verdicts = Verdicts(chooser, self._note_miss) if chooser else None
 
+    @property
+    def judge(self) -> Verdicts:
+        """For code that runs only while the plug-in is on."""
+        assert self.verdicts is not None, self.reason
+        return self.verdicts
+
     def _read(self, source: str) -> bytes:
         try:
             if _is_url(source):

@@ -1,7 +1,7 @@
 """For which numbers of tokens one of our kernels has beaten the very kernel that vLLM would run."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -9,10 +9,11 @@ from ...dispatcher.ranking import findings
 from ...dispatcher.selection import Selection, is_vendor
 from ...kernels import vllm_engine
 from ...kernels.kernel import Kernel
-from ...kernels.problem import Problem, find_operation, make_problem
+from ...kernels.problem import Problem, find_operation
 from ...kernels.provider import Candidate
-from ...kernels.ranges import Tunable, make_tunable
+from ...kernels.ranges import ProblemRange, Tunable, largest, make_tunable, parse_tunable
 from ..torch.choices import PYTORCH_WON, UNCOMPARED, UNTUNED, Chooser
+from ..torch.launching import MAX_REMEMBERED, Launcher
 
 NOT_BESIDE_VLLM = "not timed beside this installation of vLLM"
 LOST = "no kernel of ours was faster"
@@ -23,7 +24,8 @@ class Shape(NamedTuple):
     """A problem but for its number of tokens."""
 
     op: str
-    fields: tuple[tuple[str, Any], ...]
+    fields: tuple[tuple[str, Any], ...]  # some may follow the tokens, as in a range
+    by: str = ""  # the field that has them, if not the operation's first that may range
 
     @classmethod
     def of(cls, op: str, **fields: Any) -> "Shape":
@@ -31,13 +33,14 @@ class Shape(NamedTuple):
 
     @property
     def axis(self) -> str:
-        return find_operation(self.op).ranging[0]
+        return self.by or find_operation(self.op).ranging[0]
 
     def at(self, tokens: int) -> Problem:
-        return make_problem(self.op, {**dict(self.fields), self.axis: tokens})
+        size = f"{tokens}..{tokens}" if self.by else tokens  # only a range has fields that follow another
+        return largest(make_tunable(self.op, {**dict(self.fields), self.axis: size}))
 
     def up_to(self, tokens: int) -> Tunable:
-        return make_tunable(self.op, {**dict(self.fields), self.axis: f"1..{tokens}" if tokens > 1 else 1})
+        return make_tunable(self.op, {**dict(self.fields), self.axis: f"1..{tokens}"})
 
 
 class Verdict(NamedTuple):
@@ -85,6 +88,15 @@ class Verdicts:
         self.chooser = chooser
         self._report_miss = report_miss
         self.of = lru_cache(maxsize=1 << 16)(self._judge)
+        self._launchers: dict[Hashable, Launcher | None] = {}
+
+    def launcher(self, signature: Hashable, make: Callable[[], Launcher | None]) -> Launcher | None:
+        """For a call that is not the very problem that was timed. All the layers of a step share one."""
+        if signature not in self._launchers:
+            if len(self._launchers) >= MAX_REMEMBERED:
+                del self._launchers[next(iter(self._launchers))]
+            self._launchers[signature] = make()
+        return self._launchers[signature]
 
     def wins(self, problem: Problem) -> bool:
         return self.of(problem).winner is not None
@@ -140,8 +152,9 @@ def _timed(selection: Selection) -> list[Problem]:
     """The problems whose times the answer rests on."""
     if selection.source != "range":
         return [selection.problem]
-    between = selection.evidence["between"]
-    return [selection.problem.replace(**{name: ends[at] for name, ends in between.items()}) for at in (0, 1)]
+    tuned, between = parse_tunable(selection.evidence["range"]), selection.evidence["between"]
+    assert isinstance(tuned, ProblemRange)
+    return [tuned.at(tuple(between[name][at] for name in tuned.axes)) for at in (0, 1)]
 
 
 def _reach(shape: Shape, verdict: Verdict, first: int, next_stop: int) -> int:

@@ -3,20 +3,27 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from ...kernels.launch import ceil_div
 from ...kernels.ranges import Tunable
 from ...kernels.scalings import SCALE_BLOCK
-from ...kernels.vllm_engine import MAX_DECODED, MAX_ROUTED_TOKENS, decode_fields
+from ...kernels.vllm_engine import CONTEXT, MAX_DECODED, MAX_ROUTED_TOKENS, decode_fields, prefill_fields, write_fields
 from .layers import Attention, Experts, Layer, Linear, Norm, Routing, Scheme
 from .problems import Fields, Plain, Tokens
 
 MAX_SEQUENCES = 1024  # vLLM's default on the largest GPUs
 _GATES = ("swiglu", "geglu", "geglu_tanh")
+# The models whose rotary embedding is known to turn the two halves of a whole head. A config does not say.
+_TURN_HALVES = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 
 
 @dataclass(frozen=True)
 class Vllm(Plain):
     def problems(self, before: Layer | None, layer: Layer, after: Layer | None) -> Iterable[Tunable]:
-        return () if self.model.dtype == "fp32" else super().problems(before, layer, after)
+        if self.model.dtype == "fp32":
+            return
+        if isinstance(layer, Attention) and self.has_flash_attention(layer):
+            yield from self.cache_write(before, layer)
+        yield from super().problems(before, layer, after)
 
     def rows(self, for_each_token: int) -> str:
         low, high = self.tokens
@@ -66,14 +73,30 @@ class Vllm(Plain):
             yield from super().norm(layer, reader)
 
     def attention(self, layer: Attention) -> Iterator[Tunable]:
-        plain = (
-            layer.causal and not (layer.latent or layer.sinks or self.model.kv_dtype) and layer.v_dim == layer.head_dim
-        )
-        if plain and self.has_wgmma and self.tokens.low <= MAX_DECODED:  # elsewhere vLLM has no FlashAttention-3
-            batch = str(Tokens(self.tokens.low, min(self.tokens.high, MAX_DECODED)))
-            own = {"batch": batch, "window": layer.window, "scale": layer.scale, "softcap": layer.softcap}
-            for fields in decode_fields(layer.heads, layer.kv_heads, layer.head_dim):
-                yield self.problem("attention", **own, **fields)
+        known = not layer.sinks and (not self.model.kv_dtype or self.model.dtype == "bf16")
+        if not (known and self.has_flash_attention(layer)):
+            return
+        (low, high), sizes = self.tokens, (layer.heads, layer.kv_heads, layer.head_dim)
+        own: Fields = {"window": layer.window, "scale": layer.scale, "softcap": layer.softcap}
+        own["dtype"] = self.model.kv_dtype or self.model.dtype  # vLLM quantises the queries for an fp8 cache
+        for fields in decode_fields(*sizes) if low <= MAX_DECODED else ():
+            yield self.problem("attention", batch=str(Tokens(low, min(high, MAX_DECODED))), **own, **fields)
+        prompt, mixed = prefill_fields(*sizes)
+        if high > 1:
+            yield self.problem("attention", seq_q=f"{low}..{high}", **own, **prompt)
+        if high > 1 and low <= 2 * CONTEXT:
+            halves = f"{ceil_div(low, 2)}..{min(ceil_div(high, 2), CONTEXT)}"
+            yield self.problem("attention", seq_q=halves, **own, **mixed)
+
+    def has_flash_attention(self, layer: Attention) -> bool:
+        """On other GPUs than Hopper, vLLM has other back ends."""
+        return self.has_wgmma and layer.causal and not layer.latent and layer.v_dim == layer.head_dim
+
+    def cache_write(self, before: Layer | None, layer: Attention) -> Iterator[Tunable]:
+        if self.model.config.get("model_type") in _TURN_HALVES and not self.model.kv_dtype:
+            fields = write_fields(layer.heads, layer.kv_heads, layer.head_dim)
+            fields |= {"norm": "rms", "eps": before.eps} if isinstance(before, Norm) else {}
+            yield self.problem("kv_write", tokens=str(self.tokens), **fields)
 
     def experts(self, layer: Experts) -> Iterator[Tunable]:
         known = layer.scheme is None or (layer.scheme.dtype, layer.scheme.scale) == ("fp8", "block128")

@@ -166,24 +166,34 @@ _cpu_ops.gumbel_sample_cpu = lambda logits, *_: logits.argmax(-1)
 # Attention.
 
 CpuPlatform.get_attn_backend_cls = always("vllm.v1.attention.backends.flash_attn.FlashAttentionBackend")
-flash_attn.get_flash_attn_version = lambda **_: 3
+flash_attn.get_flash_attn_version = lambda fp8_kv_cache=False, **_: 4 if fp8_kv_cache else 3
+flash_attn.flash_attn_supports_kv_cache_dtype = lambda *_, **__: True
 flash_attn.get_scheduler_metadata = lambda **_: None
 
 
 @replaces(flash_attn)
-def reshape_and_cache_flash(key, value, key_cache, value_cache, slots, *_):
+def reshape_and_cache_flash(key, value, key_cache, value_cache, slots, kind, *scales):
+    CALLS["cache write"] += 1
     size, kept = key_cache.shape[1], slots >= 0
-    for new, cache in ((key, key_cache), (value, value_cache)):
-        cache[slots[kept] // size, slots[kept] % size] = new[: len(slots)][kept]
+    for new, cache, scale in zip((key, value), (key_cache, value_cache), scales, strict=True):
+        stored = quantise(torch, new, FP8, scale).view(cache.dtype) if kind.startswith("fp8") else new
+        cache[slots[kept] // size, slots[kept] % size] = stored[: len(slots)][kept]
 
 
 @replaces(flash_attn, "_FA4_DENSE_ATTENTION_KERNEL")
-def _flash_attention(q, k, v, out, cu_seqlens_q, seqused_k, softmax_scale, block_table, max_seqlen_q, **_):
+def _flash_attention(q, k, v, out, cu_seqlens_q, seqused_k, softmax_scale, block_table, max_seqlen_q, **more):
+    def widened(name, values):
+        scale = more.get(f"{name}_descale")
+        return values.float() * (1 if scale is None or values.itemsize > 1 else scale[0, 0])
+
     CALLS["decode" if max_seqlen_q == 1 else "prefill"] += 1
     for at, rows in _requests(torch.arange(len(seqused_k)), cu_seqlens_q):
-        keys, values = (cache[block_table[at]].flatten(0, 1)[: seqused_k[at]] for cache in (k, v))
+        keys, values = (
+            widened(name, cache.view(torch.uint8)[block_table[at]].view(cache.dtype)).flatten(0, 1)[: seqused_k[at]]
+            for name, cache in (("k", k), ("v", v))
+        )
         mask = torch.ones(len(q[rows]), len(keys), dtype=torch.bool).tril(len(keys) - len(q[rows]))
-        by_head = (each.transpose(0, 1) for each in (q[rows], keys, values))
+        by_head = (each.transpose(0, 1) for each in (widened("q", q[rows]), keys, values))
         out[rows] = F.scaled_dot_product_attention(*by_head, mask, scale=softmax_scale, enable_gqa=True).transpose(0, 1)
 
 

@@ -14,7 +14,9 @@ from rigs import vllm_on_cpu  # before anything of vLLM's
 # isort: split
 import torch
 from vllm import LLM, SamplingParams, plugins
+from vllm.compilation import backends
 from vllm.compilation.caching import compute_env_and_config_hashes
+from vllm.compilation.compiler_interface import EagerAdaptor
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.linear import RowParallelLinear
@@ -33,7 +35,7 @@ from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.errors import TilepickError
 from tilepick.kernels.instance import foreign_instance
 from tilepick.kernels.measurement import Measurement
-from tilepick.kernels.problem import parse_key
+from tilepick.kernels.problem import make_problem, parse_key
 from tilepick.kernels.ranges import ProblemRange, parse_tunable
 from tilepick.profiler.providers.pytorch import VllmCandidate
 from tilepick.profiler.recipes import Rigour
@@ -46,10 +48,14 @@ CPU = device_of("cpu")
 TOKENS = 16
 
 
-def tuned_for(name):
+def tuned_for(name, **options):
     """What `tune --engine vllm` gives. The rig's layers are Hopper's, but the CPU has no instance for fragments."""
     keys, _ = workload(
-        json.dumps(config_of(name, 2, toy=True)), engine="vllm", tokens=((1, TOKENS),), device="sm90-132-h100"
+        json.dumps(config_of(name, 2, toy=True)),
+        engine="vllm",
+        tokens=((1, TOKENS),),
+        device="sm90-132-h100",
+        **options,
     )
     return [parse_tunable(key.replace(",b_format=fragments", "")) for key in keys]
 
@@ -65,6 +71,8 @@ def made_up(ranges, wins_to=TOKENS, installation=None):
     rows = []
     for tuned in ranges:
         kernel = kernel_for(tuned.largest, CPU)
+        if "q_tokens" in tuned.fields:
+            kernel = next(each for each in tuned.largest.kernels(CPU.target) if each.schedule == "planned")
         probe = next(filter(kernel.supports, tuned.specialisation.probes()))
         rows.append(Measurement(CPU.name, probe, kernel.instance, "ok", "probe", "test", toolchain=toolchain))
         for sizes in tuned.points():
@@ -112,7 +120,7 @@ class Rig:
         cleanup_dist_env_and_memory()
         torch.compiler.reset()
         tp.use()
-        for cached in (results.results, engine._say_why, fusions._wins, fusions._tell, tell_left):
+        for cached in (results.results, engine._say_why, fusions.wins_throughout, fusions._tell, tell_left):
             cached.cache_clear()
         self.log.clear()
 
@@ -150,7 +158,9 @@ def ranges_of(problems, ranges):
 
 def needs_a_graph(tuned):
     problem = tuned.largest
-    return problem.fused.gated if problem.op == "gemm" else problem.op == "norm" and problem.kind != "none"
+    if problem.op == "gemm":
+        return problem.fused.gated
+    return problem.op == "kv_write" or (problem.op == "norm" and problem.kind != "none")
 
 
 # About twice vLLM's own. Wrong weights give over 0.5.
@@ -169,8 +179,8 @@ def test_every_layer_runs_what_was_tuned_for_it(rig, name):
     assert ranges_of(rig.launched(), tuned) == {
         each for each in tuned if not needs_a_graph(each) and each.op != "attention"
     }
-    # Only prefill's attention, the router's product, and its choice for more than two tokens, are left to vLLM.
-    assert set(vllm_on_cpu.CALLS) <= {"prefill", *(["unquantised", "router"] if "moe" in name else [])}
+    # Only the cache write, the router's product, and its choice for more than two tokens, are left to vLLM.
+    assert set(vllm_on_cpu.CALLS) <= {"cache write", *(["unquantised", "router"] if "moe" in name else [])}
     (account,) = rig.log
     left = [line.strip() for line in account.splitlines() if "vLLM's" in line]
     router = "vllm.model_executor.layers.fused_moe.router.gate_linear.GateLinear"
@@ -239,14 +249,93 @@ def test_reloaded_weights_are_used(rig, name):
 @pytest.mark.parametrize("name", ["llama", "llama-fp8", "llama-int4", "qwen-moe-fp8"])
 def test_compiled_graphs_are_fused_and_cached(rig, name):
     tuned = tuned_for(name)
-    snapshot, fused = made_up(tuned), set(filter(needs_a_graph, tuned))
+    snapshot, fused = made_up(tuned), {each for each in tuned if needs_a_graph(each) and each.op != "kv_write"}
     if name == "llama-fp8":  # the gate is then fused further
         fused = {each for each in fused if each.op == "norm" or "scale_c" in each.fields}
     for is_cached in (False, True):
         rig.start(name, snapshot, enforce_eager=False)
         assert rig.error() < ERRORS.get(name, FP8_ERROR)
-        assert ranges_of(rig.launched(), tuned) >= fused and "decode" not in vllm_on_cpu.CALLS
-        assert any("the graph for 1..16 tokens runs" in line for line in rig.log) != is_cached
+        assert ranges_of(rig.launched(), tuned) >= fused
+        assert not {"decode", "prefill", "cache write"} & set(vllm_on_cpu.CALLS)
+        assert any("the graph for 1..16 tokens runs norm" in line for line in rig.log) != is_cached
+
+
+@pytest.fixture
+def traced(rig, monkeypatch):
+    """Its graphs are traced and split, and then run as they are, which saves Inductor's time."""
+    monkeypatch.setattr(backends, "make_compiler", lambda *_, **__: EagerAdaptor())
+    monkeypatch.setenv("VLLM_USE_AOT_COMPILE", "0")
+    monkeypatch.setenv("VLLM_USE_MEGA_AOT_ARTIFACT", "0")
+
+    def start(name, wins_to=TOKENS):
+        rig.start(name, made_up(only("kv_write", tuned_for(name)), wins_to), enforce_eager=False)
+        return rig
+
+    return start
+
+
+def only(op, tuned):
+    return [each for each in tuned if each.op == op]
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen-moe"])  # Transformers' rotary embedding; vLLM's, after norms
+def test_the_cache_write_is_fused(traced, monkeypatch, name):
+    rig = traced(name)
+    assert rig.error() < ERRORS[name] and "cache write" not in vllm_on_cpu.CALLS
+    assert f"tilepick: the graph for 1..16 tokens runs {only('kv_write', tuned_for(name))[0]}" in rig.log
+
+    rig.llm.reset_prefix_cache()
+    monkeypatch.setattr(results.results().judge, "launcher", lambda *_: None)  # as for operands that we cannot take
+    assert rig.error() < ERRORS[name] and vllm_on_cpu.CALLS["cache write"]
+    assert sum("leaves some cache writes to vLLM" in line for line in rig.log) == 1
+
+
+def test_the_cache_write_stays_vllms_unless_ours_wins_at_every_size(traced):
+    rig = traced("llama", wins_to=8)
+    assert rig.error() < ERRORS["llama"] and vllm_on_cpu.CALLS["cache write"]
+    (told,) = [line for line in rig.log if "kv_write" in line]
+    assert told.endswith("to vLLM: at 9: no kernel of ours was faster")
+
+
+def test_queries_that_a_model_changes_in_place_are_not_fused(traced, monkeypatch):
+    def rotate(self, positions, q, k):
+        q[:, 0] = 0
+        return self.forward_native(positions, q, k)
+
+    monkeypatch.setattr(vllm_on_cpu.RotaryEmbedding, "forward", rotate)
+    rig = traced("qwen-moe")
+    rig.error()
+    assert vllm_on_cpu.CALLS["cache write"] and sum("not just slices" in line for line in rig.log) == 1
+
+
+def test_attention_over_an_fp8_cache_is_as_accurate_as_vllms(rig):
+    def scale(model):
+        for layer in (each for each in model.modules() if hasattr(each, "_k_scale")):
+            for name, value in (("_q_scale", 0.25), ("_k_scale", 0.03), ("_v_scale", 0.1)):
+                getattr(layer, name).fill_(value)
+                setattr(layer, f"{name}_float", value)
+
+    errors = []
+    for source in ("", made_up(only("attention", tuned_for("llama", fp8_cache=True)))):
+        rig.start("llama", source, kv_cache_dtype="fp8")
+        rig.llm.apply_model(scale)
+        errors.append(rig.error())
+    print(f"errors over an fp8 cache: {errors[0]:.4f} in vLLM, {errors[1]:.4f} with the plug-in")
+    assert errors[1] < 1.2 * errors[0] < FP8_ERROR and not {"decode", "prefill"} & set(vllm_on_cpu.CALLS)
+
+
+@pytest.mark.parametrize(("lost", "calls"), [("seq_kv=seq_q", 2), ("q_tokens", 6)])
+def test_each_kind_of_prefill_goes_by_its_own_timings(rig, lost, calls):
+    """Each of two layers sees a prompt's first chunk, its two others, and a step of two sequences."""
+    rig.start("llama", made_up([each for each in only("attention", tuned_for("llama")) if lost not in each.key]))
+    assert rig.error() < ERRORS["llama"]
+    assert (vllm_on_cpu.CALLS["prefill"], vllm_on_cpu.CALLS["decode"]) == (calls, 0)
+
+
+def test_prefill_that_a_cuda_graph_could_hold_stays_vllms(rig, monkeypatch):
+    monkeypatch.setattr(engine.Engine, "most_captured", 12)
+    rig.start("llama", made_up(only("attention", tuned_for("llama"))))
+    assert rig.error() < ERRORS["llama"] and vllm_on_cpu.CALLS["prefill"] == 4  # the steps of 11 and of 8 tokens
 
 
 def test_captured_sizes_get_their_own_graph_where_a_fusion_wins_only_there(rig, monkeypatch):
@@ -304,6 +393,11 @@ BASELINES = [
     "norm:rows=5,columns=256,dtype=bf16,residual=true",
     "norm:rows=5,columns=256,dtype=bf16,residual=true,out_dtype=fp8,scale=block128,scale_transposed=true",
     "norm:rows=5,columns=256,dtype=bf16,kind=none,out_dtype=fp8,scale=block128,scale_transposed=true",
+    "kv_write:tokens=5,heads=4,kv_heads=2,head_dim=64,dtype=bf16,rotary=pairs,rotary_dim=32",
+    make_problem("kv_write", vllm_engine.write_fields(4, 2, 64) | {"tokens": 5, "dtype": "bf16", "norm": "rms"}).key,
+    "attention:batch=3,seq_q=1,seq_kv=48,heads=4,kv_heads=2,head_dim=64,dtype=bf16,page_size=16",
+    "attention:batch=3,seq_q=5,seq_kv=48,heads=4,kv_heads=2,head_dim=64,dtype=fp8,page_size=16,varlen=true,q_tokens=9,"
+    "causal=true",
 ]
 
 
