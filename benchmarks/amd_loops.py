@@ -35,8 +35,8 @@ FEW_ROWS = "gemm:m=16,n=4096,k=4096,dtype=bf16"
 class Case(NamedTuple):
     name: str
     key: str
-    where: tuple[str, str]  # the instance on gfx942, and on gfx950
-    targets: tuple[float, float]
+    where: tuple[str, str]  # the instance on gfx942, and on gfx950; empty where there is none
+    targets: tuple[float, float]  # 0 where there is none
     # The rows and columns of the tile that aiter, CK or HipKittens use. Decode has none: it is scored in bytes.
     peer: tuple[int, ...] | None = None
 
@@ -52,6 +52,7 @@ CASES = (
     Case("MoE, bf16", MOE, LARGEST, (0.95, 0.95), (256, 256)),
     Case("GEMM, block fp8", f"{GEMM},dtype={{fp8}},scale_a=block128,scale_b=block128", SCALED, (0.8, 0.6), (128, 128)),
     Case("MoE, block fp8", f"{MOE},w_dtype={{fp8}},scale_w=block128", SCALED, (0.8, 0.6), (128, 128)),
+    Case("GEMM, MXFP4", f"{GEMM},dtype=fp4,scale_a=block32,scale_b=block32", ("", "block_m=192"), (0, 0), (256, 256)),
     Case("attention prefill", PROMPT, PREFILL, (0.7, 0.75), (256,)),
     Case("attention prefill, paged", f"{PROMPT},page_size=16", PREFILL, (0.7, 0.75), (256,)),
     Case("paged decode", TOKEN, DECODE, (17, 26)),
@@ -78,7 +79,7 @@ def step_work(kernel, peer):
         size = DTYPES[kernel.spec.type_of("k")].bytes
         stored = keys + (0 if kernel.spec.latent else values)
         return Work(2 * m * k * (keys + values), k * stored * size, size / (2 * peer[0]) if peer else 0)
-    n, size = kernel.block_n, DTYPES[kernel.dtype].bytes
+    n, size = kernel.block_n, DTYPES[kernel.dtype].bits / 8
     weight_size = DTYPES[kernel.dequantised.dtype].bits / 8 if kernel.dequantised else size
     of_peer = size * sum(peer) / (2 * peer[0] * peer[1]) if peer else 0
     return Work(2 * m * n * k, k * (m * size + n * weight_size), of_peer)
@@ -145,7 +146,9 @@ def main():
     failed = False
     for case in (case for case in CASES if options.only in case.name):
         show = "{:.0%}".format if case.peer else "{:.3g}".format
-        for arch, target in zip(MACHINES, case.targets, strict=True):
+        for arch, where, target in zip(MACHINES, case.where, case.targets, strict=True):
+            if not where:
+                continue
             kernel, cells, notes = instance(case, arch), [], []
             for name, clang in zip(names, compilers, strict=True):
                 assembly = assemble(kernel, clang)
@@ -154,9 +157,8 @@ def main():
                 notes += [f"  [{name}: {guard}]" for guard in dict.fromkeys(broken)]
                 failed |= bool(broken) and clang is ours.clang
             columns = "".join(f"{cell:<20}" for cell in cells)
-            print(
-                f"{case.name:<28}{arch:<8}{show(target):<8}{columns}{kernel.configuration}{''.join(notes)}", flush=True
-            )
+            wanted = show(target) if target else ""
+            print(f"{case.name:<28}{arch:<8}{wanted:<8}{columns}{kernel.configuration}{''.join(notes)}", flush=True)
     return int(failed)
 
 

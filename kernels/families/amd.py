@@ -114,6 +114,22 @@ _STREAMED = (
     Tiling(32, 256, 512, 1, 8, "streamed", 2, _SOME),
 )
 
+# gfx950's atom for two MXFP4 operands.
+_MICROSCALED = (
+    Tiling(32, 128, 128, 1, 2, "phased", 2, _MANY),
+    Tiling(32, 256, 128, 1, 4, "phased", 2, _SOME),
+    Tiling(64, 64, 128, 1, 2, "phased", 2, _SOME),
+    Tiling(64, 128, 128, 2, 2, "phased", 2, _SOME),
+    Tiling(128, 128, 128, 2, 2, "phased", 2, _FEW),
+    Tiling(128, 256, 128, 2, 4, "phased", 2, (1, 2)),
+    Tiling(256, 128, 128, 4, 2, "phased", 2, (1, 2)),
+    Tiling(192, 256, 128, 2, 4, "phased", 2),
+    Tiling(256, 256, 128, 2, 2, "phased", 2),
+)
+MICROSCALED = Atom(
+    "mfma16", "arch/atoms/microscaled.hpp", "MicroscaledCore", 16, 16, 128, 64, (), buffer_tilings=_MICROSCALED
+)
+
 # A wave of 32 lanes has 256 registers, which hold a quarter of what a CDNA wave's can.
 _RDNA_SKINNY = (
     Tiling(16, 32, 256, 1, 2, "interleaved", 2, _SOME),

@@ -76,7 +76,7 @@ class Contraction(Kernel):
 
     @property
     def stage_bytes(self) -> int:
-        return (self.block_m + self.block_n) * self.block_k * DTYPES[self.dtype].bytes
+        return (self.block_m + self.block_n) * self.block_k * DTYPES[self.dtype].bits // 8
 
     def reduce_rows(self, threads: int) -> int:
         """Rows of a tile that one block of a second kernel sums: about 16 bytes of output a thread."""
@@ -110,6 +110,10 @@ class Tiled(Contraction):
     chiplets: int = trait("chiplets{}", compiled=False, default=1)  # that each get a run of adjacent tiles
 
     @classmethod
+    def atoms(cls, target: Target, dtype: str) -> Mapping[str, Atom]:
+        return find_atoms(target, dtype)
+
+    @classmethod
     def tilings(cls, atom: Atom) -> Sequence[Tiling]:
         return (*atom.tilings, *atom.buffer_tilings)
 
@@ -120,8 +124,8 @@ class Tiled(Contraction):
     @classmethod
     def space_in(cls, dtype: str, spec: Any, target: Target, **traits: Any) -> Iterator[Self]:
         """Every tiling of every atom that the target has for that dtype."""
-        size = DTYPES[dtype].bytes
-        for atom in find_atoms(target, dtype).values():
+        bits = DTYPES[dtype].bits
+        for atom in cls.atoms(target, dtype).values():
             for tiling in cls.tilings(atom):
                 for split_k, chiplets in _schedules(tiling, target):
                     kernel = cls(
@@ -129,7 +133,7 @@ class Tiled(Contraction):
                         spec=spec,
                         block_m=tiling.block_m,
                         block_n=tiling.block_n,
-                        block_k=tiling.depth_bytes // size,
+                        block_k=8 * tiling.depth_bytes // bits,
                         stages=tiling.stages,
                         warps=tiling.warps_m * tiling.warps_n * atom.lanes // target.wave_size,
                         warps_m=tiling.warps_m,
@@ -195,7 +199,7 @@ class Tiled(Contraction):
 
     @property
     def atom_type(self) -> Atom:
-        return find_atoms(self.target, self.dtype)[self.atom]
+        return self.atoms(self.target, self.dtype)[self.atom]
 
     @property
     def transposes_operands(self) -> bool:

@@ -18,6 +18,8 @@ def default(problem: Gemm, torch: Any, tensors: Mapping[str, Any]) -> Callable[[
         return None
     if is_weight_only(*problem.dtypes[:2], problem.scale_b):
         return _after_dequantising(problem, torch, tensors)
+    if problem.microscaled:
+        return _microscaled(problem, torch, tensors)
     if problem.b_format == "strips":
         return _after_reordering(problem, torch, tensors)
     if problem.joined > 1:
@@ -59,6 +61,16 @@ def _after_dequantising(problem: Gemm, torch: Any, tensors: Mapping[str, Any]) -
     a, weights = tensors["a"], (tensors["b"].mT, tensors["scale_b"], tensors.get("zero_b"))
     widened = partial(dequantised, torch, problem.quantisations[1], a.dtype, *weights)
     return lambda: problem.fused.on_torch(torch, a @ widened().mT, tensors)
+
+
+def _microscaled(problem: Gemm, torch: Any, tensors: Mapping[str, Any]) -> Callable[[], Any] | None:
+    """bf16 holds MXFP4's values exactly."""
+    if problem.layout != "rcr" or problem.dtypes[2] != "bf16":
+        return None
+    of_a, of_b = problem.quantisations
+    a = partial(dequantised, torch, of_a, torch.bfloat16, tensors["a"], tensors["scale_a"])
+    b = partial(dequantised, torch, of_b, torch.bfloat16, tensors["b"].mT, tensors["scale_b"])
+    return lambda: problem.fused.on_torch(torch, a() @ b().mT, tensors)
 
 
 def _after_reordering(problem: Gemm, torch: Any, tensors: Mapping[str, Any]) -> Callable[[], Any] | None:

@@ -188,6 +188,11 @@ class Gemm(BuiltIn):
         return self.dtype, self.b_dtype or self.dtype, self.out_dtype or self._default_out
 
     @property
+    def microscaled(self) -> bool:
+        """Whether both operands are MXFP4."""
+        return self.dtypes[:2] == ("fp4", "fp4") and self.scale_a == self.scale_b == "block32"
+
+    @property
     def result_dtype(self) -> str:
         """What the epilogue rounds to, and its operands are in. `scale_c` then quantises that."""
         return self.dtypes[2] if self.scale_c == "none" else "bf16"
@@ -323,6 +328,8 @@ class Gemm(BuiltIn):
         shapes = [(2, 67, 131, 203), (2, 144, 272, ragged_k), (2, 80, 176, 1152), (1, 1, 1, 1)]
         if self.fused.gated and self.scale_b == "block128":
             shapes += [(2, 83, 3 * SCALE_BLOCK, 1152), (2, 67, SCALE_BLOCK, 203)]
+        if self.microscaled:  # whose scales our kernels load in words
+            shapes = [(batch, m, n, round_up(k, SCALE_BLOCK)) for batch, m, n, k in shapes]
         if self.scale_c != "none":
             return [type(self)(m=m, n=n * width, k=k, **compiled) for m, n, k in ((144, 384, 1152), (1, 128, 192))]
         if self.b_format == "fragments":

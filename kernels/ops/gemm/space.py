@@ -8,6 +8,7 @@ from ...prepass import Wrapped
 from ...scalings import is_weight_only
 from ...targets import Target
 from .hopper_space import hopper_space
+from .microscaled import MicroscaledGemm
 from .problem import Gemm
 from .requantise import Requantise
 from .skinny import skinny_space
@@ -35,6 +36,14 @@ def _families(spec: Gemm, target: Target) -> Iterable[Kernel]:
         yield from hopper_space(spec, target)
         yield from skinny_space(spec, target)
         yield from TiledGemm.space(spec, target)
+    if (
+        spec.microscaled
+        and readable
+        and spec.layout == "rcr"
+        and c in ("fp16", "bf16", "fp32")
+        and spec.fused.compilable
+    ):
+        yield from MicroscaledGemm.space(spec, target)
     linear = readable and (spec.layout, spec.scale_a) == ("rcr", "none")
     if linear and is_weight_only(a, b, spec.scale_b) and c in (a, "fp32") and spec.fused.compilable:
         yield from WeightOnlyGemm.space(spec, target)

@@ -37,11 +37,13 @@ struct Buffer {
     else return bit_cast<T>(__builtin_amdgcn_raw_buffer_load_b8(descriptor(), own, common, 0));
   }
 
-  // On gfx950. Lane i's 16 bytes go to `to` + 16 i, some time before `await_loads` returns.
-  TP_DEVICE void load_into_shared(char* to, u32 own, u32 common) const {
+  // On gfx950. Lane i's Bytes, 4 or 16, go to `to` + Bytes i, some time before `await_loads` returns.
+  template <int Bytes = 16> TP_DEVICE void load_into_shared(char* to, u32 own, u32 common) const {
 #ifdef __gfx950__
     using Shared = __attribute__((address_space(3))) void*;
-    __builtin_amdgcn_raw_ptr_buffer_load_lds(descriptor(), (Shared)to, 16, own, common, 0, 0);
+    // The built-in refuses a size that depends on a template's parameter.
+    if constexpr (Bytes == 4) __builtin_amdgcn_raw_ptr_buffer_load_lds(descriptor(), (Shared)to, 4, own, common, 0, 0);
+    else __builtin_amdgcn_raw_ptr_buffer_load_lds(descriptor(), (Shared)to, 16, own, common, 0, 0);
 #else
     __builtin_trap();
 #endif

@@ -121,14 +121,18 @@ template <class Traits, class Sums> struct Phases {
     using Tiles = typename Feed::Tiles;
     constexpr int READS_A = HALF_DOWN * DEEP, READS_B = HALF_ACROSS * DEEP;
     // The swizzle repeats within an atom's rows, so an atom's place is a constant offset and takes no register.
+    auto from_row = []<class Tile>(const Tile& tile, int row) {
+      if constexpr (requires { tile.from_row(row); }) return tile.from_row(row);
+      else return Tile{tile.base + row * Feed::STEP_BYTES};
+    };
     auto read_a = [&](char* stage, int half, int i) {
       int at = half * HALF_DOWN + i % HALF_DOWN, k = i / HALF_DOWN;
-      typename Tiles::A rows{Tiles(stage, 0).a.base + at * Sums::SLAB_ROWS * Feed::STEP_BYTES};
+      auto rows = from_row(Tiles(stage, 0).a, at * Sums::SLAB_ROWS);
       left[at][k] = Atom::load_a(rows, product.first_row, k * Atom::K, product.lane);
     };
     auto read_b = [&](char* stage, int half, int i) {
       int at = half * HALF_ACROSS + i % HALF_ACROSS, k = i / HALF_ACROSS;
-      typename Tiles::B columns{Tiles(stage, 0).b.base + at * Atom::N * Feed::STEP_BYTES};
+      auto columns = from_row(Tiles(stage, 0).b, at * Atom::N);
       right[at][k] = Atom::load_b(columns, product.first_column, k * Atom::K, product.lane);
     };
 

@@ -27,6 +27,12 @@ constexpr Format fp8 = Format::e4m3_fnuz;
 constexpr Format fp8 = Format::e4m3;
 #endif
 
+// Of the lowest byte.
+SIM_INLINE float e8m0(unsigned bits) {
+  bits &= 255;
+  return bits == 255 ? __builtin_nanf("") : __builtin_bit_cast(float, bits ? bits << 23 : 1u << 22);
+}
+
 template <Lanes L, Format F, int Size, int K, class A, class D> SIM_INLINE D matrix(A a, A b, D d, int modifiers = 0) {
   static_assert(sizeof(A) == bytes_of(F) * (L == Lanes::wmma_rdna3 ? K : Size * K / SIM_WAVE_SIZE));
   static_assert(sizeof(D) == 4 * Size * Size / SIM_WAVE_SIZE);
@@ -71,10 +77,18 @@ SIM_MFMA(f32_32x32x16_f16, sim::Format::f16, 32, 16)
 SIM_MFMA(f32_32x32x16_bf16, sim::Format::bf16, 32, 16)
 SIM_MFMA(i32_16x16x64_i8, sim::Format::i8, 16, 64)
 
-// With every modifier zero, both operands are e4m3 and the compiler emits the form that has no scales.
+// With every modifier zero, both operands are e4m3 and the compiler emits the form that has no scales. With formats 4
+// they are e2m1. By the tables in Composable Kernel's test/mx_mfma_op, a lane then has 32 adjacent values in its first
+// four registers, and their scale.
 template <class A, class D>
-SIM_INLINE D __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(A a, A b, D d, auto... modifiers) {
-  return sim::matrix<sim::Lanes::mfma, sim::Format::e4m3, 16, 128>(a, b, d, (modifiers | ...));
+SIM_INLINE D __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(A a, A b, D d, int format_a, int format_b, int byte_a,
+                                                              unsigned scale_a, int byte_b, unsigned scale_b) {
+  if (format_a != 4 || format_b != 4 || byte_a || byte_b)
+    return sim::matrix<sim::Lanes::mfma, sim::Format::e4m3, 16, 128>(
+        a, b, d, format_a | format_b | byte_a | byte_b | scale_a | scale_b);
+  static constexpr sim::Instruction instruction{sim::Lanes::mfma, sim::Format::e2m1, 16, 16, 128};
+  sim::multiply(instruction, &a, &b, &d, sim::e8m0(scale_a), sim::e8m0(scale_b));
+  return d;
 }
 
 SIM_WMMA(f32_16x16x16_f16_w32, wmma_rdna3, sim::Format::f16)
@@ -137,11 +151,10 @@ SIM_INLINE void load_into_lds(__amdgpu_buffer_rsrc_t buffer, char* to, int bytes
 
 // As the CDNA4 manual's pseudocode has it: one byte's two e2m1 numbers, the low one first, under the scale's exponent.
 SIM_INLINE unsigned __builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(unsigned word, float scale, int byte) {
-  unsigned exponent = __builtin_bit_cast(unsigned, scale) >> 23 & 255, pair = 0;
-  float power = exponent == 255 ? __builtin_nanf("") : __builtin_bit_cast(float, exponent ? exponent << 23 : 1u << 22);
+  unsigned pair = 0;
   for (int half = 0; half < 2; half++) {
-    unsigned bits = word >> (8 * byte + 4 * half), size = bits & 7;
-    float value = (size < 2 ? size : (2 + size % 2) << (size / 2 - 1)) * (bits & 8 ? -0.5f : 0.5f) * power;
+    float value =
+        sim::element(&word, 2 * byte + half, sim::Format::e2m1) * sim::e8m0(__builtin_bit_cast(unsigned, scale) >> 23);
     pair |= __builtin_bit_cast(unsigned, value) >> 16 << 16 * half;
   }
   return pair;

@@ -8,6 +8,7 @@ struct Operands {
   const Instruction* instruction;
   const void *a, *b;
   void* d;
+  float scale_a, scale_b;
 };
 
 // `line` is a row of A or a column of B.
@@ -20,6 +21,11 @@ float e4m3(unsigned char bits, bool fnuz) {
   int exponent = bits >> 3 & 15, mantissa = bits & 7;
   float magnitude = (exponent ? (8 + mantissa) << (exponent - 1) : mantissa) / (fnuz ? 1024.f : 512.f);
   return bits & 0x80 ? -magnitude : magnitude;
+}
+
+float e2m1(unsigned bits) {
+  unsigned size = bits & 7;
+  return (size < 2 ? size : (2 + size % 2) << (size / 2 - 1)) * (bits & 8 ? -0.5f : 0.5f);
 }
 
 int operand_elements(const Instruction& op, int lines) {
@@ -71,11 +77,11 @@ void run_multiply(void** requests) {
   for (int lane = 0; lane < shape.wave_size; lane++) {
     for (int index = 0; index < operand_elements(op, op.m); index++) {
       Place place = operand_place(op, op.m, lane, index);
-      a[place.k][place.line] = element(lanes[lane]->a, index, op.format);
+      a[place.k][place.line] = element(lanes[lane]->a, index, op.format) * lanes[lane]->scale_a;
     }
     for (int index = 0; index < operand_elements(op, op.n); index++) {
       Place place = operand_place(op, op.n, lane, index);
-      b[place.k][place.line] = element(lanes[lane]->b, index, op.format);
+      b[place.k][place.line] = element(lanes[lane]->b, index, op.format) * lanes[lane]->scale_b;
     }
   }
   // One instruction's sum of int8 products is under 2^24, so a float holds it exactly.
@@ -131,12 +137,13 @@ float element(const void* registers, int index, Format format) {
     case Format::f16: return static_cast<const _Float16*>(registers)[index];
     case Format::bf16: return __builtin_bit_cast(float, unsigned(bytes[2 * index] | bytes[2 * index + 1] << 8) << 16);
     case Format::i8: return static_cast<signed char>(bytes[index]);
+    case Format::e2m1: return e2m1(bytes[index / 2] >> index % 2 * 4);
     default: return e4m3(bytes[index], format == Format::e4m3_fnuz);
   }
 }
 
-void multiply(const Instruction& instruction, const void* a, const void* b, void* d) {
-  Operands operands{&instruction, a, b, d};
+void multiply(const Instruction& instruction, const void* a, const void* b, void* d, float scale_a, float scale_b) {
+  Operands operands{&instruction, a, b, d, scale_a, scale_b};
   meet(run_multiply, &operands, true);
 }
 

@@ -14,7 +14,7 @@ struct Shape {
   Banks banks;
 };
 
-enum class Format { f32, tf32, f16, bf16, i8, e4m3, e4m3_fnuz };
+enum class Format { f32, tf32, f16, bf16, i8, e4m3, e4m3_fnuz, e2m1 };
 constexpr int bytes_of(Format format) { return format <= Format::tf32 ? 4 : format <= Format::bf16 ? 2 : 1; }
 
 enum class Lanes { mfma, wmma_rdna3, wmma_rdna4, mma_sync };
@@ -47,7 +47,9 @@ SIM_WAVE void wave_barrier();
 SIM_WAVE int read_lane(int lane, int value);
 SIM_WAVE int first_lane(int value);
 SIM_WAVE bool any_lane(bool value);
-SIM_WAVE void multiply(const Instruction& instruction, const void* a, const void* b, void* d);
+// A lane's scales multiply all of its elements of A, and of B.
+SIM_WAVE void multiply(const Instruction& instruction, const void* a, const void* b, void* d, float scale_a = 1,
+                       float scale_b = 1);
 SIM_WAVE void load_matrices(int count, bool transposed, const void* row, unsigned* registers);
 
 // A copy into shared memory of `valid` bytes and then zeros. It lands as late as the program allows.
