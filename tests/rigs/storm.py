@@ -23,6 +23,7 @@ from tilepick.api.service import Service
 from tilepick.client.http import Client
 from tilepick.dispatcher.records import Filters, MeasurementQuery
 from tilepick.dispatcher.refusals import Unavailable
+from tilepick.profiler.daemon.spool import HEADER
 
 from . import replay_workers, storm_workers
 from .postgres import free_port
@@ -132,7 +133,14 @@ class Storm:
                     self._over.set()
                 for asker in askers:
                     asker.result()
-            return {"seconds": time.monotonic() - started, **self._audit()}
+            seconds = time.monotonic() - started
+            self._await_empty_spools()
+            return {"seconds": seconds, **self._audit()}
+
+    def _await_empty_spools(self):
+        """A worker that was thawed or restarted last may still hold results for a job that another has finished."""
+        spools = [self.folder / f"{name}.spool" for name in self.workers.pids]
+        wait_until(lambda: all(path.exists() and path.read_bytes() == HEADER for path in spools), pause_s=0.2)
 
     def _start_workers(self):
         """The rogues come first, to get work; but the canaries last, which is when they might take a fleet over."""
