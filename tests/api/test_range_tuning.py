@@ -61,6 +61,24 @@ def test_a_range_goes_through_the_queue_and_answers_for_its_sizes_alone(backend)
     assert [job.state for job in backend.submit(DEVICE.name, {SMALL: 1})] == ["done"]
 
 
+@pytest.mark.parametrize(
+    "key",
+    [
+        "moe:tokens={},experts=4,top_k=2,hidden=256,intermediate=128",
+        "norm:rows={},columns=256,residual=true",
+        "conv:n={},c=64,h=8,w=8,k=64,filter=3,pad=1",
+        "grouped_gemm:groups=4,m={},n=64,k=64",
+        "rotary:tokens={},heads=4,head_dim=64",
+        "kv_write:tokens={},heads=4,kv_heads=2,head_dim=64",
+    ],
+    ids=lambda key: key.partition(":")[0],
+)
+def test_each_operation_has_ranges(local, key):
+    tune(local, parse_tunable(key.format("1..64") + ",dtype=bf16"))
+    found = sources(local, *(parse_key(key.format(size) + ",dtype=bf16") for size in range(1, 66)))
+    assert set(found[:-1]) == {"measured", "range"} and found[-1] not in ("measured", "range")
+
+
 def test_the_intervals_cover_the_range_and_nearly_match_exact_tuning(tuned):
     table, station = table_of(tuned, DEVICE, LAYER, UNCONSTRAINED), ModelledStation()
     intervals = table.intervals(tuned)
