@@ -35,7 +35,7 @@ def phased(arch, name, stages, *where):
 
 def test_loads_into_lds_with_block_scales():
     problem, kernels = phased("gfx950", "block scales", 2, "block_m=128", "block_n=128", "chiplets=8")
-    assert [kernel.split_k for kernel in kernels] == [1, 2, 4]
+    assert {kernel.split_k for kernel in kernels} == {1, 2, 4}
     assert_simulated("gfx950", problem, kernels[:1])
 
 

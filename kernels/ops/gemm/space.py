@@ -9,6 +9,7 @@ from ...scalings import is_weight_only
 from ...targets import Target
 from .hopper_space import hopper_space
 from .microscaled import MicroscaledGemm
+from .persistent import PersistentGemm
 from .problem import Gemm
 from .requantise import Requantise
 from .skinny import skinny_space
@@ -36,6 +37,7 @@ def _families(spec: Gemm, target: Target) -> Iterable[Kernel]:
         yield from hopper_space(spec, target)
         yield from skinny_space(spec, target)
         yield from TiledGemm.space(spec, target)
+        yield from PersistentGemm.space(spec, target)
     if (
         spec.microscaled
         and readable

@@ -5,8 +5,8 @@
 
 namespace tile {
 
-template <class Traits> TP_DEVICE auto this_gemm_tile(const auto& g) {
-  Place place = grouped_order(block_id(), g.tiles_m, g.tiles_n, Traits::band, chiplets_of(g));
+template <class Traits> TP_DEVICE auto this_gemm_tile(const auto& g, u32 index = block_id()) {
+  Place place = grouped_order(index, g.tiles_m, g.tiles_n, Traits::band, chiplets_of(g));
   return gemm_tile_at<Traits>(g, place.batch, place.down, place.across);
 }
 

@@ -18,7 +18,14 @@
 
 namespace tile {
 
-TP_DEVICE int thread_id() { return __builtin_amdgcn_workitem_id_x(); }
+TP_DEVICE int thread_id() {
+  unsigned id = __builtin_amdgcn_workitem_id_x();
+#ifdef TP_FRESH_THREAD_ID
+  asm volatile("" : "+v"(id));
+  __builtin_assume(id < 1024);
+#endif
+  return id;
+}
 TP_DEVICE unsigned block_id(int axis = 0) {
   return axis == 0   ? __builtin_amdgcn_workgroup_id_x()
          : axis == 1 ? __builtin_amdgcn_workgroup_id_y()

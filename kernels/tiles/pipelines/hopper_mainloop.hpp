@@ -9,6 +9,7 @@
 #pragma once
 #include "schedulers/jobs.hpp"
 #include "epilogues/cluster_store.hpp"
+#include "epilogues/stream_k.hpp"
 #include "epilogues/partials.hpp"
 #include "epilogues/tma_store.hpp"
 #include "memory/tma_view.hpp"
@@ -185,14 +186,6 @@ template <class Traits> struct TmaPipeline {
   }
 };
 
-// Under multicast each block of a cluster has its own run of slots.
-template <class Traits, class Output>
-TP_DEVICE auto stream_k_partials(const Output& output, const auto& arguments, u32 slot) {
-  u64 first = block_id() % Traits::cluster * 2 * arguments.workers;
-  return Partials<typename Traits::Atom::Value, Traits::block_m, Traits::block_n, Output>(output, arguments.workspace,
-                                                                                          first + slot);
-}
-
 // Quantised operands have pipelines of their own, which extend that one.
 template <class Traits> struct PipelineOf {
   using type = TmaPipeline<Traits>;
@@ -299,19 +292,6 @@ TP_DEVICE void hopper_mainloop(const Plan& plan, const Arguments& arguments, cha
   static_assert(HopperInputs<Traits, Arguments>);
   HopperMainloop<Traits, Plan, Arguments> kernel{plan, arguments, typename PipelineOf<Traits>::type(shared)};
   run_warp_specialised<Traits::consumers * 4, Traits::registers>(kernel);
-}
-
-// Stream-K's second kernel. The grid is (the remaining tiles' blocks, slices of reduce_rows rows).
-template <class Traits> TP_DEVICE void reduce_stream_k(const auto& plan, const auto& arguments) {
-  StreamK split = StreamK::of<Traits>(plan, arguments);
-  u32 remaining = worker_id<Traits>();
-  grid_dependency_wait();
-  launch_dependents();
-  if (split.whole + remaining >= plan.tiles()) return;
-  Slice slots = split.slots(remaining);
-  auto output = plan.work(split.whole + remaining).output();
-  stream_k_partials<Traits>(output, arguments, slots.first)
-      .template reduce<Traits::reduce_rows, 128, Traits::reduce_depth>(slots.count);
 }
 
 }  // namespace tile

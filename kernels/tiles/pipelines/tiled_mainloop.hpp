@@ -1,6 +1,7 @@
 // The main loop of a matrix product on any target; families/tiled.py gives its Traits.
 // An operation supplies the Work of one tile: the views a() and b(), their depth(), and the output().
 // The grid is (tiles, parts of K). When K is split, a second kernel sums the parts.
+// A Work that a scheduler dealt out also has its `slice` of K, and its own store<Value>(product, sums, shared).
 #pragma once
 #include "epilogues/partials.hpp"
 #include "pipelines/prefetch.hpp"
@@ -33,6 +34,8 @@ template <class Traits, class Work> TP_DEVICE void contract(const Work& work, co
 
   Slice slice{0, u32(ceil_div<u64>(work.depth(), Traits::block_k))};
   if constexpr (Traits::split) slice = even_slice(slice.count, block_id(1), arguments.split_k);
+  constexpr bool DEALT = requires { work.slice; };
+  if constexpr (DEALT) slice = work.slice;
 
   Sums product;
   auto run = [&](auto&&... consumer) {
@@ -46,6 +49,8 @@ template <class Traits, class Work> TP_DEVICE void contract(const Work& work, co
       u64 slot = u64(block_id()) * arguments.split_k + block_id(1);
       Partials<Value, Traits::block_m, Traits::block_n, Output> partials(output, arguments.workspace, slot);
       store_product<Value>(product, sums, partials, shared);
+    } else if constexpr (DEALT) {
+      work.template store<Value>(product, sums, shared);
     } else {
       store_product<Value>(product, sums, output, shared);
     }
