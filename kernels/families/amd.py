@@ -103,6 +103,23 @@ _CDNA_PHASED = (
     Tiling(256, 256, 128, 2, 2, "phased", 1, (1, 2)),
 )
 
+# For gfx950's transposing reads. The phased pipeline needs sides that are whole panels of 64 rows.
+_TRANSPOSING = (
+    Tiling(16, 128, 256, 1, 4, "prefetch", 1, _SOME),
+    Tiling(64, 64, 128, 2, 2, "interleaved", 2, _SOME),
+    Tiling(64, 128, 128, 2, 2, "interleaved", 2, _FEW),
+    Tiling(128, 128, 128, 2, 2, "interleaved", 2, _FEW),
+    Tiling(256, 128, 128, 4, 2, "interleaved", 2, (1, 2)),
+)
+_TRANSPOSING_PHASED = (
+    Tiling(128, 128, 128, 2, 2, "phased", 2, _FEW),
+    Tiling(128, 256, 128, 2, 4, "phased", 2, (1, 2)),
+    Tiling(256, 128, 128, 4, 2, "phased", 2, (1, 2)),
+    Tiling(192, 256, 128, 2, 4, "phased", 1),
+    Tiling(192, 256, 128, 2, 4, "phased", 2),
+    Tiling(256, 256, 128, 2, 4, "phased", 2, (1, 2)),
+)
+
 # For 4-bit weights. A step is a cache line of each column, and A's bytes count for less in a wider tile.
 _STREAMED = (
     Tiling(16, 64, 512, 1, 4, "streamed", 2, _SOME),
@@ -219,4 +236,17 @@ def amd_atoms(target: Target, dtype: str) -> Iterator[Atom]:
                 tilings=_tilings(name, side, dtype),
                 transposed_results=_transposed_results(name, dtype),
                 buffer_tilings=_phased_tilings(name, side, dtype) + (_STREAMED if streams else ()),
+            )
+        if name == "cdna4" and DTYPES[dtype].bytes == 2:
+            yield Atom(
+                name="mfma16tr",
+                header="arch/atoms/transposing_core.hpp",
+                cpp=f"TransposingCore<{DTYPES[dtype].cpp}>",
+                m=16,
+                n=16,
+                k=32,
+                lanes=target.wave_size,
+                tilings=_TRANSPOSING,
+                buffer_tilings=_TRANSPOSING_PHASED,
+                transposing_reads=True,
             )

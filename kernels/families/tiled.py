@@ -118,6 +118,11 @@ class Tiled(Contraction):
         return (*atom.tilings, *atom.buffer_tilings)
 
     @classmethod
+    def has_transposed_operand(cls, spec: Any) -> bool:
+        """Whether the lines of A or B run along M or N."""
+        return False
+
+    @classmethod
     def space(cls, spec: Any, target: Target, **traits: Any) -> Iterator[Self]:
         return cls.space_in(spec.dtype, spec, target, **traits)
 
@@ -126,6 +131,8 @@ class Tiled(Contraction):
         """Every tiling of every atom that the target has for that dtype."""
         bits = DTYPES[dtype].bits
         for atom in cls.atoms(target, dtype).values():
+            if atom.transposing_reads and not cls.has_transposed_operand(spec):
+                continue
             for tiling in cls.tilings(atom):
                 for split_k, chiplets in _schedules(tiling, target):
                     kernel = cls(
@@ -205,7 +212,9 @@ class Tiled(Contraction):
     def transposes_operands(self) -> bool:
         """Whether it can take operands whose lines run along M or N."""
         atom, results = self.atom_type, self.block_m * self.block_n // self.threads
-        return atom.transposes and not self.phased and results <= (atom.transposed_results or results)
+        if self.phased:
+            return atom.transposing_reads
+        return atom.transposes and results <= (atom.transposed_results or results)
 
     @property
     def threads(self) -> int:

@@ -37,3 +37,5 @@ class Atom:
     speed: float = 1.0  # its share of the target's peak
     # Those of the pipelines on AMD's buffer loads, which read only matrices whose rows run along K.
     buffer_tilings: Sequence[Tiling] = ()
+    # Whether its reads of shared memory transpose. It then serves only operands along M or N, by any loads.
+    transposing_reads: bool = False

@@ -49,6 +49,34 @@ def test_each_kind_of_operand(arch, stages, name):
     assert_simulated(arch, problem, sampled(kernels, 1))
 
 
+TRANSPOSED = {
+    "A and B": "gemm:m=136,n=152,k=139,dtype=bf16,layout=crr,lda=160",
+    "A": "gemm:m=72,n=19,k=200,dtype=fp16,layout=ccr,batch=2",
+    "B, gated": "gemm:m=21,n=304,k=72,dtype=fp16,layout=rrr,epilogue=swiglu",
+    "groups": "grouped_gemm:groups=3,m=70,n=72,k=136,dtype=bf16,layout=rrr",
+}
+
+
+def transposing(name, *where):
+    problem = parse_key(TRANSPOSED[name])
+    kernels = filter_kernels(problem.kernels(TARGETS["gfx950"]), ["atom=mfma16tr", "chiplets=8", *where])
+    assert kernels and all(kernel.supports(problem) for kernel in kernels)
+    return problem, kernels
+
+
+def test_transposing_reads_of_what_was_loaded_into_lds():
+    problem, kernels = transposing("A and B", "pipeline=phased", "split_k=2")
+    assert_simulated("gfx950", problem, kernels[:1])
+
+
+@pytest.mark.slow
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("name", TRANSPOSED)
+def test_each_kind_of_transposed_operand(name):
+    problem, kernels = transposing(name, "split_k<=2")
+    assert_simulated("gfx950", problem, sampled(kernels, 2))
+
+
 WEIGHTS = {
     "groups": "gemm:m=19,n=70,k=640,dtype=bf16,b_dtype=uint4,scale_b=group128",
     "zero points": "gemm:m=3,n=67,k=384,batch=2,dtype=fp16,b_dtype=uint4,scale_b=group128,zero_b=true,out_dtype=fp32",
@@ -81,6 +109,7 @@ def test_each_kind_of_weights(arch, name):
     ("key", "reason"),
     [
         (f"gemm:m=256,n=256,k=64,dtype=bf16,lda={1 << 23}", "2 GiB"),
+        (f"gemm:m=256,n=256,k=64,dtype=bf16,layout=rrr,ldb={1 << 24}", "2 GiB"),
         ("moe:tokens=200000,experts=8,top_k=1,hidden=8192,intermediate=128,dtype=bf16", "2 GiB"),
         ("gemm:m=8,n=320,k=128,dtype=fp8,scale_a=block128,scale_b=block128,epilogue=swiglu", "whole blocks"),
         ("gemm:m=8,n=64,k=160,dtype=bf16,b_dtype=uint4,scale_b=channel", "multiple of 128"),

@@ -112,6 +112,22 @@ def test_mistakes_with_loads_into_lds_are_caught(mistake):
             run(kernel, which, data)
 
 
+def test_a_transposing_read_needs_the_whole_wave_and_aligned_addresses():
+    body = """
+    int t = thread_id();
+    for (int i = t; i < 512; i += 64) ((u16*)shared)[i] = i;
+    barrier();
+    if (t == 0 && g.which == 1) return;
+    using Read = TransposingRead;
+    char* at = shared + Read::line(t) * 128 + 2 * (t / 16 * 16 + Read::column(t));
+    ((Words*)g.data)[t] = Read::eight(at + 2 * (g.which == 2), 128);"""
+    kernel = snippet("gfx950", body, header="arch/transposing_read.hpp")
+    assert (np.frombuffer(run(kernel), np.uint16).reshape(64, 8) == np.arange(512).reshape(8, 64).T).all()
+    for which, complaint in ((1, "divergence"), (2, "misaligned")):
+        with pytest.raises(DeviceError, match=complaint):
+            run(kernel, which)
+
+
 # The first wave hands a word to the second.
 HANDOVERS = {
     "no wait": ("if (t == 0) { *word = 7; ready.arrive(); } if (t == 32) *out = *word;", "race"),

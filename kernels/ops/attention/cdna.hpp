@@ -7,6 +7,7 @@
 // K and V each have one buffer, and each barrier (|) comes while fragments that were read earlier are multiplied.
 #pragma once
 #include "arch/atoms/matrix_core.hpp"
+#include "arch/transposing_read.hpp"
 #include "compute/lazy_softmax.hpp"
 #include "ops/attention/cdna_keys.hpp"
 #include "ops/attention/join.hpp"
@@ -16,7 +17,8 @@ namespace tile {
 
 template <class Traits, class Arguments>
 concept CdnaAttentionInputs = CdnaInputs<Traits, Arguments> && requires {
-  Traits::bank_bytes;  // of all the banks of LDS together
+  Traits::bank_bytes;   // of all the banks of LDS together
+  Traits::transposing;  // V is transposed as it is read from LDS, on gfx950
 };
 
 // The 32 x 32 atom, for a right operand whose lines are dealt out so that a lane's results come in runs of Run.
@@ -28,11 +30,12 @@ template <class Atom, int Run> struct InRuns : Atom {
 
 constexpr u32 OCTET = 8;  // the keys that a wave loads together
 
-// The lines in LDS are padded, not swizzled, so that a fragment's address is the lane's plus a constant.
-template <class Traits> struct KeyFeed {
-  using Lines = KeyLines<Traits, Traits::head_dim>;
-  static constexpr int PER_KEY = Traits::head_tile / 8, LOADS = PER_KEY / 8, WRITES = LOADS;
-  static constexpr int PITCH = 2 * Traits::head_tile + 16, BYTES = Traits::block_k * PITCH;
+// Brings keys or values as they are stored. The lines in LDS are padded, not swizzled, so that a fragment's address is
+// the lane's plus a constant.
+template <class Traits, int Width, int TileWidth, int Padding> struct LineFeed {
+  using Lines = KeyLines<Traits, Width>;
+  static constexpr int PER_KEY = TileWidth / 8, LOADS = PER_KEY / 8, WRITES = LOADS;
+  static constexpr int PITCH = 2 * TileWidth + Padding, BYTES = Traits::block_k * PITCH;
 
   Lines lines;
   KeyGroups<Traits, OCTET> groups;
@@ -40,24 +43,51 @@ template <class Traits> struct KeyFeed {
   u32 from[LOADS], to[LOADS];
   typename Lines::template Piece<8> staged[LOADS];
 
-  TP_DEVICE KeyFeed(const auto& a, const AttentionTile<Traits>& tile, u32 octet, u32 lane)
-      : lines(tile, {a.k, a.k_batch, a.k_token, a.k_head}), groups(a, tile, octet * OCTET) {
+  // line_of(key) is where a key of the octet goes.
+  TP_DEVICE LineFeed(const auto& a, const AttentionTile<Traits>& tile, Operand operand, u32 octet, u32 lane,
+                     auto line_of)
+      : lines(tile, operand), groups(a, tile, octet * OCTET) {
     each_constant<0, LOADS>([&](int i) {
       u32 key = (i * 64 + lane) / PER_KEY, chunk = (i * 64 + lane) % PER_KEY;
       from[i] = lines.offset(key, 8 * chunk);
-      // Bits 2 and 3 of a key's number trade places, which gives the runs of 8.
-      to[i] = (octet / 2 * 16 + key / 4 * 8 + octet % 2 * 4 + key % 4) * PITCH + 16 * chunk;
+      to[i] = line_of(key) * PITCH + 16 * chunk;
     });
   }
 
   TP_DEVICE void fetch(int i) { staged[i] = buffer.load<typename Lines::template Piece<8>>(from[i], 0); }
   TP_DEVICE void store(int i, char* tile) const { *reinterpret_cast<Words*>(tile + to[i]) = Lines::chunk(staged[i]); }
-  static TP_DEVICE u32 fragment(u32 lane, int across, int deep) {
-    return lane % 32 * PITCH + lane / 32 * 16 + (across * 32 * PITCH + deep * 32);
+};
+
+template <class Traits> struct KeyFeed : LineFeed<Traits, Traits::head_dim, Traits::head_tile, 16> {
+  using KeyFeed::LineFeed::PITCH;
+
+  // Bits 2 and 3 of a key's number trade places, which gives the runs of 8.
+  TP_DEVICE KeyFeed(const auto& a, const AttentionTile<Traits>& tile, u32 octet, u32 lane)
+      : KeyFeed::LineFeed(a, tile, {a.k, a.k_batch, a.k_token, a.k_head}, octet, lane,
+                          [&](u32 key) { return octet / 2 * 16 + key / 4 * 8 + octet % 2 * 4 + key % 4; }) {}
+
+  static TP_DEVICE Words fragment(const char* tile, u32 lane, int across, int deep) {
+    return *reinterpret_cast<const Words*>(tile +
+                                           (lane % 32 * PITCH + lane / 32 * 16 + (across * 32 * PITCH + deep * 32)));
   }
 };
 
-// V is transposed on its way in: a lane loads SPAN columns of four keys, and writes four keys of each column.
+// For gfx950's transposing reads. Half a wave reads 64 bytes of four keys, which the padding puts in different banks.
+template <class Traits> struct StoredValueFeed : LineFeed<Traits, Traits::v_dim, Traits::v_tile, 64> {
+  using StoredValueFeed::LineFeed::PITCH;
+
+  TP_DEVICE StoredValueFeed(const auto& a, const AttentionTile<Traits>& tile, u32 octet, u32 lane)
+      : StoredValueFeed::LineFeed(a, tile, {a.v, a.v_batch, a.v_token, a.v_head}, octet, lane,
+                                  [&](u32 key) { return octet * OCTET + key; }) {}
+
+  static TP_DEVICE Words fragment(const char* tile, u32 lane, int across, int deep) {
+    using Read = TransposingRead;
+    u32 own = (lane / 32 * 8 + Read::line(lane)) * PITCH + 2 * (lane % 32 / 16 * 16 + Read::column(lane));
+    return Read::eight(tile + own + (deep * 16 * PITCH + across * 64), PITCH);
+  }
+};
+
+// Otherwise V is transposed on its way in: a lane loads SPAN columns of four keys, and writes four keys of each column.
 // Columns go round SPAN planes, so that neither those writes nor the fragments' reads meet in a bank.
 template <class Traits> struct ValueFeed {
   using Lines = KeyLines<Traits, Traits::v_dim>;
@@ -83,8 +113,9 @@ template <class Traits> struct ValueFeed {
     *reinterpret_cast<Vector<u32, 2>*>(tile + to + j * PLANE) = {Lines::across(staged[0], staged[1], j),
                                                                  Lines::across(staged[2], staged[3], j)};
   }
-  static TP_DEVICE u32 fragment(u32 lane, int across, int deep) {
-    return lane % SPAN * PLANE + lane % 32 / SPAN * PITCH + lane / 32 * 16 + (across * 32 / SPAN * PITCH + deep * 32);
+  static TP_DEVICE Words fragment(const char* tile, u32 lane, int across, int deep) {
+    u32 own = lane % SPAN * PLANE + lane % 32 / SPAN * PITCH + lane / 32 * 16;
+    return *reinterpret_cast<const Words*>(tile + (own + (across * 32 / SPAN * PITCH + deep * 32)));
   }
 };
 
@@ -117,7 +148,7 @@ template <class Traits, class Arguments> TP_DEVICE void attention(const Argument
   using Scores = Product<InRuns<Atom, 8>, Traits::block_m, 64, Traits::warps, 1>;
   using Sums = Product<InRuns<Atom, 4>, Traits::block_m, Traits::v_tile, Traits::warps, 1>;
   using Keys = KeyFeed<Traits>;
-  using Values = ValueFeed<Traits>;
+  using Values = choose<Traits::transposing, StoredValueFeed<Traits>, ValueFeed<Traits>>;
   static_assert(Keys::BYTES + Values::BYTES <= Traits::shared_bytes);
   // A step multiplies that many fragments of K, and then of V. A turn is one matrix instruction.
   constexpr int DEEP = Traits::head_tile / 16, OF_K = 2 * DEEP, OF_V = 4 * Sums::ACROSS, ISSUES = Atom::ISSUES;
@@ -143,9 +174,9 @@ template <class Traits, class Arguments> TP_DEVICE void attention(const Argument
 
   auto read = [&](int n) {
     int v = n - OF_K;
-    char* at = n < OF_K ? key_tile + Keys::fragment(lane, n % 2, n / 2)
-                        : value_tile + Values::fragment(lane, v % Sums::ACROSS, v / Sums::ACROSS);
-    fragments[n] = bit_cast<Fragment>(*reinterpret_cast<Words*>(at));
+    fragments[n] =
+        bit_cast<Fragment>(n < OF_K ? Keys::fragment(key_tile, lane, n % 2, n / 2)
+                                    : Values::fragment(value_tile, lane, v % Sums::ACROSS, v / Sums::ACROSS));
   };
 
   auto step = [&](const Scores& current, Scores& next) {

@@ -9,6 +9,7 @@ from ...cost_hints import CostHints
 from ...device import Device
 from ...dtypes import DTYPES
 from ...instance import Trait
+from ...kernel import trait
 from ...launch import Argument, Step, round_up
 from ...targets import Target
 from .forward import ForwardKernel
@@ -17,7 +18,7 @@ from .portable import ELEMENT_BYTES, multiplied_type
 from .problem import Attention
 
 GENERATIONS = {"cdna2", "cdna3", "cdna4"}
-_PADDING_BYTES = 16
+_PADDING_BYTES, _TRANSPOSING_PADDING_BYTES = 16, 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,11 +74,16 @@ class CdnaAttention(CdnaKernel):
     side: ClassVar[int] = 32
     group: ClassVar[int] = 8
 
+    transposing: bool = trait("tr", default=False)  # V lies in LDS as it is stored, and gfx950's reads transpose it
+
     @classmethod
     def space(cls, spec: Attention, target: Target) -> Iterator[Self]:
         for warps in (4, 8):
             kernel = cls(target=target, spec=spec, block_m=32 * warps, block_k=64, stages=1, warps=warps)
             yield from kernel.with_splits((1, 4) if warps == 4 else (1,))
+            # With four waves it takes a few registers too many for a second block on the unit.
+            if warps == 8 and "cdna4" in target.features:
+                yield from replace(kernel, transposing=True).with_splits((1,))
 
     def rules(self) -> Mapping[str, bool]:
         fits = self.tile_width("q") <= 192 and self.tile_width("v") <= 128
@@ -98,6 +104,8 @@ class CdnaAttention(CdnaKernel):
     @property
     def shared_bytes(self) -> int:
         keys = self.block_k * (self.tile_width("q") * ELEMENT_BYTES + _PADDING_BYTES)
+        if self.transposing:
+            return keys + self.block_k * (self.tile_width("v") * ELEMENT_BYTES + _TRANSPOSING_PADDING_BYTES)
         return keys + self.tile_width("v") * (self.block_k * ELEMENT_BYTES + _PADDING_BYTES) + self._bank_bytes
 
     def members(self) -> Mapping[str, Trait]:

@@ -29,10 +29,14 @@ class TiledConv(ConvContraction, Tiled):
     def tilings(cls, atom: Atom) -> Sequence[Tiling]:
         # GEMM's tiles for a few rows by a long K suit no convolution.
         shared = [t for t in atom.tilings if not t.aligned or (t.block_m >= 32 and t.depth_bytes <= 256)]
-        if atom.n != 16 or atom.lanes == 1:
+        if atom.n != 16 or atom.lanes == 1 or atom.transposing_reads:
             return shared
         pipeline = "async" if atom.name == "mma" else "prefetch"
         return [*shared, *(Tiling(*shape, 4, 1, pipeline, 2) for shape in _NARROW)]
+
+    @classmethod
+    def has_transposed_operand(cls, spec: Conv) -> bool:
+        return spec.direction != "forward"
 
     @classmethod
     def space(cls, spec: Conv, target: Target, **traits: Any) -> Iterator[Self]:

@@ -35,7 +35,7 @@ class PersistentGemm(TiledGemm):
 
     @classmethod
     def tilings(cls, atom: Atom) -> Sequence[Tiling]:
-        every = super().tilings(atom) if atom.name == "mfma16" else ()
+        every = super().tilings(atom) if atom.name.startswith("mfma16") else ()
         return [
             each._replace(splits=(1,))
             for each in every
@@ -46,7 +46,8 @@ class PersistentGemm(TiledGemm):
     def space(cls, spec: Any, target: Target, **traits: Any) -> Iterator[Self]:
         for kernel in super().space(spec, target, scheduler="persistent", **traits):
             in_chiplet_order = kernel.chiplets == CHIPLETS or "chiplets" not in target.features
-            if in_chiplet_order and kernel.phased == (spec.layout == "rcr"):
+            stands_in = cls.has_transposed_operand(spec) and not kernel.atom_type.transposing_reads
+            if in_chiplet_order and (kernel.phased or stands_in):
                 yield from (replace(kernel, scheduler=scheduler) for scheduler in SCHEDULERS)
 
     def rules(self) -> Mapping[str, bool]:

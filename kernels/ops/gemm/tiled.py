@@ -14,6 +14,10 @@ from .tile import GemmContraction
 class TiledGemm(GemmContraction, Tiled):
     entry: ClassVar[str] = "gemm"
 
+    @classmethod
+    def has_transposed_operand(cls, spec: Gemm) -> bool:
+        return spec.layout != "rcr"
+
     def rules(self) -> Mapping[str, bool]:
         return {
             "it can transpose an operand that does not run along K": self.spec.layout == "rcr"
@@ -27,6 +31,10 @@ class TiledGemm(GemmContraction, Tiled):
         if self.phased:
             a, b, _ = problem.matrices
             scales = problem.m * (problem.k // 32 + 4) if self.spec.scale_a_transposed else 0
-            elements = maximum(self.block_m * a.ld + problem.k, self.block_n * b.ld + problem.k, scales)
+            lines_a, lines_b = (
+                side if k_major else self.block_k
+                for side, k_major in zip((self.block_m, self.block_n), problem.k_major, strict=True)
+            )
+            elements = maximum(lines_a * a.ld + problem.k, lines_b * b.ld + problem.k, scales)
             reason = reason or self.buffer_limit(elements, problem.columns, problem.k, self.by_block)
         return reason or super().limit(problem)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
+from ...arithmetic import maximum
 from ...families.tiled import Tiled
 from ...families.weights import weights_limit
 from ...quantisation import Quantisation
@@ -14,6 +15,10 @@ from .tile import GroupedContraction
 @dataclass(frozen=True, kw_only=True)
 class TiledGrouped(GroupedContraction, Tiled):
     entry: ClassVar[str] = "grouped_gemm"
+
+    @classmethod
+    def has_transposed_operand(cls, spec: GroupedGemm) -> bool:
+        return spec.layout != "rcr"
 
     @property
     def dequantised(self) -> Quantisation | None:
@@ -30,5 +35,7 @@ class TiledGrouped(GroupedContraction, Tiled):
     def limit(self, problem: GroupedGemm) -> str | None:
         reason = self.dequantised and weights_limit(self.dequantised, problem.n, problem.k)
         elements = max(self.block_m, self.block_n) * problem.k
+        if self.has_transposed_operand(problem):
+            elements = maximum(elements, self.block_k * problem.n)
         reason = reason or self.buffer_limit(elements, problem.columns, problem.k, self.by_block)
         return reason or (self.operand_limit(problem) if self.aligned else None) or super().limit(problem)

@@ -41,6 +41,7 @@ template <class View, class Tile, int Threads> struct BufferLoader<MicroscaledVi
   Values values;
   Buffer scales;
   u32 word, offsets[SCALE_LOADS];
+  u32 common, missing;  // of the step
 
   TP_DEVICE BufferLoader(const MicroscaledView<View>& view)
       : values(view), scales{view.scales}, word(values.thread % PER_ROW) {
@@ -51,18 +52,16 @@ template <class View, class Tile, int Threads> struct BufferLoader<MicroscaledVi
     }
   }
 
-  struct Step {
-    typename Values::Step values, scales;
-  };
-  TP_DEVICE Step step(u32 at, u32 end) const {
-    return {values.step(at, end), {at / 16, at + 64 * word < end ? 0 : Buffer::NOWHERE}};
+  TP_DEVICE void seek(u32 at, u32 end) {
+    values.seek(at, end);
+    common = at / 16, missing = at + 64 * word < end ? 0 : Buffer::NOWHERE;
   }
 
-  TP_DEVICE void copy(int i, Step step, char* tile) const {
-    if (i < Values::COUNT) return values.copy(i, step.values, tile);
+  TP_DEVICE void copy(int i, char* tile) const {
+    if (i < Values::COUNT) return values.copy(i, tile);
     i -= Values::COUNT;
     char* to = Tile{tile}.scales + (i * Threads + values.first_of_wave) * 4;
-    scales.load_into_shared<4>(to, offsets[i] | step.scales.missing, step.scales.common);
+    scales.load_into_shared<4>(to, offsets[i] | missing, common);
   }
 };
 

@@ -20,14 +20,12 @@ template <class Traits, class ViewA, class ViewB> struct Feed {
   using Tiles = Stage<Traits, ViewA, ViewB>;
   using Left = BufferLoader<ViewA, typename Tiles::A, Traits::threads>;
   using Right = BufferLoader<ViewB, typename Tiles::B, Traits::threads>;
-  static constexpr int CHUNKS = Left::COUNT + Right::COUNT, STEP_BYTES = Tiles::A::LINE_BYTES;
+  static constexpr int CHUNKS = Left::COUNT + Right::COUNT, STEP_BYTES = Traits::block_k * sizeof(typename Traits::T);
   static constexpr bool DIRECT = Traits::stages == 2;
 
   Left left;
   Right right;
   u32 at, end;  // bytes along K
-  typename Left::Step left_step;
-  typename Right::Step right_step;
 
   TP_DEVICE Feed(const ViewA& a, const ViewB& b, u32 k, u32 steps)
       : left(a), right(b), at(k * sizeof(typename Traits::T)) {
@@ -35,22 +33,22 @@ template <class Traits, class ViewA, class ViewB> struct Feed {
   }
 
   TP_DEVICE void next_step() {
-    left_step = left.step(at, end), right_step = right.step(at, end);
+    left.seek(at, end), right.seek(at, end);
     at += STEP_BYTES;
   }
 
   // Requests one chunk of this step. Through registers, that first moves the step before it into the stage.
   template <int I, bool Stores = true> TP_DEVICE void refill(char* stage) {
-    auto on = [&](auto& loader, auto step, int i, char* tile) {
+    auto on = [&](auto& loader, int i, char* tile) {
       if constexpr (DIRECT) {
-        loader.copy(i, step, tile);
+        loader.copy(i, tile);
       } else {
         if constexpr (Stores) loader.store(i, tile);
-        loader.fetch(i, step);
+        loader.fetch(i);
       }
     };
-    if constexpr (I < Left::COUNT) on(left, left_step, I, stage);
-    else on(right, right_step, I - Left::COUNT, stage + Tiles::A::BYTES);
+    if constexpr (I < Left::COUNT) on(left, I, stage);
+    else on(right, I - Left::COUNT, stage + Tiles::A::BYTES);
   }
 
   TP_DEVICE void begin(char* shared) {
@@ -120,20 +118,25 @@ template <class Traits, class Sums> struct Phases {
   template <class Feed> TP_DEVICE void run(const Sums& product, Feed& feed, u32 steps, char* shared, auto each_turn) {
     using Tiles = typename Feed::Tiles;
     constexpr int READS_A = HALF_DOWN * DEEP, READS_B = HALF_ACROSS * DEEP;
-    // The swizzle repeats within an atom's rows, so an atom's place is a constant offset and takes no register.
+    // Whole periods of the swizzle are a constant offset, and take no register. Along K an atom's rows are one.
+    auto within_period = []<class Tile>(const Tile&, int row) {
+      return requires { requires !Tile::K_MAJOR; } ? row % 64 : 0;
+    };
     auto from_row = []<class Tile>(const Tile& tile, int row) {
       if constexpr (requires { tile.from_row(row); }) return tile.from_row(row);
       else return Tile{tile.base + row * Feed::STEP_BYTES};
     };
     auto read_a = [&](char* stage, int half, int i) {
       int at = half * HALF_DOWN + i % HALF_DOWN, k = i / HALF_DOWN;
-      auto rows = from_row(Tiles(stage, 0).a, at * Sums::SLAB_ROWS);
-      left[at][k] = Atom::load_a(rows, product.first_row, k * Atom::K, product.lane);
+      int row = at * Sums::SLAB_ROWS, rest = within_period(Tiles(stage, 0).a, row);
+      auto rows = from_row(Tiles(stage, 0).a, row - rest);
+      left[at][k] = Atom::load_a(rows, product.first_row + rest, k * Atom::K, product.lane);
     };
     auto read_b = [&](char* stage, int half, int i) {
       int at = half * HALF_ACROSS + i % HALF_ACROSS, k = i / HALF_ACROSS;
-      auto columns = from_row(Tiles(stage, 0).b, at * Atom::N);
-      right[at][k] = Atom::load_b(columns, product.first_column, k * Atom::K, product.lane);
+      int column = at * Atom::N, rest = within_period(Tiles(stage, 0).b, column);
+      auto columns = from_row(Tiles(stage, 0).b, column - rest);
+      right[at][k] = Atom::load_b(columns, product.first_column + rest, k * Atom::K, product.lane);
     };
 
     // The turns at which things begin and end. Loads from registers must be over when the stage is published.

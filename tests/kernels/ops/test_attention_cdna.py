@@ -36,6 +36,12 @@ def test_decode_over_pages():
     assert_simulated("gfx942", problem, programs(problem, "gfx942", "cdna_decode")[:1])
 
 
+def test_transposing_reads_of_the_values():
+    problem = parse_key(f"{SIZES},head_dim=64,dtype=bf16").replace(batch=1, seq_kv=75)
+    (kernel,) = (kernel for kernel in programs(problem, "gfx950") if kernel.traits.get("transposing"))
+    assert_simulated("gfx950", problem, [kernel])
+
+
 @pytest.mark.slow
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", FEATURES)
@@ -68,7 +74,8 @@ def test_the_probes_move_the_maxima_and_bring_infinities(name):
 def test_prefill_has_no_bank_conflicts(arch, name):
     problem, counters = parse_key(f"{SIZES},{FEATURES[name]}").replace(batch=1), simulator(arch).counters
     counters.clear()
-    assert_simulated(arch, problem, programs(problem, arch)[:1])
+    first, *others = programs(problem, arch)
+    assert_simulated(arch, problem, [first, *[kernel for kernel in others if kernel.traits.get("transposing")][:1]])
     assert counters.shared_cycles > 0 and counters.conflict_cycles == 0
 
 

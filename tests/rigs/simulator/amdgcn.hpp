@@ -149,6 +149,12 @@ SIM_INLINE void load_into_lds(__amdgpu_buffer_rsrc_t buffer, char* to, int bytes
   sim::load_into_lds(buffer, (char*)to, bytes, own, common)
 #define __builtin_amdgcn_s_waitcnt(counts) sim::await_copies((counts) & 15 | (counts) >> 14 << 4)
 
+SIM_INLINE auto __builtin_amdgcn_ds_read_tr16_b64_v4i16(auto* address) {
+  short __attribute__((ext_vector_type(4))) column;
+  sim::read_transposed((const void*)address, &column);
+  return column;
+}
+
 // As the CDNA4 manual's pseudocode has it: one byte's two e2m1 numbers, the low one first, under the scale's exponent.
 SIM_INLINE unsigned __builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(unsigned word, float scale, int byte) {
   unsigned pair = 0;

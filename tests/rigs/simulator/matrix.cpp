@@ -127,6 +127,21 @@ void run_load(void** requests) {
   }
 }
 
+struct TransposingRead {
+  const char* address;
+  unsigned short* registers;
+};
+
+// ds_read_b64_tr_b16, with the lanes of LaneGroupTransposeTraits in Composable Kernel: of each 16, lanes 4j to 4j+3
+// name the quarters of row j of a 4 x 16 matrix, and lane i gets column i.
+void run_transposing_read(void** requests) {
+  auto lanes = reinterpret_cast<TransposingRead**>(requests);
+  for (int lane = 0; lane < 64; lane++)
+    for (int row = 0, column = lane % 16; row < 4; row++)
+      __builtin_memcpy(lanes[lane]->registers + row,
+                       lanes[lane - column + 4 * row + column / 4]->address + column % 4 * 2, 2);
+}
+
 }  // namespace
 
 float element(const void* registers, int index, Format format) {
@@ -150,6 +165,14 @@ void multiply(const Instruction& instruction, const void* a, const void* b, void
 void load_matrices(int count, bool transposed, const void* row, unsigned* registers) {
   MatrixLoad load{count, transposed, static_cast<const char*>(row), registers};
   meet(run_load, &load, true);
+}
+
+// The CDNA4 manual demands the whole wave, and aligned addresses.
+void read_transposed(const void* address, void* registers) {
+  if (size(address) % 8) fault("misaligned: a transposing read at %p", address);
+  access(address, 8, false, __builtin_return_address(0));
+  TransposingRead read{static_cast<const char*>(address), static_cast<unsigned short*>(registers)};
+  meet(run_transposing_read, &read, true);
 }
 
 }  // namespace sim

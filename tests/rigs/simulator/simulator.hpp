@@ -51,6 +51,7 @@ SIM_WAVE bool any_lane(bool value);
 SIM_WAVE void multiply(const Instruction& instruction, const void* a, const void* b, void* d, float scale_a = 1,
                        float scale_b = 1);
 SIM_WAVE void load_matrices(int count, bool transposed, const void* row, unsigned* registers);
+SIM_WAVE void read_transposed(const void* address, void* registers);
 
 // A copy into shared memory of `valid` bytes and then zeros. It lands as late as the program allows.
 void copy_async(void* to, const void* from, int bytes, int valid);
