@@ -11,7 +11,7 @@ from rigs.simulator import AMD_TARGETS
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.ops.conv import Conv
 from tilepick.kernels.ops.gemm import Gemm
-from tilepick.kernels.problem import operations
+from tilepick.kernels.problem import operations, parse_key
 from tilepick.kernels.reflection import filter_kernels
 from tilepick.kernels.support import support
 from tilepick.kernels.targets import TARGETS
@@ -117,3 +117,13 @@ def test_the_hot_loop_is_wide_loads_between_matrix_instructions(arch):
     assert stretches and all(re.search("v_mfma|v_wmma", stretch) for stretch in stretches)
     (resources,) = read_resources(kernel, CodeCache().get(kernel.program))
     assert resources.waves_per_simd == int(re.search(r"; Occupancy: (\d+)", text)[1])
+
+
+@pytest.mark.slow
+def test_rdna4_requests_a_steps_keys_without_waiting_for_their_pages():
+    problem = parse_key("attention:seq_q=1,seq_kv=512,heads=8,head_dim=128,dtype=bf16,page_size=16")
+    text = assembly(filter_kernels(problem.kernels(TARGETS["gfx1201"]), ["block_m=16", "split_k=1"])[0])
+    # The last page look-ups are those of the main loop, which come after its barrier.
+    requests = [part for part in text.split("s_barrier_wait") if "global_load_b32" in part and "v_wmma" in part][-1]
+    requests = requests[requests.index("global_load_b32") : requests.rindex("global_load_b128")]
+    assert requests.count("global_load_b128") == 15 and "s_wait_loadcnt" not in requests

@@ -12,6 +12,7 @@ template <class Traits, class Arguments>
 concept TiledAttentionInputs = AttentionInputs<Traits, Arguments> && PortableInputs<Traits, Arguments> && requires {
   typename Traits::Sink;  // where joined results go; a ClusterSink if Traits::clustered
   Traits::warps_m;        // all the waves, or 1 where they share out the keys or the columns
+  // `looks_ahead` is there only if page numbers are fetched a step ahead
 };
 
 template <class Traits, class Arguments> TP_DEVICE void attention(const Arguments& a, char* shared) {

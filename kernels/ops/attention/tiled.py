@@ -153,7 +153,8 @@ class TiledAttention(PortableKernel, ForwardKernel):
 
     def members(self) -> Mapping[str, Trait]:
         sink = "ClusterSink<Traits>" if self.clustered else "BlockSink<Traits>"
-        return {**super().members(), **self.portable_members(self._results), "Sink": sink}
+        ahead = {"looks_ahead": True} if self.atom == "wmma16" and self.spec.kv_cache == "paged" else {}
+        return {**super().members(), **self.portable_members(self._results), "Sink": sink, **ahead}
 
     def main_step(self, problem: Attention, device: Device) -> Step:
         grid, arguments = (self.tiles(problem), 1, 1), self.arguments(problem, device) | strided(problem, "qkv")

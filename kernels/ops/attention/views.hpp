@@ -49,7 +49,12 @@ TP_DEVICE auto key_view(const auto& a, const AttentionTile<Traits>& tile, Operan
   const KV* origin = static_cast<const KV*>(k.address) + head * k.head + column;
   if constexpr (Traits::paged) {
     const i32* table = static_cast<const i32*>(a.page_table) + tile.keys.batch * a.table_ld;
-    return View{origin, u32(k.token), u32(tile.end_key), table, k.batch, u32(a.page_size), u64(a.by_page)};
+    if constexpr (requires { Traits::looks_ahead; }) {
+      View view{origin, u32(k.token), u32(tile.end_key), table, k.batch, u32(a.page_size), u64(a.by_page)};
+      return LookingAhead<View, Traits::block_k, Traits::lanes>(view, tile.first_key);
+    } else {
+      return View{origin, u32(k.token), u32(tile.end_key), table, k.batch, u32(a.page_size), u64(a.by_page)};
+    }
   } else {
     return View{origin + tile.keys.batch * k.batch + tile.keys.start * k.token, u32(k.token), u32(tile.end_key)};
   }

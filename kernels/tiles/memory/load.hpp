@@ -55,6 +55,7 @@ template <class View, class Tile, int Threads> struct TileLoader {
   TP_DEVICE auto locate(int i, i64 k0) const { return view.locate(rows[i], view.step(k0 + k(i))); }
 
   TP_DEVICE void fetch(i64 k0, bool wanted = true) {
+    if constexpr (requires { view.advance(k0); }) view.advance(k0);
     TP_UNROLL
     for (int i = 0; i < COUNT; ++i)
       if (has(i)) fetched[i].fetch(only_if(wanted, locate(i, k0)));

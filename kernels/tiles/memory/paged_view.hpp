@@ -51,4 +51,48 @@ template <class T, class Stored, bool Paged, int Width, int TileWidth> struct Pa
   }
 };
 
+// A PagedView for a loader that fetches one step of Depth lines after another, from `first` on. Each lane looks up the
+// page of a line a step ahead, so that no load waits for the table. Whole waves must call `step`.
+template <class View, int Depth, int Lanes> struct LookingAhead : View {
+  using typename View::Step;
+  static constexpr int EACH = ceil_div(Depth, Lanes);
+
+  u32 lane;
+  mutable u32 begin;
+  mutable i32 pages[EACH];    // of the next step
+  mutable i64 offsets[EACH];  // of this one
+
+  TP_DEVICE LookingAhead(const View& view, u32 first) : View(view), lane(u32(thread_id()) % Lanes) { look_up(first); }
+
+  TP_DEVICE void advance(u32 k) const {
+    begin = k;
+    TP_UNROLL
+    for (int i = 0; i < EACH; ++i) {
+      u32 line = k + i * Lanes + lane;
+      offsets[i] = pinned(pages[i] * this->page_stride + i64(u64(line - slot(line) * this->page_size) * this->ld));
+    }
+    // Were the old numbers still in use, the new ones would have to be waited for and moved into their registers.
+    scheduling_fence();
+    look_up(k + Depth);
+  }
+
+  TP_DEVICE Step step(i64 k) const {
+    u32 within = u32(k) - begin;
+    Vector<f32, 2> found = {};
+    TP_UNROLL
+    for (int i = 0; i < 2 * EACH; ++i) {
+      f32 word = shuffle_xor(bit_cast<Vector<f32, 2>>(offsets[i / 2])[i % 2], lane ^ within % Lanes);
+      if (i < 2 || within / Lanes == i / 2) found[i % 2] = word;
+    }
+    return {bit_cast<i64>(found), u32(k) < this->depth};
+  }
+
+ private:
+  TP_DEVICE u32 slot(u32 line) const { return divide(line < this->depth ? line : 0, this->by_page); }
+  TP_DEVICE void look_up(u32 k) const {
+    TP_UNROLL
+    for (int i = 0; i < EACH; ++i) pages[i] = read_only(this->table + slot(k + i * Lanes + lane));
+  }
+};
+
 }  // namespace tile

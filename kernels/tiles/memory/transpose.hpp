@@ -52,6 +52,7 @@ struct TileLoader<View, TransposedTile<T, Rows, Depth>, Threads> {
   TP_DEVICE bool has(int i) const { return (i + 1) * Threads <= PATCHES || patch(i) < PATCHES; }
 
   TP_DEVICE void fetch(i64 k0, bool wanted = true) {
+    if constexpr (requires { view.advance(k0); }) view.advance(k0);
     TP_UNROLL
     for (int i = 0; i < COUNT; ++i) {
       TP_UNROLL

@@ -6,6 +6,7 @@
 //   row(r)             once a tile, r counted from the tile's first row
 //   step(k)            once a K step, k counted from the start of the contraction
 //   locate(row, step)  once a chunk
+// A view that has advance(k) is told where each step begins, before its chunks are located.
 #pragma once
 #include "arch/fetch.hpp"
 

@@ -170,6 +170,17 @@ def test_in_the_simulator(arch):
 
 
 @pytest.mark.slow
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("page_size", [1, 24, 256])
+@pytest.mark.parametrize("arch", ["gfx1100", "gfx1201"])
+def test_rdna_looks_pages_up_a_step_ahead(arch, page_size):
+    problem = small(SERVING).replace(seq_kv=203, window=150, page_size=page_size)
+    kernels = [kernel for kernel in one_of_each_program(problem.kernels(TARGETS[arch])) if kernel.block_m <= 64]
+    assert all(kernel.members()["looks_ahead"] for kernel in kernels)
+    assert_simulated(arch, problem, kernels)
+
+
+@pytest.mark.slow
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("arch", [*AMD_TARGETS, "gfx906", "sm80"])
 def test_every_tiling_in_the_simulator(arch):
