@@ -39,6 +39,11 @@ FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 BLOCK_FP8 = FP8 | {"weight_block_size": [128, 128]}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
+W4A16 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128}
+COMPRESSED = {
+    "quant_method": "compressed-tensors", "format": "pack-quantized", "ignore": ["lm_head"],
+    "config_groups": {"all": {"targets": ["Linear"], "weights": W4A16}},
+}  # fmt: skip
 
 MODELS = {
     "llama": LLAMA,
@@ -48,15 +53,20 @@ MODELS = {
     "llama-awq": LLAMA | {"quantization_config": AWQ},
     "qwen-moe": QWEN,
     "qwen-moe-fp8": QWEN | {"quantization_config": BLOCK_FP8},
+    "qwen-moe-int4": QWEN | {"quantization_config": GPTQ},
+    "qwen-moe-awq": QWEN | {"quantization_config": AWQ},
+    "qwen-moe-compressed": QWEN | {"quantization_config": COMPRESSED},
     "deepseek-fp8": DEEPSEEK | {"quantization_config": BLOCK_FP8},
 }
 
 
 def config_of(name, layers, toy=False):
     config = MODELS[name] | {"num_hidden_layers": layers}
-    if name == "qwen-moe-fp8":
+    if name.startswith("qwen-moe-"):
         routers = [f"model.layers.{layer}.mlp.gate" for layer in range(layers)]
-        config["quantization_config"] = BLOCK_FP8 | {"modules_to_not_convert": routers}
+        scheme = config["quantization_config"]
+        left = {"ignore": scheme["ignore"] + routers} if scheme == COMPRESSED else {"modules_to_not_convert": routers}
+        config["quantization_config"] = scheme | left
     return config | {field: size for field, size in TOY.items() if toy and field in config}
 
 
@@ -110,9 +120,15 @@ def _quantised(weight, scheme):
         return saved, (values.float() * scales).view(-1, k)[:n]
     groups = weight.view(n, -1, 128)
     scales = (groups.abs().amax(-1, keepdim=True) / 6).bfloat16()
-    zeros = torch.randint_like(scales, *((8, 9) if method == "gptq" else (6, 10)), dtype=torch.uint8)
+    zeros = torch.randint_like(scales, *((6, 10) if method == "awq" else (8, 9)), dtype=torch.uint8)
     values = ((groups / scales).round() + zeros).clamp(0, 15)
     exact, values, zeros = ((values - zeros) * scales).view(n, k), values.view(n, k).byte(), zeros[..., 0].t()
+    if method == "compressed-tensors":
+        return {
+            "weight_packed": _words(values),
+            "weight_scale": scales[..., 0],
+            "weight_shape": torch.tensor([n, k]),
+        }, exact
     saved = {"scales": scales[..., 0].t()}
     if method == "gptq":
         return saved | {"qweight": _words(values).t(), "qzeros": _words(zeros - 1)}, exact

@@ -13,7 +13,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from .instance import VENDOR_LIBRARY, Instance
+from .quantisation import Quantisation
 from .scalings import SCALE_BLOCK
+from .torch_weights import in_plain_order, nibbles, whole_bytes
 
 # Its layers' insides change from one release to the next, and both the baselines and the plug-in reach into them.
 TESTED_RELEASE = "0.36"
@@ -94,7 +96,7 @@ def write_fields(heads: int, kv_heads: int, head_dim: int) -> dict[str, Any]:
 
 @contextmanager
 def building(torch: Any, dtype: Any, device: Any) -> Iterator[None]:
-    """Layers that are made in this block choose their kernels as in an engine of one rank with default settings."""
+    """Layers that are made in this block choose their kernels as in an engine's first rank, with default settings."""
     from vllm.config import set_current_vllm_config
     from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -114,6 +116,7 @@ def _engine(torch: Any, device: Any) -> Any:
     if device.type == "cuda":  # vLLM moves to a stream of its own unless it has seen one set since its import
         torch.cuda.set_stream(torch.cuda.current_stream())
     config = VllmConfig()
+    config.parallel_config.enable_expert_parallel = True  # for a layer that is told of other ranks
     if not distributed.model_parallel_is_initialized():
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # a group of one needs no network
         with TemporaryDirectory() as folder, set_current_vllm_config(config):
@@ -135,6 +138,21 @@ def unquantised_gemm(method: Any, weight: Any, has_bias: bool) -> Callable[..., 
     if gemm is utils.cuda_unquantized_gemm:
         utils.maybe_use_skinny_gemm(layer)
     return lambda x, weight, bias: gemm(layer, x, weight, bias)
+
+
+def as_checkpoint(torch: Any, form: Quantisation, values: Any, scales: Any, zeros: Any) -> dict[str, Any]:
+    """Our 4-bit weights [..., N, K] as compressed-tensors saves them, by vLLM's names."""
+    *experts, rows, _ = values.shape
+
+    def by_rows(by_group: Any) -> Any:
+        transposed = form.scales_transposed
+        return by_group.reshape(*experts, -1, rows).mT if transposed else by_group.reshape(*experts, rows, -1)
+
+    words = whole_bytes(in_plain_order(form, nibbles(torch, values))).view(torch.int32)
+    saved = {"weight_packed": words, "weight_scale": by_rows(scales)}
+    if zeros is not None:
+        saved["weight_zero_point"] = whole_bytes(by_rows(nibbles(torch, zeros)).mT).view(torch.int32).mT
+    return saved
 
 
 def quantised_by_block(x: Any, *, transposed: bool) -> tuple[Any, Any]:

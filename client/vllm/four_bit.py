@@ -17,25 +17,26 @@ from ...kernels.problem import make_problem
 from ...kernels.scalings import GROUPS
 from ..torch.launching import dtype_name
 from ..torch.weight_only import WEIGHT_ONLY
-from ..torch.weights import pack
+from ..torch.weights import QuantisedWeight, pack
 from .projection import Projection
 from .results import results
 from .sites import Operands, Site
 
-_SCALINGS = {size or -1: name for name, size in GROUPS.items()}
+SCALINGS = {size or -1: name for name, size in GROUPS.items()}
 _SYMMETRIC = 0x88  # two zero points of 8
 
 
 def attach_four_bit(projection: Projection, owner: Any) -> None:
     config = owner.kernel.config
-    (k, n), scaling = config.partition_weight_shape, _SCALINGS.get(config.group_size)
+    (k, n), scaling = config.partition_weight_shape, SCALINGS.get(config.group_size)
     wanted_type = scalar_types.uint4 if config.zero_points else scalar_types.uint4b8
     if (config.weight_type, config.act_type) != (wanted_type, projection.dtype) or not scaling or k % config.group_size:
         return projection.leave(f"we have no kernel for {config.weight_type} in groups of {config.group_size}")
     if not projection.engine.may_reorder:
         return projection.leave("this loader may bring weights in the order of vLLM's kernel")
     fields = {"b_dtype": "uint4", "scale_b": scaling, "zero_b": config.zero_points}
-    coverages = projection.survey(n, k, **fields, b_format=_best_layout(projection, n, k, fields))
+    layout = best_layout("gemm", "b_format", fields | {"m": 1, "n": n, "k": k, "dtype": dtype_name(projection.dtype)})
+    coverages = projection.survey(n, k, **fields, b_format=layout)
     if gap := coverages[""].gap(1, coverages[""].most):
         return projection.leave(f"its weights are held once, so ours must win at every size; {gap}")
     projection.note(coverages)
@@ -43,13 +44,19 @@ def attach_four_bit(projection: Projection, owner: Any) -> None:
     return None
 
 
-def _best_layout(projection: Projection, n: int, k: int, fields: dict[str, Any]) -> str:
+def best_layout(op: str, field: str, fields: dict[str, Any]) -> str:
     try:
-        sizes = {"m": 1, "n": n, "k": k, "dtype": dtype_name(projection.dtype)}
-        problem = make_problem("gemm", sizes | fields | {"b_format": "fragments"})
+        problem = make_problem(op, fields | {field: "fragments"})
     except FieldError:  # they are not whole tiles
         return "plain"
     return "fragments" if problem.specialisation.kernels(results().device.target) else "plain"
+
+
+def in_our_order(weight: QuantisedWeight, has_zeros: bool, layout: str) -> QuantisedWeight:
+    if has_zeros and weight.zeros is None:  # the weights that are loaded next may have others
+        *experts, rows, groups = weight.scales.shape
+        weight = replace(weight, zeros=weight.values.new_full([*experts, rows * groups // 2], _SYMMETRIC))
+    return weight.in_fragments() if layout == "fragments" else weight
 
 
 class FourBit(Site):
@@ -94,10 +101,7 @@ class FourBitKernel(MPLinearKernel):  # type: ignore[misc]
                     _shallow_copy(getattr(layer, held)), input_dim=1, output_dim=0
                 ).data
         weight = pack("compressed-tensors", tensors, dtype=self.config.act_type)
-        if self.config.zero_points and weight.zeros is None:  # the weights that are loaded next may have others
-            weight = replace(weight, zeros=weight.values.new_full([weight.scales.numel() // 2], _SYMMETRIC))
-        if self._site.format[-1] == "fragments":
-            weight = weight.in_fragments()
+        weight = in_our_order(weight, self.config.zero_points, self._site.format[-1])
         for held, tensor in zip(names.values(), (weight.values, weight.scales, weight.zeros), strict=True):
             self._transform_param(layer, held, lambda _, tensor=tensor: tensor)
 

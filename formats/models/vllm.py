@@ -99,20 +99,29 @@ class Vllm(Plain):
             yield self.problem("kv_write", tokens=str(self.tokens), **fields)
 
     def experts(self, layer: Experts) -> Iterator[Tunable]:
-        known = layer.scheme is None or (layer.scheme.dtype, layer.scheme.scale) == ("fp8", "block128")
-        if not known or layer.activation not in _GATES or layer.bias or layer.local_experts < layer.experts:
+        scheme = layer.scheme
+        known = scheme is None or (scheme.dtype, scheme.scale) == ("fp8", "block128") or _is_weight_only(scheme)
+        if not known or layer.activation not in _GATES or layer.bias or layer.experts % self.ranks_of(layer):
             return
         yield self.moe(replace(layer, routing=Routing()))
-        if self.tokens.low <= MAX_ROUTED_TOKENS and layer.routing.routing != "given":
+        if self.tokens.low <= MAX_ROUTED_TOKENS and layer.routing.routing != "given" and self.ranks_of(layer) == 1:
             # vLLM's routers give logits in the model's type, and it scales the output and not the weights.
             wide = self.model.config.get("moe_router_dtype") == "float32"
             routing = replace(layer.routing, routed_scale=1.0, logits_dtype="fp32" if wide else self.model.dtype)
             few = replace(self, tokens=Tokens(self.tokens.low, min(self.tokens.high, MAX_ROUTED_TOKENS)))
             yield few.moe(replace(layer, routing=routing))
 
+    def ranks_of(self, layer: Experts) -> int:
+        """That share out its whole experts."""
+        return self.over.ranks if layer.local_experts < layer.experts else 1
+
+
+def _is_weight_only(scheme: Scheme) -> bool:
+    return scheme.dtype == "uint4" and not scheme.input_dtype
+
 
 def _is_known(scheme: Scheme | None) -> bool:
     if scheme is None:
         return True
     eight_bits = scheme.dtype == scheme.input_dtype == "fp8" and scheme.scale != "block32"
-    return eight_bits or (scheme.dtype == "uint4" and not scheme.input_dtype)
+    return eight_bits or _is_weight_only(scheme)

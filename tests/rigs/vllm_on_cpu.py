@@ -72,12 +72,17 @@ from vllm.model_executor.kernels.linear.fp8 import deep_gemm, flashinfer
 from vllm.model_executor.layers import linear, utils, vocab_parallel_embedding
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
 from vllm.model_executor.layers.fused_moe import utils as moe_utils
+from vllm.model_executor.layers.fused_moe.experts.int4_emulation_moe import Int4EmulationTritonExperts
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
+from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBackend
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
 from vllm.model_executor.layers.fused_moe.router import router_factory
 from vllm.model_executor.layers.fused_moe.runner import moe_runner
-from vllm.model_executor.layers.quantization import fp8
+from vllm.model_executor.layers.quantization import auto_awq, auto_gptq, fp8
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+    compressed_tensors_moe_wna16,
+)
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from vllm.model_executor.layers.quantization.utils import fp8_utils, quant_utils
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
@@ -278,6 +283,15 @@ def machete_mm(a, b_q, b_type, b_group_zeros, b_group_scales, b_group_size):
 
 unquantized_fused_moe_method.select_unquantized_moe_backend = lambda **_: (UnquantizedMoeBackend.TRITON, TritonExperts)
 fp8.select_fp8_moe_backend = lambda **_: (Fp8MoeBackend.TRITON, TritonExperts)
+for module in (auto_awq, auto_gptq, compressed_tensors_moe_wna16):  # in Marlin's place, vLLM's own dequantising
+    module.select_wna16_moe_backend = lambda *_, **__: (WNA16MoEBackend.EMULATION, Int4EmulationTritonExperts)
+_convert = auto_gptq.convert_to_wna16_moe_kernel_format
+
+
+@replaces(auto_gptq)
+def convert_to_wna16_moe_kernel_format(**loaded):
+    """Marlin reads no zero points of symmetric weights."""
+    return _convert(**loaded | {"w13_qzeros": None, "w2_qzeros": None})
 
 
 @replaces(_custom_ops)
@@ -289,7 +303,7 @@ def topk_softmax(weights, ids, _, logits, renormalise, **__):
 
 
 @replaces(TritonExperts)
-def apply(self, output, hidden_states, w1, w2, topk_weights, topk_ids, a1q_scale, **_):
+def apply(self, output, hidden_states, w1, w2, topk_weights, topk_ids, a1q_scale, expert_map, **_):
     def widened(values, scales, *sides):
         for axis, side in enumerate(sides if scales is not None else (), -len(sides)):
             scales = scales.repeat_interleave(side, axis)
@@ -302,5 +316,6 @@ def apply(self, output, hidden_states, w1, w2, topk_weights, topk_ids, a1q_scale
         widened(w2, self.w2_scale, 128, 128),
     )
     gate, up = torch.einsum("th,eih->tei", x, w1).chunk(2, -1)
+    topk_ids = topk_ids if expert_map is None else expert_map[topk_ids].where(topk_ids >= 0, -1)
     weights = (F.one_hot(topk_ids.long() + 1, len(w1) + 1)[..., 1:] * topk_weights[..., None]).sum(1)
     output.copy_(torch.einsum("tei,ehi->th", F.silu(gate) * up * weights[..., None], w2))

@@ -5,8 +5,7 @@ from typing import Any
 
 from ...launch import round_up
 from ...scalings import GROUPS, SCALE_BLOCK
-from ...torch_weights import in_plain_order, nibbles, whole_bytes
-from ...vllm_engine import building, compiled, quantised_by_block, unquantised_gemm
+from ...vllm_engine import as_checkpoint, building, compiled, quantised_by_block, unquantised_gemm
 from .problem import Gemm
 
 Work = Callable[[], Any]
@@ -106,16 +105,8 @@ def _four_bit(problem: Gemm, torch: Any, tensors: Mapping[str, Any]) -> Work:
     layer.bias = torch.nn.Parameter(tensors["bias"].clone(), False) if "bias" in tensors else None
     sizes = {"output_size": n, "input_size": k, "output_partition_sizes": [n], "input_size_per_partition": k}
     scheme.create_weights(layer, **sizes, params_dtype=x.dtype, weight_loader=None)
-    form = problem.quantisations[1]
-
-    def by_rows(by_group: Any) -> Any:
-        return by_group.reshape(-1, n).t() if form.scales_transposed else by_group.reshape(n, -1)
-
-    values = in_plain_order(form, nibbles(torch, tensors["b"][0].t()))
-    layer.weight_packed.data.copy_(whole_bytes(values).view(torch.int32))
-    layer.weight_scale.data.copy_(by_rows(tensors["scale_b"]))
-    if problem.zero_b:
-        zeros = by_rows(nibbles(torch, tensors["zero_b"]))
-        layer.weight_zero_point.data.copy_(whole_bytes(zeros.t()).view(torch.int32).t())
+    operands = (tensors["b"][0].t(), tensors["scale_b"], tensors.get("zero_b"))
+    for name, loaded in as_checkpoint(torch, problem.quantisations[1], *operands).items():
+        getattr(layer, name).data.copy_(loaded)
     scheme.process_weights_after_loading(layer)
     return lambda: scheme.apply_weights(layer, x, layer.bias)

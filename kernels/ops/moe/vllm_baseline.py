@@ -4,17 +4,17 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
-from ...scalings import SCALE_BLOCK
-from ...vllm_engine import building
+from ...scalings import GROUPS, SCALE_BLOCK
+from ...vllm_engine import as_checkpoint, building
 from .problem import Moe
 
 ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}  # vLLM's names
 
 
 def call(problem: Moe, torch: Any, tensors: Mapping[str, Any]) -> Callable[[], Any] | None:
-    """With experts on several ranks it chooses other kernels, which one rank cannot build."""
-    known = problem.scale_w in ("none", "block128") and problem.activation in ACTIVATIONS
-    if not known or problem.bias or problem.expert_map or problem.w_format != "plain":
+    known = problem.scale_w in ("none", "block128") or problem.w_dtype == "uint4"
+    shared_out = problem.local < problem.experts and problem.experts % problem.local == 0 and problem.routing == "given"
+    if not known or problem.activation not in ACTIVATIONS or problem.bias or (problem.expert_map and not shared_out):
         return None
     from vllm.utils import flashinfer
 
@@ -22,18 +22,18 @@ def call(problem: Moe, torch: Any, tensors: Mapping[str, Any]) -> Callable[[], A
     with building(torch, x.dtype, x.device):
         runner = _layer(problem, tensors)
         experts, method = runner.routed_experts, runner.routed_experts.quant_method
-        for ours, theirs in (("w1", "w13_weight"), ("w2", "w2_weight")):  # copies, since it may reorder them in place
-            getattr(experts, theirs).data.copy_(tensors[ours])
-            if problem.w_dtype:
-                getattr(experts, f"{theirs}_scale_inv").data.copy_(tensors[f"{ours}_scale"])
+        for ours, theirs in (("w1", "w13"), ("w2", "w2")):
+            for name, loaded in _saved(problem, torch, tensors, ours).items():
+                getattr(experts, f"{theirs}_{name}").data.copy_(loaded)  # a copy, since it may reorder them in place
         method.process_weights_after_loading(experts)
         experts._ensure_moe_quant_config_init()
     if method.is_monolithic:
         return None
+    ids = _as_first_rank(problem, tensors) if shared_out else tensors.get("topk_ids")
 
     def layer() -> Any:
         if problem.routing == "given":
-            return experts.forward_modular(x, tensors["topk_weights"], tensors["topk_ids"])
+            return experts.forward_modular(x, tensors["topk_weights"], ids)
         return experts.forward_modular(
             x, *runner.router.select_experts(x, tensors["logits"], method.topk_indices_dtype)
         )
@@ -43,9 +43,34 @@ def call(problem: Moe, torch: Any, tensors: Mapping[str, Any]) -> Callable[[], A
     return layer
 
 
+def _saved(problem: Moe, torch: Any, tensors: Mapping[str, Any], name: str) -> dict[str, Any]:
+    values, scales, zeros = (tensors.get(name + suffix) for suffix in ("", "_scale", "_zero"))
+    if problem.w_dtype == "uint4":
+        return as_checkpoint(torch, problem.weight_format, values, scales, zeros)
+    return {"weight": values} | ({"weight_scale_inv": scales} if problem.w_dtype else {})
+
+
+def _as_first_rank(problem: Moe, tensors: Mapping[str, Any]) -> Any:
+    """The ids, renumbered so that this rank's experts come first. Some of vLLM's kernels read no map."""
+    places, ids = tensors["expert_map"], tensors["topk_ids"]
+    numbers = places.where(places >= 0, (places < 0).cumsum(0) + problem.local - 1).to(ids.dtype)
+    return numbers[ids.clamp(0, problem.experts - 1)].where((ids >= 0) & (ids < problem.experts), -1)
+
+
+def _quantisation(problem: Moe) -> Any:
+    from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+    from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+
+    if problem.w_dtype != "uint4":
+        return problem.w_dtype and Fp8Config(True, "dynamic", weight_block_size=[SCALE_BLOCK] * 2)
+    group = GROUPS[problem.scale_w] or None
+    weights = {"num_bits": 4, "type": "int", "symmetric": not problem.zero_w, "group_size": group}
+    scheme = {"targets": ["Linear"], "weights": weights | {"strategy": "group" if group else "channel"}}
+    return CompressedTensorsConfig.from_config({"format": "pack-quantized", "config_groups": {"all": scheme}})
+
+
 def _layer(problem: Moe, tensors: Mapping[str, Any]) -> Any:
     from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
-    from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 
     grouping = {"use_grouped_topk": True, "num_expert_group": problem.groups, "topk_group": problem.top_groups}
     return FusedMoEFactory(
@@ -53,7 +78,8 @@ def _layer(problem: Moe, tensors: Mapping[str, Any]) -> Any:
         problem.top_k,
         problem.hidden,
         problem.intermediate,
-        quant_config=problem.w_dtype and Fp8Config(True, "dynamic", weight_block_size=[SCALE_BLOCK] * 2),
+        quant_config=_quantisation(problem),
+        tp_size=problem.experts // problem.local,
         activation=ACTIVATIONS[problem.activation],
         scoring_func="sigmoid" if problem.routing == "sigmoid" else "softmax",
         renormalize=problem.renormalise,

@@ -19,6 +19,7 @@ from vllm.compilation.caching import compute_env_and_config_hashes
 from vllm.compilation.compiler_interface import EagerAdaptor
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.model_executor.custom_op import op_registry_oot
+from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
 from vllm.model_executor.layers.linear import RowParallelLinear
 
 import tilepick.client.torch as tp
@@ -49,7 +50,7 @@ TOKENS = 16
 
 
 def tuned_for(name, **options):
-    """What `tune --engine vllm` gives. The rig's layers are Hopper's, but the CPU has no instance for fragments."""
+    """What `tune --engine vllm` gives. The rig's layers are Hopper's, but the CPU has no GEMM for fragments."""
     keys, _ = workload(
         json.dumps(config_of(name, 2, toy=True)),
         engine="vllm",
@@ -165,10 +166,14 @@ def needs_a_graph(tuned):
 
 # About twice vLLM's own. Wrong weights give over 0.5.
 ERRORS = {"llama": 0.012, "llama-int4": 0.012, "llama-awq": 0.012, "qwen-moe": 0.012}
+FOUR_BIT_EXPERTS = ["qwen-moe-int4", "qwen-moe-awq", "qwen-moe-compressed"]
+ERRORS |= dict.fromkeys(FOUR_BIT_EXPERTS, 0.012)
 FP8_ERROR = 0.09
 
 
-@pytest.mark.parametrize("name", ["llama", "llama-fp8-tensor", "llama-int4", "llama-awq", "qwen-moe", "qwen-moe-fp8"])
+@pytest.mark.parametrize(
+    "name", ["llama", "llama-fp8-tensor", "llama-int4", "llama-awq", "qwen-moe", "qwen-moe-fp8", *FOUR_BIT_EXPERTS]
+)
 def test_every_layer_runs_what_was_tuned_for_it(rig, name):
     rig.start(name, "")
     theirs, tuned = rig.error(), tuned_for(name)
@@ -229,13 +234,33 @@ def test_experts_that_vllm_would_reorder_are_ours_only_if_we_win_at_every_size(r
         assert not ours and "Swapping reorders the weights" in rig.log[0]
 
 
+def test_four_bit_experts_stay_vllms_unless_ours_wins_at_every_size(rig):
+    rig.start("qwen-moe-int4", made_up(only("moe", tuned_for("qwen-moe-int4")), wins_to=8))
+    assert rig.error() < ERRORS["qwen-moe-int4"] and vllm_on_cpu.CALLS["experts"] and not rig.launched()
+    assert "reorders the weights, so ours must win at every size; at 9" in rig.log[0]
+
+
+@pytest.mark.parametrize("name", ["qwen-moe-fp8", "qwen-moe-awq"])
+def test_a_rank_runs_only_its_own_experts(rig, monkeypatch, name):
+    """The layers are those of the second rank of two. Nothing is added to their results."""
+    make = FusedMoEParallelConfig.make
+    second = {"use_ep": True, "ep_size": 2, "ep_rank": 1}
+    monkeypatch.setattr(FusedMoEParallelConfig, "make", lambda **sizes: replace(make(**sizes), **second))
+    tuned = only("moe", tuned_for(name, tensor_parallel=2, expert_parallel=True))
+    rig.start(name, made_up(tuned))
+    for layer in rig.exact.model.layers:
+        layer.mlp.experts.down_proj[:2] = 0
+    assert rig.error() < ERRORS.get(name, FP8_ERROR) and "experts" not in vllm_on_cpu.CALLS
+    assert ranges_of(rig.launched(), tuned) == set(tuned)
+
+
 def test_a_win_over_another_vllm_does_not_count(rig):
     rig.start("llama", made_up(tuned_for("llama"), installation="vllm-0.36.0-another"))
     assert rig.error() < ERRORS["llama"] and not rig.launched()
     assert "not timed beside this installation" in rig.log[0] and "--retune" in rig.log[0]
 
 
-@pytest.mark.parametrize("name", ["llama-awq", "qwen-moe-fp8"])
+@pytest.mark.parametrize("name", ["llama-awq", "qwen-moe-fp8", "qwen-moe-awq"])
 def test_reloaded_weights_are_used(rig, name):
     rig.start(name, made_up(tuned_for(name)))
     rig.exact = write_checkpoint(config_of(name, 2, toy=True), rig.folder / "other", seed=1)
@@ -390,6 +415,10 @@ BASELINES = [
     "out_dtype=fp8,scale_c=block128_transposed",
     "moe:tokens=5,experts=4,top_k=2,hidden=128,intermediate=128,dtype=bf16",
     "moe:tokens=5,experts=4,top_k=2,hidden=128,intermediate=128,dtype=bf16,w_dtype=fp8,scale_w=block128,routing=given",
+    "moe:tokens=5,experts=8,local_experts=2,top_k=2,hidden=128,intermediate=128,dtype=bf16,routing=given",
+    "moe:tokens=5,experts=4,top_k=2,hidden=128,intermediate=128,dtype=bf16,w_dtype=uint4,scale_w=group32",
+    "moe:tokens=5,experts=4,top_k=2,hidden=128,intermediate=128,dtype=bf16,w_dtype=uint4,scale_w=group64,zero_w=true,"
+    "w_format=fragments,routing=given",
     "norm:rows=5,columns=256,dtype=bf16,residual=true",
     "norm:rows=5,columns=256,dtype=bf16,residual=true,out_dtype=fp8,scale=block128,scale_transposed=true",
     "norm:rows=5,columns=256,dtype=bf16,kind=none,out_dtype=fp8,scale=block128,scale_transposed=true",

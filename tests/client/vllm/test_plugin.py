@@ -46,8 +46,17 @@ def test_tune_leaves_out_what_the_plug_in_leaves_to_vllm():
     deepseek = tuned(REAL["deepseek-v3"], tensor_parallel=8)
     assert not only("attention", deepseek) and not [key for key in only("gemm", deepseek) if "n=256," in key]
     assert sorted("routing=given" in key for key in only("moe", deepseek)) == [False, True]
-    assert not only("moe", tuned(KNOWN["qwen3_moe"], tensor_parallel=2, expert_parallel=True))
+    (shared_out,) = only("moe", tuned(KNOWN["qwen3_moe"], tensor_parallel=2, expert_parallel=True))
+    assert "routing=given" in shared_out and "local_experts" in shared_out
     assert not only("moe", tuned(REAL["gpt-oss"]))
+
+
+def test_over_an_fp8_cache_tune_has_fp8_queries_and_no_cache_write():
+    plain, narrow = (
+        calls(KNOWN["llama"], tokens=2, device="sm90-132", engine="vllm", fp8_cache=each) for each in (False, True)
+    )
+    assert only("kv_write", plain) and not only("kv_write", narrow)
+    assert ["dtype=fp8" in key for key in only("attention", narrow)] == [True] * 4
 
 
 @pytest.mark.slow
