@@ -91,9 +91,7 @@ def tune(
         show_tables(tables)
     judged = [*answers, *(interval for table in tables for interval in table["intervals"])]
     if alone := sum("evidence" in answer and "vendor_time_us" not in answer["evidence"] for answer in judged):
-        tell(
-            f"{alone} winners were not timed beside PyTorch's default, so the PyTorch operators do not launch them yet"
-        )
+        tell(f"Winners that were not timed beside PyTorch's default, and so are not launched from PyTorch yet: {alone}")
     complain(jobs)
 
 

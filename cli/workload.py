@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from ..formats.options import Options, parse_tokens
+from ..kernels import vllm_engine
 from ..kernels.errors import FieldError, TilepickError
 from ..kernels.problem import Problem, find_operation, load_operations, make_problem
 from ..kernels.ranges import Tunable, largest, make_tunable, sampled
@@ -97,6 +98,8 @@ def read_tunables(
         if len(sizes) != 3:
             raise FieldError("gemm", f"{shape[:80]!r} is not MxNxK, such as 16x4096x4096")
         workload[_problem("gemm", {**defaults, **dict(zip("mnk", sizes, strict=True))})] += 1
+    if engine == "vllm" and not vllm_engine.is_tested():
+        tell(f"vLLM {vllm_engine.TESTED_RELEASE} is not installed here. The plug-in uses only what is tuned beside it")
     # A file's problems take only the settings that they have a field for, so a misspelt one would pass unnoticed.
     known = {name for kind in {type(largest(each)) for each in workload} for name in kind.model_fields}
     if workload and (unknown := [name for name in fields if name not in known]):

@@ -152,3 +152,10 @@ def test_select_takes_libraries_joined_by_commas_as_the_api_does(tmp_path):
     asked = ["--gemm", "8x8x8", "--device", "gfx942-80", "--library", "ck,tilepick", "--json"]
     answer = json.loads(tilepick("select", *asked, "--db", f"sqlite:///{tmp_path}/tuning.db").out)
     assert answer["instance"]["library"] == "tilepick"
+
+
+@pytest.mark.parametrize(("release", "warned"), [(None, True), ("0.9.0", True), ("0.36.1", False)])
+def test_a_workload_for_vllm_says_at_once_that_it_is_missing(monkeypatch, release, warned):
+    monkeypatch.setattr("tilepick.kernels.vllm_engine.release", lambda: release)
+    said = tilepick("export", "--format", "workload", "--gemm", "1x64x64", "--engine", "vllm", "--out", "-").err
+    assert ("vLLM 0.36 is not installed here" in said) == warned
