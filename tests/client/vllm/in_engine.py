@@ -90,7 +90,7 @@ def made_up(ranges, wins_to=TOKENS, installation=None):
 
 class Rig:
     def __init__(self, folder, monkeypatch):
-        self.folder, self._monkeypatch, self.log = folder, monkeypatch, []
+        self.folder, self._monkeypatch, self.log, self.llm = folder, monkeypatch, [], None
         monkeypatch.setenv("VLLM_CACHE_ROOT", str(folder / "cache"))
         monkeypatch.setattr(LOG, "handle", lambda record: self.log.append(record.getMessage()))
         LOG.setLevel(logging.INFO)
@@ -117,6 +117,8 @@ class Rig:
         vllm_on_cpu.CALLS.clear()
 
     def stop(self):
+        if self.llm:  # left to the garbage collector, it would take down the groups of a later engine
+            self.llm.llm_engine.engine_core._finalizer()
         self.llm = None
         cleanup_dist_env_and_memory()
         torch.compiler.reset()
