@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import wraps
@@ -24,7 +25,8 @@ from ..kernels.device import parse_device
 from ..kernels.errors import FieldError, TilepickError
 from ..kernels.files import replacing
 from ..kernels.measurement import Measurement
-from ..kernels.ranges import largest, sampled
+from ..kernels.problem import Problem
+from ..kernels.ranges import ProblemRange, largest, layer_key, sampled
 from .answers import choose_device
 from .connection import takes_service
 from .fetching import fetch_misses, fetch_snapshot
@@ -95,7 +97,7 @@ def export(
     signatures = {key: problem for file in files for key, problem in read_signatures(file).items()}
     choices = Choices(aiter_table, release, aiter_configs, revoked, signatures)
     if kind in RESULTS_WRITERS:
-        made = _results(service, RESULTS_WRITERS[kind], device, workload, choices)
+        made = _results(service, RESULTS_WRITERS[kind], device, tunables, choices)
     elif kind in LIST_WRITERS:
         made = _untuned(service, LIST_WRITERS[kind], choose_device(device), workload, choices)
     else:
@@ -103,9 +105,30 @@ def export(
     _deliver(made, out)
 
 
+def _narrowing(workload: Tunables, stored_as: Callable[[Problem], Problem]) -> Callable[[Problem], bool]:
+    """Whether a result serves the workload. A range takes every size in it."""
+    problems: set[Problem] = set()
+    ranges: dict[Hashable, list[ProblemRange]] = defaultdict(list)
+    for each in workload:
+        stored = stored_as(largest(each))
+        if isinstance(each, Problem):
+            problems |= {each, stored}
+            continue
+        ranges[layer_key(each.largest)].append(each)
+        if stored != each.largest:
+            axes = {name: each.values[name] for name in each.axes}
+            ranges[layer_key(stored)].append(ProblemRange(each.op, stored.fields | axes))
+
+    def serves(problem: Problem) -> bool:
+        return not workload or problem in problems or any(problem in each for each in ranges[layer_key(problem)])
+
+    return serves
+
+
 def _results(
-    service: Backend, writer: ResultsWriter, device: str | None, workload: Workload, choices: Choices
+    service: Backend, writer: ResultsWriter, device: str | None, workload: Tunables, choices: Choices
 ) -> Export:
+    serves = _narrowing(workload, writer.stored_as)
     chosen = parse_device(choose_device(device)) if device else None
     names = [status.name for status in service.devices()] if chosen is None else Snapshot.tables_of(chosen)
     ranked: list[Measurement] = []
@@ -114,16 +137,17 @@ def _results(
     for name in sorted(names, key=lambda name: not parse_device(name).model):  # a model's own before its family's
         queries = [MeasurementQuery(device=name, library=each, outcome="ok") for each in writer.libraries or [None]]
         found = [result for query in queries for result in service.measurements(query) if result.time_us]
-        if found := [result for result in found if not workload or result.problem in workload]:
+        if found := [result for result in found if serves(result.problem)]:
             best_first, newest_first = _order(fetch_snapshot(service, name, predicting=False), name, found)
             ranked += best_first
             newest += newest_first
         for library in writer.libraries if writer.unranked else ():
             found = list(service.measurements(MeasurementQuery(device=name, library=library, outcome="unsupported")))
-            untimed += [result for result in found if not workload or result.problem in workload]
+            untimed += [result for result in found if serves(result.problem)]
     made = writer.write(ranked, newest, replace(choices, imported=untimed))
     if not made.files:
         where = f" for {chosen.name}" if chosen else ""
+        where += " in this workload" if workload else ""
         raise TilepickError("; ".join([f"no result{where} fits this format: {writer.missing}", *made.notes]))
     return made
 
@@ -160,7 +184,7 @@ def _untuned(service: Backend, writer: ListWriter, name: str, workload: Workload
         problem: count
         for problem, count in (workload or sampled(fetch_misses(service, name))).items()
         if (problem in recorded and writer.by_signature)
-        or all(ranking.protocol != writer.protocol for ranking in rankings(snapshot, device, problem))
+        or all(ranking.protocol != writer.protocol for ranking in rankings(snapshot, device, writer.stored_as(problem)))
     }
     if recorded and writer.by_signature:
         queries = [MeasurementQuery(device=table, outcome="ok") for table in Snapshot.tables_of(device)]

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from ..kernels.dtypes import DTYPES
+from ..kernels.errors import FieldError
 from ..kernels.instance import Instance, Trait, foreign_instance
 from ..kernels.measurement import Measurement
 from ..kernels.ops.moe import Moe
@@ -87,6 +89,14 @@ def key_cells(problem: Problem) -> dict[str, str] | None:
         "use_g1u1": "1",
         "doweight_stage1": str(int(problem.weigh_first)),
     }
+
+
+def as_in_table(problem: Problem) -> Problem:
+    """The problem that its row is imported as, which has lost its router and its share of the experts."""
+    with suppress(FieldError, RowError):
+        if cells := key_cells(problem):
+            return _problem(cells)
+    return problem
 
 
 def row_instance(row: Row) -> Instance:

@@ -169,7 +169,8 @@ def _aiter_untuned(problems: Sequence[Problem], arch: str, choices: Choices) -> 
         left = [problem for problem in left if problem not in rows]
         if rows:
             name = table.file.replace("tuned", "untuned")
-            write_rows(table.key.split(","), rows.values(), export.file(name, len(rows)))
+            distinct = {tuple(cells.values()): cells for cells in rows.values()}  # layers may differ only in router
+            write_rows(table.key.split(","), distinct.values(), export.file(name, len(distinct)))
     if left:
         export.notes.append(f"left out {len(left)} problems that no such table of aiter's holds, such as {left[0]}")
     return export
@@ -186,6 +187,10 @@ def _tunableop_untuned(problems: Sequence[Problem], arch: str, choices: Choices)
     return export
 
 
+def _itself(problem: Problem) -> Problem:
+    return problem
+
+
 @dataclass(frozen=True, slots=True)
 class ResultsWriter:
     """`write` gets the results that may be served, twice: each problem's best first, and the newest first."""
@@ -194,6 +199,7 @@ class ResultsWriter:
     libraries: tuple[str, ...]  # those whose results it can use; none stands for all
     missing: str
     unranked: bool = False  # it also takes those that their tool did not time
+    stored_as: Callable[[Problem], Problem] = _itself  # the problem of the row that the tool would use
 
 
 @dataclass(frozen=True, slots=True)
@@ -203,10 +209,13 @@ class ListWriter:
     write: Callable[[Sequence[Problem], str, Choices], Export]
     protocol: str  # a problem with a result under this one is tuned already
     by_signature: bool = False  # unless it was recorded under a signature that has none
+    stored_as: Callable[[Problem], Problem] = _itself
 
 
 RESULTS_WRITERS = {
-    "aiter": ResultsWriter(_aiter, (aiter.LIBRARY,), "import a tuned CSV of aiter's first", unranked=True),
+    "aiter": ResultsWriter(
+        _aiter, (aiter.LIBRARY,), "import a tuned CSV of aiter's first", unranked=True, stored_as=aiter_moe.as_in_table
+    ),
     "tunableop": ResultsWriter(
         _tunableop,
         (hipblaslt.LIBRARY, "rocblas", "torch"),
@@ -231,6 +240,6 @@ RESULTS_WRITERS = {
     "timings": ResultsWriter(_timings, (), "tune or import something first"),
 }
 LIST_WRITERS = {
-    "aiter-untuned": ListWriter(_aiter_untuned, aiter.LIBRARY),
+    "aiter-untuned": ListWriter(_aiter_untuned, aiter.LIBRARY, stored_as=aiter_moe.as_in_table),
     "tunableop-untuned": ListWriter(_tunableop_untuned, tunableop.PROTOCOL, by_signature=True),
 }

@@ -61,6 +61,21 @@ def test_an_export_has_the_winner_and_keeps_aiters_other_rows(db, tmp_path):
     assert list(samples.workload(listed)[0]) == [f"{LAYER},routing=given"]
 
 
+def test_a_models_layer_finds_its_rows_whatever_its_router(db, tmp_path):
+    rows = [row(tokens=tokens) for tokens in (16, 24, 128)]
+    (tmp_path / "mine.csv").write_text(HEADER + "".join(rows) + row(f"{BLOCKS},1"))
+    tilepick("import", tmp_path / "mine.csv", "--device", "gfx942-304")
+    layer = LAYER.replace("tokens=16", "tokens=8..32") + ",w_dtype=fp8_fnuz,scale_w=block128"
+
+    def tokens(kind, *workload):
+        text = tilepick("export", "--format", kind, *workload, "--device", "gfx942-304-mi300x").out
+        return sorted(int(each["token"]) for each in csv.DictReader(text.splitlines()))
+
+    assert tokens("aiter", layer) == [16, 24]
+    assert tokens("aiter", layer.replace("8..32", "128")) == [128]
+    assert tokens("aiter-untuned", layer, f"{layer},routing=sigmoid") == [8, 32]
+
+
 @pytest.mark.parametrize("start", ["304, ", "'gfx942', 304, "])
 @pytest.mark.parametrize("activation", ["'ActivationType.Silu'", "<ActivationType.Silu: 0>"])
 @pytest.mark.parametrize("chosen", ["2stage default", "1stage xbf16 (kernelName1='a', kernelName2='')"])
