@@ -12,6 +12,7 @@ from ..kernels.errors import TilepickError
 from .connection import takes_service
 from .listing import show
 from .options import DeviceName, Json
+from .terminal import tell
 
 app = typer.Typer(help="List and cancel tuning jobs.", rich_markup_mode=None)
 
@@ -29,7 +30,10 @@ def list_(
 ) -> None:
     """List jobs, the most urgent first."""
     fields = ["id", "device", "state", "requested", "calls", "stake_us", "problem", "reason"]
-    show(service.list_jobs(device, state, limit=limit), fields, as_json, "There are no such jobs.")
+    jobs = service.list_jobs(device, state, limit=limit)
+    show(jobs, fields, as_json, "There are no such jobs.")
+    if len(jobs) == limit and service.list_jobs(device, state, offset=limit, limit=1):
+        tell(f"These are the first {limit:,}; --limit lists more, and tilepick status counts them.")
 
 
 @app.command()

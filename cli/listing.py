@@ -19,7 +19,9 @@ def show(records: Sequence[BaseModel], fields: Sequence[str], as_json: bool, whe
 
 
 def print_values(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    print_table(headers, [[_cell(value) for value in row] for row in rows])
+    # An id is typed into other commands, so it has no separators.
+    spellings = [str if header == "id" else _cell for header in headers]
+    print_table(headers, [[spell(value) for spell, value in zip(spellings, row, strict=True)] for row in rows])
 
 
 def _cell(value: object) -> str:

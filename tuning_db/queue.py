@@ -182,9 +182,10 @@ def find(connection: Connection, ids: Sequence[int]) -> list[Job]:
 
 
 def listing(connection: Connection, device: str | None, state: JobState | None, offset: int, limit: int) -> list[Job]:
-    """The most urgent first."""
+    """The most urgent first, and those that are done last."""
     wanted = {name: value for name, value in {"device": device, "state": state}.items() if value}
-    query = select(jobs).filter_by(**wanted).order_by(jobs.c.requested.desc(), jobs.c.stake_us.desc(), jobs.c.id)
+    urgency = jobs.c.requested.desc(), jobs.c.stake_us.desc(), jobs.c.id
+    query = select(jobs).filter_by(**wanted).order_by(*(() if state else [jobs.c.state == "done"]), *urgency)
     return _read_jobs(connection.execute(query.offset(offset).limit(limit)))
 
 

@@ -83,3 +83,16 @@ def test_the_commands_delete_nothing_unasked(tmp_path):
     assert "Cancelled 2" in tilepick("jobs", "cancel", "--state", "queued", *db).out
     tilepick("snapshots", "delete", "monday", *db)
     assert "no snapshots" in tilepick("snapshots", "list", *db).out
+
+
+def test_jobs_are_listed_unfinished_first_under_ids_that_cancel_takes(tmp_path):
+    db = "--db", f"sqlite:///{tmp_path}/tuning.db"
+    with closing(Service.open(db[1], settings=SETTINGS)) as service:
+        tune(service, gemm(1 << 20), {"a": 1e6})
+        service.submit(DEVICE, {gemm(m): 1 for m in range(2, 1003)})
+        last = max(job.id for job in service.list_jobs(limit=2000))
+    first = tilepick("jobs", "list", *db)
+    assert "done" not in first.out and "first 100" in first.err
+    every = tilepick("jobs", "list", "--limit", 1002, *db)
+    assert "done" in every.out.splitlines()[-1] and not every.err
+    assert last >= 1000 and f"\n{last} " in every.out
