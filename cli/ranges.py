@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..client.backend import Backend
-from ..dispatcher.intervals import Interval, table_of
+from ..dispatcher.intervals import Interval, table_of, tables_for
 from ..dispatcher.records import LIVE, write_problem
 from ..dispatcher.results import rounded
 from ..dispatcher.selection import Alternative, Constraints
@@ -20,13 +20,13 @@ Table = Mapping[str, Any]
 def fetch_tables(
     service: Backend, device: str, ranges: Sequence[ProblemRange], constraints: Constraints, name: str | None = LIVE
 ) -> list[Table]:
-    """As JSON has them. A range that has not been tuned has no intervals."""
+    """As JSON has them. A range that has not been tuned has no intervals, but names those that it overlaps."""
     if not ranges:
         return []
     snapshot = fetch_snapshot(service, device, name, predicting=False)
     tables: list[Table] = []
     for wanted in ranges:
-        timed, intervals = [], []
+        timed, intervals, overlaps = [], [], []
         if table := table_of(snapshot, parse_device(device), wanted, constraints):
             timed = [list(sizes) for sizes in table.range.points()]
             for interval in table.intervals(snapshot):
@@ -34,6 +34,9 @@ def fetch_tables(
                     winner = interval.winner
                     chosen = Alternative(winner.instance, rounded(winner.time_us)).to_json()
                     intervals.append({**chosen, "evidence": table.evidence(interval, winner)})
+        else:
+            others = tables_for(snapshot, parse_device(device), wanted.largest, constraints)
+            overlaps = [each.range.bounds.key for each in others if each.range.meets(wanted) and each.holds(snapshot)]
         tables.append(
             {
                 "device": device,
@@ -41,6 +44,7 @@ def fetch_tables(
                 "key": wanted.key,
                 "timed": timed,
                 "intervals": intervals,
+                "overlaps": overlaps,
             }
         )
     return tables
@@ -54,6 +58,10 @@ def _meets(wanted: ProblemRange, tuned: ProblemRange, interval: Interval) -> boo
 
 def show_tables(tables: Sequence[Table]) -> None:
     for table in tables:
+        if table["overlaps"]:
+            parts = " and ".join(table["overlaps"])
+            print(f"{table['key']} on {table['device']} is tuned only in parts, as {parts}; tilepick tune does it all")
+            continue
         if not table["intervals"]:
             print(f"{table['key']} on {table['device']} has no results that hold; tilepick tune gives it some")
             continue

@@ -119,6 +119,10 @@ class ProblemRange:
     def covers(self, other: "ProblemRange") -> bool:
         return all(other.at(sizes) in self for sizes in other.bounds.points())
 
+    def meets(self, other: "ProblemRange") -> bool:
+        """Whether a corner of one lies in the other."""
+        return any(a.at(sizes) in b for a, b in ((self, other), (other, self)) for sizes in a.bounds.points())
+
     def points(self) -> Iterator[Sizes]:
         """Every combination of the sizes that are listed."""
         return product(*self.axes.values())

@@ -95,7 +95,7 @@ class Chooser:
         rows = [row for problem in dict.fromkeys([*named, *timed]) if (row := self._row(problem, self._constraints))]
         rows = [row for row in rows if row.tuned or row.problem in named]
         for tuned in tuned_ranges(self.snapshot, self.device):
-            if not only or any(_meet(tuned, layer) for layer in layers):
+            if not only or any(map(tuned.meets, layers)):
                 rows += self._interval_rows(tuned)
         tables: dict[Variant, list[Row]] = defaultdict(list)
         for row in rows:
@@ -151,10 +151,6 @@ class Chooser:
             if not any(row and row.kernel.supports(near) for row in (last, *picks, *tuned)):
                 picks.append(self._row(near, self._constraints))
         return [row._replace(tuned=False) for row in (*picks, last) if row]
-
-
-def _meet(one: ProblemRange, other: ProblemRange) -> bool:
-    return any(a.at(sizes) in b for a, b in ((one, other), (other, one)) for sizes in a.bounds.points())
 
 
 def _samples(span: Span) -> Collection[Sizes]:

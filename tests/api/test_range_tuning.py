@@ -226,6 +226,7 @@ def test_the_commands_show_a_range(local):
     tune(local, SMALL)
     place = "--db", local.address, "--device", DEVICE.name
     assert "17.." in tilepick("select", "--gemm", "9..40x512x256", *place).out
-    assert "no results that hold" in tilepick("select", "--gemm", "1..65x512x256", *place).out
+    assert "no results that hold" in tilepick("select", "--gemm", "65..99x512x256", *place).out
+    assert f"only in parts, as {SMALL.key};" in tilepick("select", "--gemm", "1..65x512x256", *place).out
     assert "Nothing is unmeasured" in tilepick("coverage", SMALL.key, *place).out
     assert "m=1..65" in tilepick("coverage", "--gemm", "1..65x512x256", *place).out
