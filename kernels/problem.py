@@ -262,7 +262,10 @@ def make_problem(op: object, fields: Mapping[str, Any]) -> Problem:
         cause = first.get("ctx", {}).get("error")
         if isinstance(cause, FieldError):
             raise cause from None
-        raise FieldError(".".join(map(str, first["loc"])) or "problem", first["msg"]) from None
+        reason = first["msg"]
+        if first["type"] == "int_parsing" and ".." in str(first["input"]):
+            reason = "give one size here. A range can be tuned, but each question is about one problem"
+        raise FieldError(".".join(map(str, first["loc"])) or "problem", reason) from None
     return problem
 
 

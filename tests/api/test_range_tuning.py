@@ -22,6 +22,7 @@ from tilepick.dispatcher.refusals import Forbidden
 from tilepick.dispatcher.selection import UNCONSTRAINED, Constraints, select
 from tilepick.dispatcher.snapshot import Policy
 from tilepick.dispatcher.storage import load_snapshot
+from tilepick.kernels.errors import FieldError
 from tilepick.kernels.problem import parse_key
 from tilepick.kernels.ranges import MAX_TIMED, parse_tunable
 
@@ -230,3 +231,8 @@ def test_the_commands_show_a_range(local):
     assert f"only in parts, as {SMALL.key};" in tilepick("select", "--gemm", "1..65x512x256", *place).out
     assert "Nothing is unmeasured" in tilepick("coverage", SMALL.key, *place).out
     assert "m=1..65" in tilepick("coverage", "--gemm", "1..65x512x256", *place).out
+
+
+def test_a_question_about_a_range_is_told_to_give_one_size(backend):
+    with pytest.raises(FieldError, match="m: give one size"):
+        backend.select(DEVICE.name, [SMALL])
