@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..formats.options import Options, parse_tokens
+from ..formats.options import DEFAULT_DTYPE, Options, parse_tokens
 from ..kernels import vllm_engine
 from ..kernels.errors import FieldError, TilepickError
 from ..kernels.problem import Problem, find_operation, load_operations, make_problem
@@ -23,7 +23,6 @@ from .terminal import tell
 Workload = Counter[Problem]
 Tunables = Counter[Tunable]  # which may be ranges
 
-DEFAULT_DTYPE = "bf16"
 _KEY = re.compile(r"(\w+):(\w+=.*)")
 
 

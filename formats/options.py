@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ..kernels.errors import FieldError
 
 MAX_BYTES = 4 << 30
+DEFAULT_DTYPE = "bf16"
 
 
 def parse_tokens(text: str | None) -> tuple[tuple[int, int], ...]:

@@ -1,7 +1,6 @@
 """A model or workload by layer: where its time goes, what tuning gained, and each layer's winners across its sizes."""
 
 import io
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -202,8 +201,5 @@ def summary(snapshot: Snapshot, device: Device, calls: Mapping[Tunable, int]) ->
 
 
 def read_text(text: str, options: Options) -> tuple[Counter[Tunable], Report]:
-    """Any file that is a workload, or keys as a workload file has them."""
-    if re.match(r"\s*\w+:\w+=", text):
-        text = f"# tilepick workload 1\n{text}"
     read = read_workload(io.BytesIO(text.encode(errors="replace")), options, name="the text")
     return read.calls, read.report

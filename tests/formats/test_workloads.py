@@ -107,3 +107,11 @@ def test_our_own_file_holds_any_operation():
 def test_a_script_may_end_on_a_continued_line():
     script = "hipblaslt-bench -m 8 \\\n -n 16 -k 32 \\\n"
     assert workload(script)[0] == {"gemm:m=16,n=8,k=32,dtype=fp16,layout=rrr": 1}
+
+
+def test_a_list_of_keys_needs_neither_the_first_line_nor_a_dtype():
+    text = "# mine\n\ngemm:m=1..8,n=2,k=3 4\ngemm:m=1,n=2,k=3,dtype=fp32\ngemm:m=0,n=2,k=3\n"
+    calls, report = samples.workload(text)
+    assert calls == {"gemm:m=1..8,n=2,k=3,dtype=bf16": 4, "gemm:m=1,n=2,k=3,dtype=fp32": 1}
+    assert [line for line, _ in report.left] == [5]
+    assert list(samples.workload("gemm:m=1,n=2", dtype="fp16", fields={"k": "3"})[0]) == ["gemm:m=1,n=2,k=3,dtype=fp16"]
