@@ -2,6 +2,8 @@
 
 import json
 from contextlib import AbstractContextManager
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,10 +13,12 @@ from ..client.backend import Backend
 from ..dispatcher.records import ImportOptions
 from ..formats.options import Options
 from ..formats.reading import read_results
+from ..formats.report import FormatError, NothingUsable
 from ..kernels.device import parse_device
+from ..kernels.errors import TilepickError
 from .connection import takes_service
 from .options import Json
-from .terminal import Advance, printable, progress_bar
+from .terminal import Advance, printable, progress_bar, tell
 from .workload import AiterTable
 
 
@@ -44,14 +48,8 @@ def import_(
     given = {"device": ",".join(devices), "dtype": dtype, "layout": layout, "aiter_table": aiter_table}
     told: dict[str, Any] = {name: value for name, value in given.items() if value}
     options = ImportOptions(**told, with_tokens=with_tokens)
-    # Each file is one transaction, so only those after the first need a trial. A pipe can be read only once.
-    for path in files[1:]:
-        if not path.is_fifo():
-            with _progress("checking", path) as advance:
-                for _ in read_results(path, Options(**told, progress=advance)):
-                    pass
     reports = []
-    for path in files:
+    for path in _usable(files, Options(**told)) if files[1:] else files:
         with _progress("importing", path) as advance:
             imported = service.import_file(path, options, advance)
         reports.append({"file": str(path), **imported.model_dump(exclude={"summary"})})
@@ -60,6 +58,29 @@ def import_(
             print(f"  {imported.added:,} new, {imported.duplicates:,} stored already")
     if as_json:
         print(json.dumps(reports, indent=2))
+
+
+def _usable(files: list[Path], options: Options) -> list[Path]:
+    """Those that have a result. An engine's folder also holds files for types that no problem describes."""
+    usable = []
+    for at, path in enumerate(files):
+        try:
+            if not path.is_fifo():  # a pipe can be read only once
+                with _progress("checking", path) as advance:
+                    results = read_results(path, replace(options, progress=advance))
+                    # Each file is one transaction, so only those after the first need a whole trial.
+                    for _ in islice(results, None if usable else 1):
+                        pass
+        except NothingUsable as error:
+            tell(f"left {error}")
+            continue
+        except FormatError:
+            if at:  # the first may be a whole database, and otherwise fails again before anything is stored
+                raise
+        usable.append(path)
+    if not usable:
+        raise TilepickError(f"nothing in these {len(files):,} files can be used")
+    return usable
 
 
 def _progress(doing: str, path: Path) -> AbstractContextManager[Advance]:

@@ -26,7 +26,7 @@ _REACH = 2  # a configuration may serve token counts this many times larger or s
 _NAME = re.compile(
     r"(?:E=(?P<experts>\d{1,9}),N=(?P<inner>\d{1,9})|N=(?P<n>\d{1,9}),K=(?P<k>\d{1,9})),device_name=[\w().+-]{0,100}?"
     r"(?:,dtype=(?P<dtype>\w{1,40}?))?(?:,block_shape=\[(?P<block>\d{1,4}, ?\d{1,4})\])?"
-    r"(?P<rows>,per_channel_quant=True)?(?:_down)?\.json",
+    r"(?P<rows>,per_channel_quant=True)?(?:,backend=\w{1,40})?(?:_down)?\.json",
     re.ASCII,
 )
 _FOLDER = re.compile(r"configs/triton_\w{1,40}/", re.ASCII)  # SGLang's
@@ -56,7 +56,8 @@ def _problems(source: Source, name: re.Match[str], counts: Sequence[int], fields
 
 
 def _recognise(source: Source) -> bool:
-    return source.head_text.lstrip().startswith("{") and '"BLOCK_SIZE_M"' in source.head_text[:1000]
+    named = _NAME.fullmatch(PurePath(source.name).name) is not None
+    return source.head_text.lstrip().startswith("{") and (named or '"BLOCK_SIZE_M"' in source.head_text[:1000])
 
 
 def _load(source: Source) -> tuple[re.Match[str], dict[int, Config]]:

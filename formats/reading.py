@@ -33,7 +33,7 @@ from . import (
 from .format import Format
 from .models.checkpoints import locate
 from .options import Options
-from .report import FormatError, Report
+from .report import FormatError, NothingUsable, Report
 from .source import Source
 
 # The first that recognises a file reads it, so the particular come before the general.
@@ -186,4 +186,4 @@ def _check_taken(source: Source) -> None:
         raise _unknown(source)
     if report.left and not report.taken:
         line, reason = report.left[0]
-        raise source.error(f"nothing in it ({report.format}) can be used; line {line}: {reason}")
+        raise NothingUsable(f"{source.name}: nothing in it ({report.format}) can be used; line {line}: {reason}")

@@ -13,6 +13,10 @@ class FormatError(TilepickError):
     """The file cannot be read as a whole. Nothing that was read from it may be kept."""
 
 
+class NothingUsable(FormatError):
+    """The file is in a known format, but every row of it was left."""
+
+
 class RowError(TilepickError):
     """One row cannot be used. It is reported, and reading goes on."""
 

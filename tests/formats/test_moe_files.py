@@ -128,6 +128,19 @@ def test_a_file_is_imported_as_seeds_which_are_not_served(db, tmp_path):
         samples.results(text, "tuned.json")
 
 
+def test_a_file_of_another_type_does_not_stop_the_import_of_a_folder(db, tmp_path):
+    others = [tmp_path / f"E={experts},N=256,device_name=X,dtype=int8_w8a16.json" for experts in (1, 9)]
+    for path in (*others, tmp_path / NAME):
+        path.write_text(json.dumps({"16": AMD}))
+    others.append(tmp_path / "E=8,N=256,device_name=X,dtype=int4_w4a16,backend=flydsl.json")
+    others[-1].write_text('{"1": {"tile_m": 16}}')
+    place = "--device", "gfx942-304"
+    assert tilepick("import", *others, *place, check=False).code == 1
+    assert tilepick("import", others[0], tmp_path / NAME, tmp_path / "absent", *place, check=False).code == 1
+    done = tilepick("import", others[0], tmp_path / NAME, *others[1:], *place)
+    assert "1 new" in done.out and all(path.name in done.err for path in others)
+
+
 @settings(max_examples=50, derandomize=True, deadline=None)
 @given(st.recursive(st.integers() | st.text() | st.none(), lambda inner: st.dictionaries(st.text(), inner, max_size=3)))
 def test_any_other_entry_is_left_with_a_reason(entry):
