@@ -16,6 +16,7 @@ from ..dispatcher.storage import read_snapshot
 from ..kernels.cache import CodeCache
 from ..kernels.device import Device, parse_device
 from ..kernels.errors import FieldError, TilepickError
+from ..kernels.problem import operations
 from ..kernels.ranges import largest
 from .answers import choose_device
 from .connection import connect
@@ -75,6 +76,8 @@ def codegen(
         wanted["context"].params["device"] = device.name
         workloads[device] = read_tunables(**{**wanted, "sources": sources})
         tables[device] = Chooser(snapshot, device, cache).tables(workloads[device])
+        if not workloads[device] and (unknown := _unknown_operations(snapshot, device)):
+            tell(f"left out the results of {', '.join(unknown)}: install its package, or set TILEPICK_OPERATIONS")
         if not tables[device]:
             raise TilepickError(f"none of our instances has been tuned on {device.name}: see tilepick tune")
     together = merged(tables.values())
@@ -86,6 +89,11 @@ def codegen(
             print(f"  {namespace}::{names[variant]}: {_contents(rows)}")
         for warning in _warnings(device, own, workloads[device]):
             tell(warning)
+
+
+def _unknown_operations(snapshot: Snapshot, device: Device) -> list[str]:
+    stored = {key.partition(":")[0] for key in snapshot.keys(device.name)}
+    return sorted(stored - {*operations(), "triton"})
 
 
 def _is_snapshot(path: Path) -> bool:

@@ -239,7 +239,8 @@ def _built_in() -> dict[str, type[Problem]]:
 
 
 def unknown_operation(op: object) -> FieldError:
-    return FieldError("op", f"unknown operation {str(op)[:40]!r}; known: {', '.join(operations())}")
+    advice = "For a plain kernel, name its .py file in the workload or in TILEPICK_OPERATIONS"
+    return FieldError("op", f"unknown operation {str(op)[:40]!r}; known: {', '.join(operations())}. {advice}")
 
 
 def find_operation(op: object) -> type[Problem]:

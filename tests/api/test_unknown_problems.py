@@ -4,6 +4,7 @@ import httpx
 import pytest
 from sqlalchemy import update
 
+from rigs.cli import tilepick
 from rigs.service import DEVICE, SETTINGS, gemm, serving, tune, worker
 from tilepick.api.service import Service
 from tilepick.dispatcher.records import MeasurementQuery
@@ -40,3 +41,9 @@ def test_everything_else_is_still_listed(reopened):
         for path in ("/", "/queue", f"/device?device={DEVICE}", "/v1/jobs", "/v1/instances"):
             assert web.get(path).status_code == 200, path
         assert web.get("/v1/compare/snapshots?before=live&after=live").json()["problems"] == 1
+
+
+def test_commands_say_how_to_define_their_operation(reopened, url, tmp_path):
+    place = "--db", url, "--device", DEVICE
+    assert "TILEPICK_OPERATIONS" in tilepick("select", STRANGE_KEYS[1], *place, check=False).err
+    assert "left out the results of rms_norm" in tilepick("codegen", "--out", tmp_path, *place, check=False).err
