@@ -150,21 +150,38 @@ template <class Problem> class Planner {
     return here(instance) && Known::fill(instance, problem_, plan_) && plan_.workspace_bytes <= max_workspace_bytes_;
   }
 
+  static bool before(const Problem& a, const Problem& b) { return std::memcmp(&a, &b, sizeof a) < 0; }
+
   bool as_tuned() {
-    for (const auto& row : Known::rows)
-      if (row.tuned && !std::memcmp(&problem_, &row.problem, sizeof problem_) &&
-          takes(row.instance, true, row.from_range, row.verified, row.gain_over_vendor))
-        return true;
+    static const auto sorted = [] {
+      std::vector<const Row<Problem>*> tuned;
+      for (const auto& row : Known::rows)
+        if (row.tuned) tuned.push_back(&row);
+      std::stable_sort(tuned.begin(), tuned.end(), [](auto a, auto b) { return before(a->problem, b->problem); });
+      return tuned;
+    }();
+    auto at = std::partition_point(sorted.begin(), sorted.end(), [&](auto r) { return before(r->problem, problem_); });
+    for (; at != sorted.end() && !before(problem_, (*at)->problem); ++at)
+      if (takes((*at)->instance, true, (*at)->from_range, (*at)->verified, (*at)->gain_over_vendor)) return true;
     return false;
   }
 
   bool in_a_range() {
-    int range = -1;
-    Sizes sizes{};
-    for (const Interval& each : Known::intervals) {
-      if (each.range != range) sizes = Known::sizes_in(range = each.range, problem_);
-      auto within = [&](int axis) { return each.first[axis] <= sizes[axis] && sizes[axis] <= each.last[axis]; };
-      if (within(0) && within(1) && takes(each.instance, true, true, true, each.gain_over_vendor)) return true;
+    static const auto ranges = [] {
+      std::vector<std::vector<Interval>> all;
+      for (const Interval& each : Known::intervals) {
+        if (all.empty() || all.back()[0].range != each.range) all.emplace_back();
+        all.back().push_back(each);
+      }
+      return all;
+    }();
+    for (const auto& intervals : ranges) {
+      const Sizes sizes = Known::sizes_in(intervals[0].range, problem_);
+      if (sizes[0] < 0) continue;
+      for (const Interval& each : intervals) {
+        auto within = [&](int axis) { return each.first[axis] <= sizes[axis] && sizes[axis] <= each.last[axis]; };
+        if (within(0) && within(1) && takes(each.instance, true, true, true, each.gain_over_vendor)) return true;
+      }
     }
     return false;
   }

@@ -135,6 +135,7 @@ def explore(starts: Sequence[Problem], path: Callable[[Problem], T | None], most
     found: dict[T, Problem] = {}
     pending: list[Problem] = []
 
+    @cache  # an interval's ends are often timed sizes too, and neighbours have neighbours in common
     def visit(problem: Problem) -> None:
         if (taken := path(problem)) is not None and taken not in found:
             found[taken] = problem

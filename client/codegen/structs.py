@@ -140,7 +140,7 @@ class Struct:
         yield "    return range >= 0 && complete(q) && !std::memcmp(&p, &q, sizeof p) ? sizes : Sizes{-1};\n  }"
 
     def _in_layer(self, tuned: ProblemRange) -> Iterator[str]:
-        """Makes `q` the layer's problem at the sizes of `p`."""
+        """Makes `q` the layer's problem at the sizes of `p`, or returns at the first size that is another layer's."""
         yield f"sizes = {{{', '.join(f'p.{axis}' for axis in tuned.axes)}}};"
         for name in self._members:
             if name in tuned.axes:
@@ -148,7 +148,7 @@ class Struct:
             elif multiple := tuned.multiples.get(name):
                 yield f"q.{name} = Checked().mul({multiple.factor}, p.{multiple.axis});"
             elif name in tuned.values:
-                yield f"q.{name} = {int(tuned.values[name])};"
+                yield f"if (p.{name} != (q.{name} = {int(tuned.values[name])})) return {{-1}};"
 
     def _bounds(self, sizes: Iterable[str]) -> Iterator[str]:
         schemas = type(self._example).model_json_schema()["properties"]

@@ -251,6 +251,17 @@ def test_a_size_in_a_tuned_range_gets_what_the_service_serves(tmp_path, monkeypa
         assert generated.select(answer.problem) == pytest.approx(answer.evidence["gain_over_vendor"], abs=1e-4)
 
 
+def test_each_of_several_layers_gets_its_own_winners(tmp_path):
+    device = parse_device("gfx90a-104")
+    layers = [parse_tunable(f"gemm:m=1..16..300,n={n},k={k},dtype=bf16") for n, k in ((512, 64), (64, 512), (64, 64))]
+    generated = Generated(tmp_path, device, [], [r for each in layers for r in made_up_range(device, each)], layers)
+    own = Constraints(frozenset(["tilepick"]), TOOLCHAIN)
+    for problem in (layer.at((m,)) for layer in layers for m in (1, 8, 16, 256, 300)):
+        answer = select(generated.snapshot, device, problem, own)
+        assert generated.assert_launchable(problem)[:2] == [answer.instance.id, 1], problem
+    assert not generated.assert_launchable(layers[0].at((8,)).replace(k=512))[1]
+
+
 def test_a_range_that_is_named_takes_its_own_layer_alone():
     device, layers = parse_device("gfx90a-104"), [parse_tunable(LAYER), parse_tunable(LAYER.replace("k=512", "k=64"))]
     snapshot = snapshot_of([result for tuned in layers for result in made_up_range(device, tuned)], layers)
