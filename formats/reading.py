@@ -100,7 +100,8 @@ class Results:
                 report.taken += 1
                 report.failures += measurement.outcome != "ok"
                 report.devices[measurement.device] += 1
-                report.ops.add(measurement.problem.op)
+                if measurement.time_us or measurement.outcome != "ok":
+                    report.ops.add(measurement.problem.op)
                 yield measurement
             _check_taken(source)
 

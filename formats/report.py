@@ -35,7 +35,7 @@ class Report:
     left_count: int = 0
     left: list[Left] = field(default_factory=list)  # the first MAX_LISTED
     devices: Counter[str] = field(default_factory=Counter)
-    ops: set[str] = field(default_factory=set)
+    ops: set[str] = field(default_factory=set)  # of the times and failures, which a predictor learns from
     notes: list[str] = field(default_factory=list)  # what was assumed or ignored
 
     def leave(self, line: int, reason: str) -> None:

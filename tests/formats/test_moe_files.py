@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from rigs import samples
 from rigs.cli import tilepick
+from tilepick.api import refit
 from tilepick.api.service import Service
 from tilepick.formats.aiter_moe import key_cells
 from tilepick.formats.engine_configs import TOKENS
@@ -126,6 +127,18 @@ def test_a_file_is_imported_as_seeds_which_are_not_served(db, tmp_path):
     )
     with pytest.raises(FormatError, match="needs the name"):
         samples.results(text, "tuned.json")
+
+
+def test_seeds_do_not_make_an_import_reread_the_results(db, tmp_path, monkeypatch):
+    tuned(db, VLLM, NAME, TOKENS[:2])
+    reread = []
+    monkeypatch.setattr(refit, "limits", lambda snapshot, device, op: reread.append(op) or {})
+    (tmp_path / NAME).write_text(json.dumps({"16": CONFIG}))
+    (tmp_path / "mine.csv").write_text(HEADER + row())
+    tilepick("import", tmp_path / NAME, "--device", "gfx942-304")
+    assert reread == []
+    tilepick("import", tmp_path / "mine.csv", "--device", "gfx942-304")
+    assert reread == ["moe"]
 
 
 def test_a_file_of_another_type_does_not_stop_the_import_of_a_folder(db, tmp_path):
