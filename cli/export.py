@@ -201,7 +201,10 @@ def _untuned(service: Backend, writer: ListWriter, name: str, workload: Workload
 def _deliver(made: Export, out: Path | None) -> None:
     into_folder = out is not None and (out.is_dir() or ((len(made.files) > 1 or made.keeps_names) and not out.suffix))
     if len(made.files) > 1 and not into_folder:
-        raise TilepickError(f"this makes {', '.join(made.files)}: give a folder as --out, or choose with --aiter-table")
+        names = list(made.files)
+        choice = "name one layer as the workload" if made.keeps_names else "choose with --aiter-table"
+        listed = ", ".join([*names[:3], "..."] if names[3:] else names)
+        raise TilepickError(f"this makes {len(names)} files ({listed}): give a folder as --out, or {choice}")
     for name, text in made.files.items():
         if out is None:
             sys.stdout.write(text.getvalue())

@@ -161,10 +161,10 @@ def test_any_other_entry_is_left_with_a_reason(entry):
     assert (len(found), report.left_count) == (1, 1)
 
 
-def tuned(db, library, name, counts):
+def tuned(db, library, name, counts, layer=FP8_LAYER):
     results = []
     for count in counts:
-        problem = parse_key(FP8_LAYER).replace(tokens=count)
+        problem = parse_key(layer).replace(tokens=count)
         for block, time_us in ((16, count), (64, 100)):
             instance = config_instance(library, "moe", AMD | {"BLOCK_SIZE_M": block})
             said = {"toolchain": "clang with engine-1", "detail": json.dumps({"file": name})}
@@ -182,3 +182,13 @@ def test_an_export_is_the_file_that_the_engine_looked_for(db, tmp_path, library,
     entries = json.loads((tmp_path / "out" / name).read_text())
     assert entries == {str(count): AMD | {"BLOCK_SIZE_M": 16 if count < 100 else 64} for count in TOKENS}
     assert not (tmp_path / NAME).exists()
+
+
+def test_several_of_an_engines_files_need_a_folder(db):
+    for width in (256, 512):
+        name = NAME.replace("N=256", f"N={width}")
+        tuned(db, VLLM, name, TOKENS, FP8_LAYER.replace("intermediate=256", f"intermediate={width}"))
+    refusal = tilepick("export", "--format", "vllm-moe", check=False).err
+    assert "2 files" in refusal and "aiter" not in refusal
+    layer = FP8_LAYER.replace("tokens=16", "tokens=1..8192")
+    assert list(json.loads(tilepick("export", "--format", "vllm-moe", layer).out)) == list(map(str, TOKENS))
