@@ -62,7 +62,7 @@ def import_(
 
 def _usable(files: list[Path], options: Options) -> list[Path]:
     """Those that have a result. An engine's folder also holds files for types that no problem describes."""
-    usable = []
+    usable: list[Path] = []
     for at, path in enumerate(files):
         try:
             if not path.is_fifo():  # a pipe can be read only once
