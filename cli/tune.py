@@ -90,7 +90,8 @@ def tune(
         show_winners(device, done, answers)
         show_tables(tables)
     judged = [*answers, *(interval for table in tables for interval in table["intervals"])]
-    if alone := sum("evidence" in answer and "vendor_time_us" not in answer["evidence"] for answer in judged):
+    alone = sum("evidence" in answer and "vendor_time_us" not in answer["evidence"] for answer in judged)
+    if alone and any(type(largest(each)).vendor is not Problem.vendor for each in workload):
         tell(f"Winners that were not timed beside PyTorch's default, and so are not launched from PyTorch yet: {alone}")
     complain(jobs)
 

@@ -142,7 +142,8 @@ def test_a_file_that_fails_or_defines_nothing_is_named(tmp_path):
 
 @pytest.mark.slow
 def test_a_file_is_tuned_and_selected_from():
-    assert json.loads(tilepick("tune", EXAMPLE, "--device", "cpu", "--set", "rows=16", "--json").out)["verified"]
+    tuned = tilepick("tune", EXAMPLE, "--device", "cpu", "--set", "rows=16", "--json")
+    assert json.loads(tuned.out)["verified"] and "PyTorch" not in tuned.err  # it has no baseline to be timed beside
     answer = json.loads(tilepick("select", EXAMPLE, "row_sums:rows=9,columns=70", "--device", "cpu", "--json").out)
     assert answer["verified"] and answer["launch"]["steps"][0]["symbol"] == "tilepick_source_row_sums"
 
