@@ -16,6 +16,7 @@ template <class View> struct MicroscaledView : View {
 
 template <class ValueTile> struct MicroscaledTile {
   using Values = ValueTile;
+  static constexpr bool K_MAJOR = true;
   // Every thread of a block loads a word of scales, so that all waves count their loads alike.
   static constexpr int LINE_BYTES = Values::LINE_BYTES, ROW_SCALES = LINE_BYTES / 16, SCALE_BYTES = 2048;
   static constexpr int BYTES = Values::BYTES + SCALE_BYTES;

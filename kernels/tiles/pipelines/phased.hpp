@@ -119,9 +119,7 @@ template <class Traits, class Sums> struct Phases {
     using Tiles = typename Feed::Tiles;
     constexpr int READS_A = HALF_DOWN * DEEP, READS_B = HALF_ACROSS * DEEP;
     // Whole periods of the swizzle are a constant offset, and take no register. Along K an atom's rows are one.
-    auto within_period = []<class Tile>(const Tile&, int row) {
-      return requires { requires !Tile::K_MAJOR; } ? row % 64 : 0;
-    };
+    auto within_period = []<class Tile>(const Tile&, int row) { return Tile::K_MAJOR ? 0 : row % 64; };
     auto from_row = []<class Tile>(const Tile& tile, int row) {
       if constexpr (requires { tile.from_row(row); }) return tile.from_row(row);
       else return Tile{tile.base + row * Feed::STEP_BYTES};
