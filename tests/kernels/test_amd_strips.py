@@ -6,11 +6,12 @@ import pytest
 from rigs.checking import assert_right, verdicts
 from rigs.sampling import sampled
 from rigs.simulator import assert_simulated, simulator
-from tilepick.kernels.arrays import from_bytes
+from tilepick.kernels.arrays import dequantised, from_bytes, to_bytes
 from tilepick.kernels.errors import FieldError
 from tilepick.kernels.problem import make_problem, parse_key
 from tilepick.kernels.reflection import filter_kernels
 from tilepick.kernels.targets import TARGETS
+from tilepick.profiler.memory import Memory
 from tilepick.profiler.providers.pytorch import VendorCandidate
 from tilepick.profiler.recipes import Rigour
 
@@ -59,6 +60,32 @@ def test_loads_into_lds():
     problem = problem_of("gated")
     where = ["pipeline=phased", "stages=2", "block_m=128", "block_n=128", "split_k=2"]
     assert_simulated("gfx950", problem, filter_kernels(problem.kernels(TARGETS["gfx950"]), where))
+
+
+@pytest.mark.parametrize("b_format", ["plain", "strips"])
+def test_sums_that_overflow_on_offset_weights_are_redone_from_the_right_weights(b_format):
+    """Verification cannot show this, since it excuses every result that an infinity reaches."""
+    on = simulator("gfx942")
+    problem = parse_key(f"gemm:m=2,n=32,k=256,dtype=bf16,b_dtype=uint4,scale_b=group128,b_format={b_format}")
+    kernel = filter_kernels(problem.kernels(on.target), ["pipeline=streamed", "split_k=1"])[0]
+    tensors = {tensor.name: tensor for tensor in problem.tensors()}
+    a = np.zeros((2, 256))
+    a[0, 70], a[1, 201] = np.inf, 2.0**124
+    data = {
+        "a": to_bytes(a, "bf16"),
+        "b": np.random.default_rng(0).bytes(tensors["b"].span_bytes),
+        "scale_b": to_bytes(np.ones(tensors["scale_b"].span), "bf16"),
+    }
+    with Memory(on) as memory:
+        addresses = {name: memory.allocate(tensor.span_bytes) for name, tensor in tensors.items()}
+        for name, each in data.items():
+            on.write(addresses[name], each)
+        for launch in on.bind(on.cache.get(kernel.program), kernel.steps(problem, on.device), addresses):
+            launch()
+        got = from_bytes(tensors["c"], on.read(addresses["c"], tensors["c"].span_bytes))
+    b = dequantised(tensors["b"], {name: from_bytes(tensors[name], each) for name, each in data.items()})
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(got.astype(float), a @ b)
 
 
 @pytest.mark.slow

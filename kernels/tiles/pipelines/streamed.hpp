@@ -122,7 +122,7 @@ template <class ViewA, class ViewB> struct WeightsOneByOne {
     TP_NO_UNROLL
     for (u32 k = units[0] * UNIT; k < units[1] * UNIT && line.count > 0; ++k) {
       auto factors = b.matrix.factors(weights.index, k);
-      f32 weight = f32(weights.words[k / 8] >> k % 8 * 4 & 15) - f32(factors.zero());
+      f32 weight = f32(weights.words[b.word(k / 8)] >> k % 8 * 4 & 15) - f32(factors.zero());
       sum += to_float(line.address[k]) * (weight * factors.scale());
     }
     return sum;
