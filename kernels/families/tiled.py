@@ -186,19 +186,32 @@ class Tiled(Contraction):
             return f"it needs a gate's halves to be whole blocks of {SCALE_BLOCK} columns"
         return None
 
-    def block_scale_rules(self) -> Mapping[str, bool]:
-        """For operands whose scales change along K."""
+    def block_scale_rules(self, scale_b: str, transposed: int = 0) -> Mapping[str, bool]:
+        """For operands whose scales change along K, of which that many run along M or N."""
         results = self.block_m * self.block_n // self.threads
         # Under a gate each result has a scale of its own, which takes as many registers as transposing does.
         most = (self.fused.gated and self.atom_type.transposed_results) or 64
         if self.phased:  # which holds a whole step of fragments, and with one stage another on its way
             most = self.target.wave_size + 32 * (self.stages - 1)
+        crowded = self._crowded(results, scale_b, transposed)
         wave_columns = self.block_n * self.warps_m // self.warps
         return {
             "a wave's columns share a scale": not self.phased or gcd(SCALE_BLOCK, self.columns) % wave_columns == 0,
             "a step lies inside one block of scales": SCALE_BLOCK % self.block_k == 0,
             "registers are left for the scaled sums": self.threads == 1 or results <= most,
+            "registers are left to gate or transpose beside the scaled sums": not crowded,
         }
+
+    def _crowded(self, results: int, scale_b: str, transposed: int) -> bool:
+        """Whether an AMD wave's 256 registers would overflow with that many scaled sums a lane, as clang 22 shows."""
+        gated, interleaved = self.fused.gated, self.pipeline == "interleaved"
+        if self.atom.startswith("mfma") and self.warps >= 8 and results >= 64 and not self.phased:  # four have 512
+            return (gated and (scale_b == "block128" or transposed > 0)) or transposed + interleaved >= 2
+        if self.atom == "wmma16" and self.warps <= 8 and transposed and interleaved:
+            if "rdna3" in self.target.features:  # whose fragments are twice as large
+                return results * transposed >= 32 if gated else results >= 32 and self.block_k >= 128
+            return gated and results >= 32
+        return False
 
     @property
     def cost_hints(self) -> CostHints:

@@ -1,11 +1,12 @@
 """Real code objects for AMD's targets, judged by their metadata."""
 
 import re
+import shutil
 import subprocess
 
 import pytest
 
-from rigs.covers import gemm_kernels, pairwise
+from rigs.covers import LAYOUTS, gemm_kernels, pairwise
 from rigs.sampling import FULL, sampled
 from rigs.simulator import AMD_TARGETS
 from tilepick.kernels.cache import CodeCache
@@ -48,7 +49,7 @@ def assert_sound(kernels):
 
 
 def gemms(arch, **fields):
-    return Gemm(m=1, n=1, k=1, **{"dtype": "bf16", **fields}).kernels(TARGETS[arch])
+    return Gemm(m=1, n=16, k=128, **{"dtype": "bf16", **fields}).kernels(TARGETS[arch])
 
 
 @pytest.mark.parametrize("arch", AMD_TARGETS)
@@ -91,6 +92,35 @@ def test_rdna3_has_the_registers_for_unaligned_gradients(direction, dims):
     assert_sound([kernel for kernel in kernels if kernel.traits.get("aligned") is False])
 
 
+def block_scaled(arch, layout, epilogue):
+    dtype = {"gfx942": "fp8_fnuz", "gfx950": "fp8", "gfx1201": "fp8"}.get(arch, "int8")
+    kernels = gemms(arch, dtype=dtype, scale_a="block128", scale_b="block128", layout=layout, epilogue=epilogue)
+    return [kernel for kernel in kernels if kernel.atom != "fma" and kernel.split_k == 1]
+
+
+def test_block_scales_keep_their_largest_tiles_only_where_the_registers_hold_them():
+    def pipelines(layout, epilogue=""):
+        where = ["block_m=256", "block_n=128"]
+        return {kernel.pipeline for kernel in filter_kernels(block_scaled("gfx950", layout, epilogue), where)}
+
+    assert pipelines("rcr") == {"phased", "interleaved", "prefetch"}
+    assert pipelines("rcr", "swiglu") == {"phased"}
+    assert pipelines("rrr") == {"prefetch"}
+    assert not pipelines("crr")
+
+
+@pytest.mark.slow
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("epilogue", ["", "swiglu"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("arch", AMD_TARGETS)
+def test_the_most_scaled_sums_a_lane_do_not_spill(arch, layout, epilogue):
+    """A pairwise cover would miss these, since it takes a tile, a layout and the scales together to spill."""
+    kernels = [kernel for kernel in block_scaled(arch, layout, epilogue) if kernel.warps >= 8]
+    kernels.sort(key=lambda kernel: -kernel.block_m * kernel.block_n // kernel.threads)
+    assert_sound(kernels[: 12 if FULL else 4])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", [arch for arch in TARGETS if arch.startswith("gfx") and arch not in AMD_TARGETS])
 def test_the_other_amd_targets_compile(arch):
@@ -98,10 +128,22 @@ def test_the_other_amd_targets_compile(arch):
     CodeCache().get(support(TARGETS[arch]).program)
 
 
-def assembly(kernel):
+def assembly(kernel, clang=None):
     options = [*HIP_ASSEMBLY, *include_options(), "-", "-o", "-"]
-    command = [*find_compiler("hip").clang, *kernel.program.flags, *options]
-    return subprocess.run(command, input=kernel.program.source, text=True, capture_output=True, check=True).stdout
+    command = [*(clang or find_compiler("hip").clang), *kernel.program.flags, *options]
+    run = subprocess.run(command, input=kernel.program.source, text=True, capture_output=True)
+    assert run.returncode == 0, f"{kernel.name}: {run.stderr}"
+    return run.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("clang-19"), reason="needs clang-19")
+def test_each_main_loop_compiles_with_the_older_clang_that_rocm_has():
+    kernels = [*gemms("gfx942"), *gemms("gfx942", b_dtype="uint4", scale_b="group128", b_format="strips")]
+    kernels += parse_key("attention:seq_q=1,seq_kv=1,heads=1,head_dim=64,dtype=bf16").kernels(TARGETS["gfx942"])
+    loops = {(type(kernel), kernel.traits.get("pipeline")): kernel for kernel in reversed(kernels)}
+    for kernel in loops.values():
+        assert "s_endpgm" in assembly(kernel, ["clang-19"])
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ class TiledGemm(GemmContraction, Tiled):
         return {
             "it can transpose an operand that does not run along K": self.spec.layout == "rcr"
             or self.transposes_operands,
-            **(self.block_scale_rules() if self.by_block else {}),
+            **(self.block_scale_rules(self.spec.scale_b, self.spec.k_major.count(False)) if self.by_block else {}),
             **super().rules(),
         }
 

@@ -28,7 +28,7 @@ class TiledGrouped(GroupedContraction, Tiled):
         return {
             "the groups give enough blocks without splitting K": self.split_k == 1,
             "it can transpose a B that does not run along K": self.spec.layout == "rcr" or self.transposes_operands,
-            **(self.block_scale_rules() if self.by_block else {}),
+            **(self.block_scale_rules(self.spec.scale_b) if self.by_block else {}),
             **super().rules(),
         }
 

@@ -59,7 +59,7 @@ class TiledMoe(Tiled):
             "it uses the matrix cores, where there are any": self.atom != "fma" or len(atoms) == 1,
             "on Hopper, mma.sync is for few rows": "wgmma128" not in atoms or self.atom != "mma" or self.block_m == 16,
             "one block sorts only for tiles of few rows": not self.one_block_sort or self.block_m <= _FEW_ROWS,
-            **(self.block_scale_rules() if self.quantises else {}),
+            **(self.block_scale_rules(self.spec.scale_w) if self.quantises else {}),
             **super().rules(),
         }
 
