@@ -62,7 +62,8 @@ def tilepick(scratch, *arguments):
 def round_trip(path, device, kind):
     with tempfile.TemporaryDirectory() as scratch, Path(os.devnull).open("w") as quiet:
         exported, database = Path(scratch, path.name), ["--db", f"sqlite:///{scratch}/db"]
-        for arguments in (["import", path, "--device", device], ["export", "--format", kind, "--out", exported]):
+        export = ["export", "--format", kind, "--unmerged", "--out", exported]
+        for arguments in (["import", path, "--device", device], export):
             with redirect_stdout(quiet), redirect_stderr(quiet), suppress(SystemExit):
                 run([*map(str, arguments), *database])
         return read(exported, device)[1] if exported.exists() else {}

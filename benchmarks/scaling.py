@@ -26,7 +26,9 @@ from scaling_inputs import RESULTS, write_inputs
 TILEPICK = [sys.executable, "-m", "tilepick.cli.main"]
 GPU = "--device=gfx942-304"
 IMPORTS = [f"import {kind.__name__} {GPU}" for kind in RESULTS]
-EXPORTS = [f"export --format={name} --out=out {GPU}" for name in ("timings", "aiter", "tunableop", "hipblaslt")]
+EXPORTS = [
+    f"export --format={name} --unmerged --out=out {GPU}" for name in ("timings", "aiter", "tunableop", "hipblaslt")
+]
 LISTS = [f"export --format={name}-untuned table --out=out {GPU}" for name in ("aiter", "tunableop")]
 QUESTIONS = [
     f"select --gemm=8x8x8 {GPU}",

@@ -72,6 +72,9 @@ def export(
             help="aiter's own tables, whose rows are kept. Default: the installed aiter's.",
         ),
     ] = None,
+    unmerged: Annotated[
+        bool, typer.Option("--unmerged", help="For aiter: the database's rows alone. Not for an engine to load.")
+    ] = False,
 ) -> None:
     """Write a library's winners as that library reads them, or a list of what its tuner should do next.
 
@@ -95,7 +98,7 @@ def export(
         raise FieldError("aiter_configs", "holds none of aiter's tables: name its folder aiter/configs")
     revoked = frozenset(each.name for each in service.revocations() if each.kind == "instance")
     signatures = {key: problem for file in files for key, problem in read_signatures(file).items()}
-    choices = Choices(aiter_table, release, aiter_configs, revoked, signatures)
+    choices = Choices(aiter_table, release, aiter_configs, revoked, signatures, unmerged=unmerged)
     if kind in RESULTS_WRITERS:
         made = _results(service, RESULTS_WRITERS[kind], device, tunables, choices)
     elif kind in LIST_WRITERS:

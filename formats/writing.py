@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from ..kernels.device import parse_device
-from ..kernels.errors import FieldError
+from ..kernels.errors import FieldError, TilepickError
 from ..kernels.libraries.engine_configs import SGLANG, VLLM
 from ..kernels.measurement import Measurement
 from ..kernels.problem import Problem
@@ -18,9 +18,9 @@ from .format import cells_of
 from .table import write_rows
 
 _AITER_MERGED = "aiter's own rows in {} are included. Start the engine once with AITER_REBUILD=1"
-_AITER_ALONE = (
-    "aiter is not installed here, so its own rows are missing, and an engine that loaded this file would lose them. "
-    "For an engine, export where aiter is installed, or give --aiter-configs"
+_AITER_MISSING = (
+    "aiter is not installed here, and an engine that loaded a file without aiter's own rows would lose them. "
+    "Export where aiter is installed, or give --aiter-configs. --unmerged writes the database's rows alone"
 )
 
 
@@ -46,6 +46,7 @@ class Choices:
     revoked: frozenset[str] = frozenset()  # ids of instances
     signatures: tunableop.Signatures = field(default_factory=dict)  # from the workload's files
     imported: Sequence[Measurement] = ()  # the tool's own rows that a ranking does not show
+    unmerged: bool = False  # aiter's own rows are left out
 
 
 def _one_device(results: Sequence[Measurement]) -> None:
@@ -74,7 +75,7 @@ def _tables(choices: Choices, of_gemms: Iterable[Table]) -> list[Table]:
 
 
 def _aiter(ranked: Sequence[Measurement], newest: Sequence[Measurement], choices: Choices) -> Export:
-    export, configs = Export(), choices.aiter_configs or aiter_merge.installed_configs()
+    export, configs = Export(), None if choices.unmerged else choices.aiter_configs or aiter_merge.installed_configs()
     timed = aiter.latest_choices(ranked, newest)
     if replaced := sum(result.instance.library == aiter.LIBRARY for result in ranked) - len(timed):
         export.notes.append(f"left out {replaced} results whose problem and libtype a table imported later has too")
@@ -90,8 +91,10 @@ def _aiter(ranked: Sequence[Measurement], newest: Sequence[Measurement], choices
             shipped = aiter_merge.shipped_rows(table, configs) if configs else []
             columns, rows = aiter_merge.merge(table, ours, shipped, choices.revoked)
             write_rows(columns, rows, export.file(table.file, len(rows)))
-    if export.files:
-        export.notes.append(_AITER_MERGED.format(configs) if configs else _AITER_ALONE)
+    if export.files and not choices.unmerged:
+        if configs is None:
+            raise TilepickError(_AITER_MISSING)
+        export.notes.append(_AITER_MERGED.format(configs))
     return export
 
 

@@ -75,8 +75,8 @@ def test_a_file_of_winners_comes_back_unchanged(kind):
 def test_aiter_gets_one_winner_a_key_in_its_own_tables(folder):
     (folder / "slower").write_text(samples.AITER.replace("12.5625", "20").replace("9.25", "30").replace("_v3", "_v1"))
     tilepick("import", "slower", "aiter", "aiter_bf16", "timings", *DEVICE)
-    assert "--aiter-table" in tilepick("export", "--format", "aiter", check=False).err
-    tilepick("export", "--format", "aiter", "--out", "tables")
+    assert "--aiter-table" in tilepick("export", "--format", "aiter", "--unmerged", check=False).err
+    tilepick("export", "--format", "aiter", "--unmerged", "--out", "tables")
     for name, text in (("a8w8_tuned_gemm.csv", samples.AITER), ("bf16_tuned_gemm.csv", samples.AITER_BF16)):
         exported = (folder / "tables" / name).read_text()
         assert winners(exported) == winners(text)
@@ -103,7 +103,8 @@ def test_an_aiter_export_keeps_every_row_that_aiter_ships_and_nothing_beats(fold
     (hanging,) = results(table((6, "hangs", 1)))[0]
     tilepick("revoke", "--instance", hanging.instance.id)
 
-    assert "aiter is not installed" in tilepick("export", "--format", "aiter").err
+    refused = tilepick("export", "--format", "aiter", check=False)
+    assert "aiter is not installed" in refused.err and (refused.code, refused.out) == (1, "")
     assert "holds none" in tilepick("export", "--format", "aiter", "--aiter-configs", "site", check=False).err
     named = tilepick("export", "--format", "aiter", "--aiter-configs", configs)
     monkeypatch.syspath_prepend(folder / "site")

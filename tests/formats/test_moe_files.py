@@ -69,7 +69,7 @@ def test_a_models_layer_finds_its_rows_whatever_its_router(db, tmp_path):
     layer = LAYER.replace("tokens=16", "tokens=8..32") + ",w_dtype=fp8_fnuz,scale_w=block128"
 
     def tokens(kind, *workload):
-        text = tilepick("export", "--format", kind, *workload, "--device", "gfx942-304-mi300x").out
+        text = tilepick("export", "--format", kind, "--unmerged", *workload, "--device", "gfx942-304-mi300x").out
         return sorted(int(each["token"]) for each in csv.DictReader(text.splitlines()))
 
     assert tokens("aiter", layer) == [16, 24]

@@ -31,7 +31,8 @@ def row(m, libtype, time_us, kernel):
 
 
 def exported_kernels():
-    rows = [line.split(",") for line in tilepick("export", "--format", "aiter", "--out", "-").out.splitlines()[1:]]
+    text = tilepick("export", "--format", "aiter", "--unmerged", "--out", "-").out
+    rows = [line.split(",") for line in text.splitlines()[1:]]
     return {int(cells[2]): (cells[9].removeprefix("a8w8_blockscale_"), float(cells[8])) for cells in rows}
 
 
