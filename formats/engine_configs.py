@@ -4,6 +4,7 @@ A file holds a configuration for each of some token counts, and no time. Its nam
 mixture of experts only in part.
 """
 
+import io
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -63,10 +64,12 @@ def _recognise(source: Source) -> bool:
 def _load(source: Source) -> tuple[re.Match[str], dict[int, Config]]:
     if (name := _NAME.search(PurePath(source.name).name)) is None:
         raise source.error("needs the name that its engine gives it, such as E=8,N=3584,device_name=NVIDIA_H200.json")
-    text = ""
+    whole = io.StringIO()
     for _, line in source.lines():
-        if len(text := f"{text}{line}\n") > MAX_CHARACTERS:
+        whole.write(f"{line}\n")
+        if whole.tell() > MAX_CHARACTERS:
             raise source.error(f"is larger than the limit of {MAX_CHARACTERS:,} characters")
+    text = whole.getvalue()
     try:
         entries = json.loads(text)
     except (ValueError, RecursionError) as error:
