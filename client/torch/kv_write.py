@@ -6,7 +6,7 @@ import torch
 
 from ...kernels.errors import FieldError
 from ...kernels.ops.kv_write.baselines import write
-from ...kernels.ops.kv_write.problem import DEFAULT_EPS
+from ...kernels.ops.norm.problem import DEFAULT_EPS
 from ...kernels.problem import make_problem
 from .launching import Call, dtype_name
 from .operators import HALF_DTYPES, Operator

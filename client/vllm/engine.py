@@ -120,16 +120,19 @@ def _sizes(run: Sequence[Span]) -> str:
 _ENGINES: list[Engine] = []
 
 
+def _known(config: Any) -> Engine | None:
+    return next((engine for engine in _ENGINES if engine.compilation() is config.compilation_config), None)
+
+
 def is_on(config: Any) -> bool:
-    return any(engine.compilation() is config.compilation_config for engine in _ENGINES)
+    return _known(config) is not None
 
 
 def engine_of(config: Any) -> Engine | None:
     """None if vLLM's own code must run throughout, which is logged once."""
     _ENGINES[:] = [engine for engine in _ENGINES if engine.compilation() is not None]
-    for engine in _ENGINES:
-        if engine.compilation() is config.compilation_config:
-            return engine
+    if engine := _known(config):
+        return engine
     if (reason := _refusal(config)) or (verdicts := results().verdicts) is None:
         _say_why(reason or results().reason)
         return None

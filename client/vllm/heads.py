@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ...kernels.ops.kv_write.problem import DEFAULT_EPS
+from ...kernels.ops.norm.problem import DEFAULT_EPS
 from ..torch.graph import same
 
 _RESHAPES = ("view", "reshape", "contiguous", "flatten", "unflatten")

@@ -10,6 +10,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.platforms import current_platform
 
 from ...kernels.errors import FieldError
+from ...kernels.ops.norm.problem import DEFAULT_EPS
 from ...kernels.scalings import SCALE_BLOCK
 from ...kernels.vllm_engine import unquantised_gemm
 from ..torch.launching import dtype_name
@@ -174,7 +175,7 @@ class BlockFp8(Site):
         if scales is None or scales.dim() != 2:
             return None
         if x_scales is None:
-            options = ("none", 1e-6, False, weight.dtype, "block128_transposed")
+            options = ("none", DEFAULT_EPS, False, weight.dtype, "block128_transposed")
             if (quantised := SCALING_NORM.launch_if(self.wins, (x, None, None, None, None), options)) is None:
                 return None
             x, x_scales = quantised

@@ -16,6 +16,7 @@ from ..dtypes import DTYPES
 from ..instance import Instance
 from ..ops.gemm import Gemm
 from ..ops.moe import Moe
+from ..ops.moe.vllm_baseline import ACTIVATIONS
 from ..problem import Problem
 from ..provider import Candidate, Provider, Site
 from ..targets import Target
@@ -26,7 +27,6 @@ Tensors = Mapping[str, Any]
 
 _BLOCK = [128, 128]
 _LONGEST_K = 256
-_ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 
 
 class EngineCandidate(TorchCandidate):
@@ -70,7 +70,7 @@ def _weight_arguments(problem: Moe, tensors: Tensors) -> dict[str, Any]:
     return {
         "w1": tensors["w1"],
         "w2": tensors["w2"],
-        "activation": _ACTIVATIONS[problem.activation],
+        "activation": ACTIVATIONS[problem.activation],
         "use_fp8_w8a8": _is_fp8(problem),
         "per_channel_quant": problem.scale_w == "row",
         "block_shape": _block(problem),
@@ -83,7 +83,7 @@ class VllmMoe(EngineCandidate):
 
     @classmethod
     def takes(cls, problem: Problem) -> bool:
-        return isinstance(problem, Moe) and _is_plain_layer(problem) and problem.activation in _ACTIVATIONS
+        return isinstance(problem, Moe) and _is_plain_layer(problem) and problem.activation in ACTIVATIONS
 
     @classmethod
     def consult(cls, problem: Moe) -> tuple[list[Config], str]:

@@ -14,8 +14,8 @@ from ...problem import Size, Stride, check_bytes
 from ...quantisation import WHOLE, Quantisation
 from ...tensor import Tensor
 from ..built_in import BuiltIn
+from ..norm.problem import DEFAULT_EPS
 
-DEFAULT_EPS = 1e-6
 _TABLE_ROWS = 512  # in tuning; the caller's table may have any number
 
 
