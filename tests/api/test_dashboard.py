@@ -25,14 +25,6 @@ X = "\N{MULTIPLICATION SIGN}"
 NAME = "gemm m={} n=512 k=256 dtype=fp64".format
 
 
-@pytest.fixture(scope="module")
-def web(tmp_path_factory):
-    service = Service.open(f"sqlite:///{tmp_path_factory.mktemp('dashboard')}/tuning.db", settings=SETTINGS)
-    fill(service)
-    with visiting(service) as web:
-        yield web
-
-
 @pytest.fixture
 def blank(new_database):
     with visiting(Service.open(new_database("sqlite"), settings=SETTINGS)) as web:

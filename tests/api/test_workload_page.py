@@ -6,7 +6,7 @@ import pytest
 
 from rigs.cli import tilepick
 from rigs.configs import KNOWN
-from rigs.dashboard import MARKUP, fill, read, visiting
+from rigs.dashboard import MARKUP, read, visiting
 from rigs.modelled import DEVICE as MODELLED
 from rigs.modelled import ModelledStation, drain
 from rigs.service import DEVICE, SETTINGS, gemm
@@ -16,14 +16,6 @@ from tilepick.kernels.ranges import parse_tunable
 
 X = "\N{MULTIPLICATION SIGN}"
 LAYER = parse_tunable("gemm:m=1..64,n=512,k=256,dtype=bf16")
-
-
-@pytest.fixture(scope="module")
-def web(tmp_path_factory):
-    service = Service.open(f"sqlite:///{tmp_path_factory.mktemp('workload')}/tuning.db", settings=SETTINGS)
-    fill(service)
-    with visiting(service) as web:
-        yield web
 
 
 @pytest.fixture

@@ -20,3 +20,32 @@ def launches(monkeypatch):
     tp.use()
     yield steps
     tp.use()
+
+
+@pytest.fixture
+def fresh(launches):
+    """Nothing is compiled yet, and no gradient is kept."""
+    from rigs.pytorch import torch
+
+    torch.compiler.reset()
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Those that would have gone to Inductor."""
+    from rigs.backend import Interpreter
+
+    seen = []
+
+    def interpret(module, inputs, **settings):
+        def run(inputs):
+            return Interpreter(module).boxed_run(inputs)
+
+        seen.append(module.graph)
+        run._boxed_call = True
+        return run
+
+    monkeypatch.setattr("tilepick.client.torch.compiling.compile_fx_inner", interpret)
+    return seen
