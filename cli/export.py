@@ -73,7 +73,8 @@ def export(
         ),
     ] = None,
     unmerged: Annotated[
-        bool, typer.Option("--unmerged", help="For aiter: the database's rows alone. Not for an engine to load.")
+        bool,
+        typer.Option("--unmerged", help="For aiter and SGLang: leave out what they ship. Not for an engine to load."),
     ] = False,
 ) -> None:
     """Write a library's winners as that library reads them, or a list of what its tuner should do next.
@@ -203,6 +204,10 @@ def _untuned(service: Backend, writer: ListWriter, name: str, workload: Workload
 
 def _deliver(made: Export, out: Path | None) -> None:
     into_folder = out is not None and (out.is_dir() or ((len(made.files) > 1 or made.keeps_names) and not out.suffix))
+    if made.shipped:
+        if out is None or not into_folder:
+            raise TilepickError("this export carries the engine's own files too: give a folder as --out")
+        _copy_shipped(made, out)
     if len(made.files) > 1 and not into_folder:
         names = list(made.files)
         choice = "name one layer as the workload" if made.keeps_names else "choose with --aiter-table"
@@ -220,6 +225,16 @@ def _deliver(made: Export, out: Path | None) -> None:
         tell(f"wrote {made.rows[name]:,} rows to {path}")
     for note in made.notes:
         tell(f"note: {note}")
+
+
+def _copy_shipped(made: Export, folder: Path) -> None:
+    """A file that is there already may be an earlier export's, and stays."""
+    missing = [name for name in made.shipped if name not in made.files and not (folder / name).exists()]
+    for name in missing:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with _output(folder / name) as stream:
+            stream.write(made.shipped[name].read_bytes())
+    tell(f"copied {len(missing):,} of the engine's own files to {folder}")
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """The rows that aiter ships. A table named in its environment replaces them all, so an export has to carry them."""
 
-import importlib.util
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,13 +23,6 @@ class Shipped:
     cells: Cells
     instance_id: str  # empty if we cannot read the row
     time_us: float  # infinite for a failure
-
-
-def installed_configs() -> Path | None:
-    """Found without importing aiter, which needs a GPU."""
-    found = importlib.util.find_spec("aiter")
-    folders = [Path(package, "configs") for package in (found and found.submodule_search_locations) or ()]
-    return next(filter(Path.is_dir, folders), None)
 
 
 def shipped_rows(table: Table, configs: Path) -> list[Shipped]:

@@ -15,12 +15,18 @@ from ..kernels.problem import Problem
 from . import aiter, aiter_merge, aiter_moe, engine_configs, hipblaslt, timings, tunableop, values
 from .aiter_tables import TABLES, Table, named_table
 from .format import cells_of
+from .installed import package_folder
 from .table import write_rows
 
 _AITER_MERGED = "aiter's own rows in {} are included. Start the engine once with AITER_REBUILD=1"
 _AITER_MISSING = (
     "aiter is not installed here, and an engine that loaded a file without aiter's own rows would lose them. "
     "Export where aiter is installed, or give --aiter-configs. --unmerged writes the database's rows alone"
+)
+_SGLANG_CONFIGS = "srt/layers/moe/moe_runner/triton_utils/configs"
+_SGLANG_MISSING = (
+    "SGLang is not installed here, and given a folder without its own files it would run untuned on every other "
+    "layer. Export where SGLang is installed. --unmerged writes the database's files alone"
 )
 
 
@@ -32,6 +38,7 @@ class Export:
     rows: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     keeps_names: bool = False  # the tool finds its files by their names
+    shipped: dict[str, Path] = field(default_factory=dict)  # the tool's own files, which the folder has to hold too
 
     def file(self, name: str, rows: int) -> io.StringIO:
         self.rows[name] = rows
@@ -46,7 +53,7 @@ class Choices:
     revoked: frozenset[str] = frozenset()  # ids of instances
     signatures: tunableop.Signatures = field(default_factory=dict)  # from the workload's files
     imported: Sequence[Measurement] = ()  # the tool's own rows that a ranking does not show
-    unmerged: bool = False  # aiter's own rows are left out
+    unmerged: bool = False  # aiter's own rows and SGLang's own files are left out
 
 
 def _one_device(results: Sequence[Measurement]) -> None:
@@ -75,7 +82,8 @@ def _tables(choices: Choices, of_gemms: Iterable[Table]) -> list[Table]:
 
 
 def _aiter(ranked: Sequence[Measurement], newest: Sequence[Measurement], choices: Choices) -> Export:
-    export, configs = Export(), None if choices.unmerged else choices.aiter_configs or aiter_merge.installed_configs()
+    export = Export()
+    configs = None if choices.unmerged else choices.aiter_configs or package_folder("aiter", "configs")
     timed = aiter.latest_choices(ranked, newest)
     if replaced := sum(result.instance.library == aiter.LIBRARY for result in ranked) - len(timed):
         export.notes.append(f"left out {replaced} results whose problem and libtype a table imported later has too")
@@ -160,6 +168,21 @@ def _engine(
     return export
 
 
+def _sglang(ranked: Sequence[Measurement], newest: Sequence[Measurement], choices: Choices) -> Export:
+    """SGLang reads the folder that its variable names instead of its own, so the export carries its files."""
+    advice = "SGLang's own files are left out" if choices.unmerged else "set SGLANG_MOE_CONFIG_DIR to the folder"
+    export = _engine("moe", advice, ranked, newest, choices)
+    if choices.unmerged or not export.files:
+        return export
+    if (configs := package_folder("sglang", _SGLANG_CONFIGS)) is None:
+        raise TilepickError(_SGLANG_MISSING)
+    # One configuration was timed on both products. Without this, a shipped file would take over the second.
+    for name, text in list(export.files.items()):
+        export.file(name.removesuffix(".json") + "_down.json", export.rows[name]).write(text.getvalue())
+    export.shipped = {path.relative_to(configs.parent).as_posix(): path for path in configs.glob("triton_*/*.json")}
+    return export
+
+
 def _aiter_untuned(problems: Sequence[Problem], arch: str, choices: Choices) -> Export:
     # The batched tables could hold a batch of one too, but aiter would not look for it there.
     current = sorted((table for table in TABLES.values() if table.device), key=lambda table: "batched" in table.name)
@@ -235,11 +258,7 @@ RESULTS_WRITERS = {
         (VLLM,),
         f"tune with --library {VLLM}",
     ),
-    "sglang-moe": ResultsWriter(
-        partial(_engine, "moe", "set SGLANG_MOE_CONFIG_DIR to the folder. SGLang then reads none of its own files"),
-        (SGLANG,),
-        f"tune with --library {SGLANG}",
-    ),
+    "sglang-moe": ResultsWriter(_sglang, (SGLANG,), f"tune with --library {SGLANG}"),
     "timings": ResultsWriter(_timings, (), "tune or import something first"),
 }
 LIST_WRITERS = {

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rigs import samples
+from rigs import engines, samples
 from rigs.cli import tilepick
 from tilepick.api import refit
 from tilepick.api.service import Service
@@ -178,10 +178,30 @@ def test_an_export_is_the_file_that_the_engine_looked_for(db, tmp_path, library,
     assert "near 24, 32" in tilepick("export", "--format", kind, check=False).err
     tuned(db, library, name, TOKENS[4:])
     tuned(db, library, f"../{NAME}", TOKENS[:1])
-    tilepick("export", "--format", kind, "--out", tmp_path / "out")
+    tilepick("export", "--format", kind, "--unmerged", "--out", tmp_path / "out")
     entries = json.loads((tmp_path / "out" / name).read_text())
     assert entries == {str(count): AMD | {"BLOCK_SIZE_M": 16 if count < 100 else 64} for count in TOKENS}
     assert not (tmp_path / NAME).exists()
+
+
+def test_an_export_for_sglang_keeps_the_files_that_it_ships(db, tmp_path, monkeypatch):
+    first, first_down, second, untuned = engines.SGLANG_FILES
+    wider = FP8_LAYER.replace("intermediate=256", "intermediate=512")
+    tuned(db, SGLANG, first, TOKENS)
+    tuned(db, SGLANG, second, TOKENS, wider)
+    out, export = tmp_path / "out", ("export", "--format", "sglang-moe")
+    assert "SGLang is not installed" in tilepick(*export, "--out", out, check=False).err and not out.exists()
+
+    def counts(name):
+        return [int(count) for count in json.loads((out / name).read_text())]
+
+    engines.install(tmp_path, monkeypatch)
+    assert "give a folder" in tilepick(*export, check=False).err
+    tilepick(*export, FP8_LAYER.replace("tokens=16", "tokens=1..8192"), "--out", out)
+    assert [counts(name) for name in (first, first_down, second, untuned)] == [list(TOKENS), list(TOKENS), [1], [1]]
+    # A later export replaces the shipped file of its own layer, and leaves the earlier one's alone.
+    tilepick(*export, wider.replace("tokens=16", "tokens=1..8192"), "--out", out)
+    assert [counts(name) for name in (first, first_down, second, untuned)] == [list(TOKENS)] * 3 + [[1]]
 
 
 def test_several_of_an_engines_files_need_a_folder(db):

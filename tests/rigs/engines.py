@@ -3,6 +3,7 @@
 A layer is computed by PyTorch, and takes longer the further its configuration is from BEST.
 """
 
+import json
 import sys
 import time
 from contextlib import contextmanager
@@ -25,6 +26,12 @@ MODULES = {
         "srt/server_args",
     ],
 }
+SGLANG_FILES = [
+    "configs/triton_3_6_0/E=8,N=256,device_name=X.json",
+    "configs/triton_3_6_0/E=8,N=256,device_name=X_down.json",
+    "configs/triton_3_6_0/E=8,N=512,device_name=X.json",
+    "configs/triton_3_1_0/E=64,N=256,device_name=X.json",
+]
 
 triton = SimpleNamespace(__version__="3.6.0")
 ServerArgs = SimpleNamespace
@@ -38,6 +45,11 @@ def install(folder: Path, monkeypatch):
         for module in ["__init__", *modules]:
             (path := folder / package / f"{module}.py").parent.mkdir(parents=True, exist_ok=True)
             path.write_text(f"from {__name__} import *\n")
+    for name in SGLANG_FILES:
+        (path := folder / "sglang/srt/layers/moe/moe_runner/triton_utils" / name).parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        path.write_text(json.dumps({"1": DEFAULT}))
     monkeypatch.syspath_prepend(folder)
 
 
