@@ -31,6 +31,8 @@ RAGGED = (
     (4096, 50257, 768), (1000, 1001, 1003), (35, 8457, 4096), (2049, 4097, 1025), (1760, 7133, 1760),
     (512, 1, 500000), (7, 3001, 4099),
 )  # fmt: skip
+# N, K and the width of each of the K and V projections, of the two Llamas and Qwen3-30B-A3B.
+QKV = ((6144, 4096, 1024), (1280, 8192, 128), (5120, 2048, 512))
 DECODE, MID, PREFILL = (1, 8, 16, 32, 64), (128, 200, 256, 512), (1000, 2048, 4096)
 FP8 = {"dtype": "fp8", "scale_a": "tensor", "scale_b": "tensor"}
 DRAWN = 40
@@ -48,6 +50,10 @@ GROUPS = {
     "ragged": [Gemm(m=m, n=n, k=k, dtype="bf16") for m, n, k in RAGGED],
     "swiglu": grid((16, 256, 4096), FUSED_LAYERS, epilogue="swiglu"),
     "bias+gelu+residual": grid((16, 256, 4096), FUSED_LAYERS, epilogue="bias+gelu+residual"),
+    "joined": [
+        Gemm(m=m, n=n, k=k, dtype="bf16", joined=3, n2=kv, n3=kv) for m in (1, 16, 64, 256, 4096) for n, k, kv in QKV
+    ],
+    "joined-swiglu": grid((16, 256, 4096), FUSED_LAYERS, epilogue="swiglu", joined=2),
     "fp8-decode": grid(DECODE, **FP8),
     "fp8-prefill": grid(PREFILL, **FP8),
     "fp16": grid(*SAMPLE, dtype="fp16"),
@@ -78,8 +84,19 @@ def plausible(problem, device):
     return few_rounds or kernels
 
 
+def merged(problem):
+    """A joined GEMM with its weights in one matrix, and any other as it is."""
+    return problem.replace(joined=1, n2=0, n3=0)
+
+
+def ours(problem, device):
+    return list(map(KernelCandidate, plausible(problem, device)))
+
+
 def rivals(problem):
     sides = {"pytorch": [VendorCandidate(problem.op, "")]}
+    if problem.joined > 1:
+        return sides
     if problem.epilogue:
         sides["compiled"] = [Compiled(problem.op, "")]
     elif problem.dtype != "fp8":
@@ -87,10 +104,12 @@ def rivals(problem):
     return sides
 
 
-def run_group(bench, group, plan):
-    gains = {}
-    for problem, kernels in plan:
-        best = best_times(bench, problem, {"ours": list(map(KernelCandidate, kernels)), **rivals(problem)})
+def run_group(bench, group, problems):
+    gains, device = {}, bench.runtime.device
+    for problem in problems:
+        best = best_times(bench, problem, {"ours": ours(problem, device), **rivals(problem)})
+        if problem.joined > 1:
+            best |= best_times(bench, merged(problem), {"merged": ours(merged(problem), device)})
         ours_us, winner = best.pop("ours")
         for side, (time_us, _) in best.items():
             gains.setdefault(side, []).append(time_us / ours_us)
@@ -98,7 +117,7 @@ def run_group(bench, group, plan):
         print(problem, *(f"{side} {time_us}" for side, time_us in sorted(times.items())), winner.kernel.configuration)
         yield {"group": group, "problem": problem.key, **times, "winner": winner.kernel.configuration}
     means = (f"{geometric_mean(each):.3f}x {side} (worst {min(each):.2f}x)" for side, each in sorted(gains.items()))
-    print(f"== {group} on {bench.runtime.device.name}: {', '.join(means)}", flush=True)
+    print(f"== {group} on {device.name}: {', '.join(means)}", flush=True)
 
 
 def main():
@@ -114,17 +133,18 @@ def main():
         groups["unseen"] = draw(options.draw, options.seed)
     local = None if options.build_for else local_devices("gpu")[0]
     device = local.device if local else parse_device(options.build_for)
-    plans = {name: [(problem, plausible(problem, device)) for problem in problems] for name, problems in groups.items()}
-    work = [step for plan in plans.values() for step in plan]
-    compile_all(cache, [kernel for problem, kernels in work for kernel in (problem.reference(device.target), *kernels)])
+    work = {each for problems in groups.values() for problem in problems for each in (problem, merged(problem))}
+    compile_all(
+        cache, [kernel for each in work for kernel in (each.reference(device.target), *plausible(each, device))]
+    )
     if local:
         bench = Workbench(local.open(cache))
         with options.csv.open("w", buffering=1, newline="") as file:
-            sides = [f"{side}_us" for side in ("ours", "pytorch", "cublaslt", "compiled")]
+            sides = [f"{side}_us" for side in ("ours", "pytorch", "cublaslt", "compiled", "merged")]
             rows = csv.DictWriter(file, ["group", "problem", *sides, "winner"])
             rows.writeheader()
-            for name, plan in plans.items():
-                rows.writerows(run_group(bench, name, plan))
+            for name, problems in groups.items():
+                rows.writerows(run_group(bench, name, problems))
 
 
 if __name__ == "__main__":

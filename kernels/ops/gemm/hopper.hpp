@@ -91,14 +91,17 @@ template <class Traits, class Arguments> struct GemmPlan {
     return {{own, place.batch, down * Traits::block_m, across * (Traits::block_n / (Traits::Fused::GATED ? 2 : 1))}};
   }
 
+  // Every weight's map, since finding this block's own would put a miss in the constant cache before the prefetch.
   TP_DEVICE void prefetch_maps() const {
-    auto first = work(worker_id<Traits>());
-    prefetch_map(first.b_map());
-    if constexpr (Traits::Fused::GATED && Joined<Arguments>) prefetch_map(g.b2_map);
+    prefetch_map(g.b_map);
+    if constexpr (requires { g.b2_map; }) prefetch_map(g.b2_map);
+    if constexpr (requires { g.b3_map; }) prefetch_map(g.b3_map);
     if constexpr (requires { g.scale_map; }) prefetch_map(g.scale_map);
     if constexpr (requires { g.zero_map; }) prefetch_map(g.zero_map);
-    prefetch_map(first.a().map);
-    if constexpr (requires { g.c_map; }) prefetch_map(first.c_map());
+    prefetch_map(work(worker_id<Traits>()).a().map);
+    if constexpr (requires { g.c_map; }) prefetch_map(g.c_map);
+    if constexpr (requires { g.c2_map; }) prefetch_map(g.c2_map);
+    if constexpr (requires { g.c3_map; }) prefetch_map(g.c3_map);
   }
 };
 

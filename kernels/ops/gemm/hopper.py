@@ -19,6 +19,9 @@ from .realign import Realign
 from .requantise import output_scale_arguments
 from .tile import GemmContraction
 
+# A joined GEMM's first load also needs to know its weight, within the same line of the constant cache.
+_FIRST_IF_JOINED = ("m", "k", "a_batched", "b_batched", "stream", "a_skipped_bytes", "first_tile2", "first_tile3")
+
 
 @dataclass(frozen=True, kw_only=True)
 class HopperGemm(GemmContraction, Hopper):
@@ -122,7 +125,10 @@ class HopperGemm(GemmContraction, Hopper):
             arguments["c_map"] = matrix_map(Pointer("c"), self.out_dtype, shape, c.ld, c.stride, (self.strip, 16))
         if self.store == "quantising":
             arguments |= output_scale_arguments(problem)
-        return arguments | self._joined_maps(problem) if problem.joined > 1 else arguments
+        if problem.joined == 1:
+            return arguments
+        first = {name: arguments[name] for name in _FIRST_IF_JOINED if name in arguments}
+        return first | arguments | self._joined_maps(problem)
 
     def _joined_maps(self, problem: Gemm) -> dict[str, Argument]:
         maps: dict[str, Argument] = {}
