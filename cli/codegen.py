@@ -1,5 +1,6 @@
 """tilepick codegen"""
 
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from functools import wraps
 from pathlib import Path
@@ -17,13 +18,15 @@ from ..kernels.cache import CodeCache
 from ..kernels.device import Device, parse_device
 from ..kernels.errors import FieldError, TilepickError
 from ..kernels.problem import operations
-from ..kernels.ranges import largest
+from ..kernels.ranges import Tunable, largest
 from .answers import choose_device
 from .connection import connect
 from .fetching import fetch_snapshot
 from .options import Bundles, Db, Token, Url, option_group
 from .terminal import tell
 from .workload import Tunables, read_tunables
+
+LISTED = 8  # stale problems that a warning names
 
 
 @wraps(read_tunables)
@@ -71,12 +74,13 @@ def codegen(
             chosen = chosen or [parse_device(choose_device(None))]
             results = {device: fetch_snapshot(service, device.name, name) for device in chosen}
 
-    cache, workloads, tables = CodeCache(bundles or ()), {}, {}
+    cache, warnings, tables = CodeCache(bundles or ()), {}, {}
     for device, snapshot in results.items():
         wanted["context"].params["device"] = device.name
-        workloads[device] = read_tunables(**{**wanted, "sources": sources})
-        tables[device] = Chooser(snapshot, device, cache).tables(workloads[device])
-        if not workloads[device] and (unknown := _unknown_operations(snapshot, device)):
+        workload, chooser = read_tunables(**{**wanted, "sources": sources}), Chooser(snapshot, device, cache)
+        tables[device] = chooser.tables(workload)
+        warnings[device] = list(_warnings(device, tables[device], workload, chooser.outdated(workload)))
+        if not workload and (unknown := _unknown_operations(snapshot, device)):
             tell(f"left out the results of {', '.join(unknown)}: install its package, or set TILEPICK_OPERATIONS")
         if not tables[device]:
             raise TilepickError(f"none of our instances has been tuned on {device.name}: see tilepick tune")
@@ -87,7 +91,7 @@ def codegen(
         print(f"{header}: for {device.name}, by {cache.toolchain(device.target)}")
         for variant, rows in own.items():
             print(f"  {namespace}::{names[variant]}: {_contents(rows)}")
-        for warning in _warnings(device, own, workloads[device]):
+        for warning in warnings[device]:
             tell(warning)
 
 
@@ -121,16 +125,23 @@ def _from_files(paths: Sequence[Path], chosen: Sequence[Device]) -> Mapping[Devi
 
 
 def _contents(rows: Sequence[Row]) -> str:
-    tuned = len({row.problem for row in rows if row.tuned and row.selection.source != "range"})
+    tuned = len({row.problem for row in rows if row.tuned and not row.from_range})
     spans = {row.span for row in rows if row.span}
     ranges = f"{len({span.range for span in spans})} ranges in {len(spans)} intervals, " if spans else ""
     return f"{tuned} tuned problems, {ranges}{len({row.kernel for row in rows})} instances"
 
 
-def _warnings(device: Device, tables: Tables, workload: Tunables) -> Iterator[str]:
+def _warnings(device: Device, tables: Tables, workload: Tunables, outdated: Sequence[Tunable]) -> Iterator[str]:
     rows = [row for rows in tables.values() for row in rows]
     held = {row.problem for row in rows}
-    yield from (f"left out {each}: no instance of ours runs it" for each in workload if largest(each) not in held)
+    missing = [each for each in dict.fromkeys([*workload, *outdated]) if largest(each) not in held]
+    yield from (f"left out {each}: no instance of ours runs it" for each in missing)
+    if stale := [each.key for each in outdated if largest(each) in held]:
+        yield (
+            f"the results of {len(stale)} problems or ranges are stale, so they get their earlier winners, or a "
+            f"prediction where those are gone. To renew {'the first few' if stale[LISTED:] else 'them'}, run: "
+            f"tilepick tune {shlex.join(stale[:LISTED])}"
+        )
     if slower := len({row.span or row.problem for row in rows if row.tuned and 0 < row.gain_over_vendor < 1}):
         yield (
             f"the vendor's library is faster on {slower} problems or intervals: "

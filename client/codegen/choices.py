@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, pairwise, product
 from typing import NamedTuple
 
 from ...dispatcher.builds import Build, code_hashes
-from ...dispatcher.intervals import tables_for, tuned_ranges
+from ...dispatcher.intervals import RangeTable, tables_for, tuned_ranges
+from ...dispatcher.ranking import rankings
 from ...dispatcher.records import read_key
 from ...dispatcher.results import Results
 from ...dispatcher.selection import TIMED_HERE, VENDOR_LIBRARY, Constraints, NoInstance, Selection, from_range, select
@@ -16,6 +17,7 @@ from ...dispatcher.snapshot import Snapshot
 from ...kernels.bundle import spread
 from ...kernels.cache import CodeCache
 from ...kernels.device import Device
+from ...kernels.errors import FieldError
 from ...kernels.instance import OWN_LIBRARY
 from ...kernels.kernel import Kernel
 from ...kernels.problem import Problem
@@ -45,6 +47,10 @@ class Row(NamedTuple):
     @property
     def device(self) -> Device:
         return self.selection.device
+
+    @property
+    def from_range(self) -> bool:
+        return self.tuned and (self.selection.source == "range" or self.selection.problem != self.problem)
 
 
 Tables = Mapping[Variant, Sequence[Row]]
@@ -87,38 +93,75 @@ class Chooser:
             self.snapshot = self.snapshot.with_results(replace(Results.of([]), builds=builds))
         return bool(builds)
 
-    def _tables(self, only: Collection[Tunable]) -> Tables:
+    def outdated(self, only: Collection[Tunable] = ()) -> list[Tunable]:
+        """The ranges and problems that our instances were timed on, and whose results no longer hold."""
+        ranges = self._ranges(only)
+        points = {tuned.at(sizes) for tuned in ranges for sizes in tuned.points()}
+        stale = [tuned.bounds for tuned in ranges if not all(self._holds(tuned.at(each)) for each in tuned.points())]
+        return [*stale, *(each for each in self._timed(only) if each not in points and not self._holds(each))]
+
+    def _holds(self, problem: Problem) -> bool:
+        row = self._row(problem, self._constraints)
+        return row is not None and row.tuned and row.selection.source != "stale"
+
+    def _timed(self, only: Collection[Tunable]) -> list[Problem]:
+        """Those of the workload, by default all, that an instance of ours has been timed on."""
         layers = [each for each in only if isinstance(each, ProblemRange)]
-        named = sampled(dict.fromkeys(only, 1))
         known = filter(None, map(read_key, sorted(self.snapshot.keys(self.device.name)) if layers or not only else ()))
-        timed = [problem for problem in known if not only or any(problem in layer for layer in layers)]
-        rows = [row for problem in dict.fromkeys([*named, *timed]) if (row := self._row(problem, self._constraints))]
-        rows = [row for row in rows if row.tuned or row.problem in named]
-        for tuned in tuned_ranges(self.snapshot, self.device):
-            if not only or any(map(tuned.meets, layers)):
-                rows += self._interval_rows(tuned)
+        listed = [problem for problem in known if not only or any(problem in layer for layer in layers)]
+        return [
+            problem
+            for problem in dict.fromkeys([*(each for each in only if isinstance(each, Problem)), *listed])
+            for found in [rankings(self.snapshot, self.device, problem, self._constraints.toolchain)]
+            if any(entry.instance.library == OWN_LIBRARY for ranking in found for entry in ranking.entries)
+        ]
+
+    def _ranges(self, only: Collection[Tunable]) -> list[ProblemRange]:
+        layers = [each for each in only if isinstance(each, ProblemRange)]
+        return [each for each in tuned_ranges(self.snapshot, self.device) if not only or any(map(each.meets, layers))]
+
+    def _tables(self, only: Collection[Tunable]) -> Tables:
+        problems = dict.fromkeys([*sampled(dict.fromkeys(only, 1)), *self._timed(only)])
+        rows = [row for problem in problems if (row := self._row(problem, self._constraints))]
+        # The first row that fits a size answers it, so those that are stale go last.
+        for rows_of in (self._interval_rows, self._stale_rows):
+            rows += chain.from_iterable(map(rows_of, self._ranges(only)))
         tables: dict[Variant, list[Row]] = defaultdict(list)
         for row in rows:
             tables[Variant.of(row.problem)].append(row)
         return {variant: [*rows, *self._fallbacks(rows)] for variant, rows in tables.items()}
 
+    def _table(self, tuned: ProblemRange) -> RangeTable:
+        tables = tables_for(self.snapshot, self.device, tuned.largest, self._constraints)
+        return next(each for each in tables if each.range == tuned)
+
     def _interval_rows(self, tuned: ProblemRange) -> Iterator[Row]:
         """Each interval's winner, then those that take its place on the sizes that it cannot run."""
         snapshot, device, constraints = self.snapshot, self.device, self._constraints
-        (table,) = (each for each in tables_for(snapshot, device, tuned.largest, constraints) if each.range == tuned)
-        for interval in table.intervals(snapshot):
+        for interval in self._table(tuned).intervals(snapshot):
             span, found = Span(tuned, interval.first, interval.last), []
-            problems = [tuned.at(sizes) for sizes in _samples(span)]
-            for problem in problems:
+            for problem in _samples(span):
                 answer = from_range(snapshot, device, problem, constraints, frozenset(), top=1)
                 # Where ranges overlap, the newer answers.
                 if answer and answer.kernel and answer.evidence["range"] == tuned.bounds.key:
                     row = Row(problem, answer.kernel, True, True, self._gain(answer, constraints), answer)
-                    # The smallest sizes may be spelled as another variant, whose other sizes are not in the range.
-                    alike = Variant.of(problem) == Variant.of(problems[0])
-                    found.append(row._replace(span=span) if alike else row)
+                    found.append(_over(span, row))
             order = [option.kernel for option in interval.options]
             yield from sorted(found, key=lambda row: order.index(row.kernel))
+
+    def _stale_rows(self, tuned: ProblemRange) -> Iterator[Row]:
+        """Where no interval holds, each timed size's winner stands for the sizes down to the timed one before it."""
+        table = self._table(tuned)
+        gaps = [
+            [(axis[0], axis[0]), *((low + 1, high) for low, high in pairwise(axis))] for axis in tuned.axes.values()
+        ]
+        for gap in product(*gaps):
+            span = Span(tuned, *zip(*gap, strict=True))
+            if table.find(self.snapshot, span.last):
+                continue
+            if (row := self._row(tuned.at(span.last), self._constraints)) and row.tuned:
+                for problem in filter(row.kernel.supports, _samples(span)):
+                    yield _over(span, row._replace(problem=problem, gain_over_vendor=0))
 
     def _row(self, problem: Problem, constraints: Constraints) -> Row | None:
         try:
@@ -153,12 +196,19 @@ class Chooser:
         return [row._replace(tuned=False) for row in (*picks, last) if row]
 
 
-def _samples(span: Span) -> Collection[Sizes]:
+def _samples(span: Span) -> Iterator[Problem]:
     """Its last sizes, its first, and the most and the least aligned between them."""
     ends = list(zip(span.first, span.last, strict=True))
     even = tuple(high & -(1 << ((low - 1) ^ high).bit_length() - 1) for low, high in ends)
     odd = tuple(max(low, high - 1 | 1) for low, high in ends)
-    return dict.fromkeys([span.last, span.first, even, odd])
+    for sizes in dict.fromkeys([span.last, span.first, even, odd]):
+        with suppress(FieldError):  # the operation does not allow every size
+            yield span.range.at(sizes)
+
+
+def _over(span: Span, row: Row) -> Row:
+    """The smallest sizes may be spelled as another variant, whose other sizes are not in the range."""
+    return row._replace(span=span) if Variant.of(row.problem) == Variant.of(span.range.at(span.last)) else row
 
 
 def _ragged(problem: Problem) -> Problem:

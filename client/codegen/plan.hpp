@@ -101,11 +101,12 @@ template <class Problem> struct Row {
 
 using Sizes = std::array<i64, 2>;  // along the axes of a range
 
-// Sizes of a tuned range, and a verified instance for them. An interval's winner comes before its stand-ins.
+// Sizes of a tuned range, and an instance for them. An interval's winner comes before its stand-ins.
 struct Interval {
   int range;
   i64 first[2], last[2];
   int instance;
+  bool verified;
   double gain_over_vendor;
 };
 
@@ -180,7 +181,8 @@ template <class Problem> class Planner {
       if (sizes[0] < 0) continue;
       for (const Interval& each : intervals) {
         auto within = [&](int axis) { return each.first[axis] <= sizes[axis] && sizes[axis] <= each.last[axis]; };
-        if (within(0) && within(1) && takes(each.instance, true, true, true, each.gain_over_vendor)) return true;
+        if (within(0) && within(1) && takes(each.instance, true, true, each.verified, each.gain_over_vendor))
+          return true;
       }
     }
     return false;

@@ -114,8 +114,7 @@ class Struct:
         for row in (row for row in self._rows if row.span is None):
             values = sizes_of(row.problem)
             sizes = ", ".join(str(values[size]) for size in self._members)
-            from_range = row.tuned and row.selection.source == "range"
-            flags = ", ".join(str(flag).lower() for flag in (row.tuned, from_range, row.verified))
+            flags = ", ".join(str(flag).lower() for flag in (row.tuned, row.from_range, row.verified))
             yield f"    {{{{{sizes}}}, {places[row.device, row.kernel]}, {flags}, {row.gain_over_vendor}}},"
         yield "  };"
 
@@ -126,8 +125,8 @@ class Struct:
             if row.span is not None:
                 first, last = (f"{{{', '.join(map(str, sizes))}}}" for sizes in (row.span.first, row.span.last))
                 number = ranges.setdefault(row.span.range.bounds, len(ranges))
-                instance = places[row.device, row.kernel]
-                lines[f"    {{{number}, {first}, {last}, {instance}, {row.gain_over_vendor}}},"] = None
+                winner = f"{places[row.device, row.kernel]}, {str(row.verified).lower()}, {row.gain_over_vendor}"
+                lines[f"    {{{number}, {first}, {last}, {winner}}},"] = None
         yield f"  static constexpr std::array<Interval, {len(lines)}> intervals = {{{{"
         yield from lines
         yield "  }};"

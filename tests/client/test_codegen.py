@@ -23,6 +23,7 @@ from tilepick.client.codegen.structs import struct_names
 from tilepick.client.codegen.tracing import Trace
 from tilepick.dispatcher.records import Filters
 from tilepick.dispatcher.selection import Constraints, select
+from tilepick.dispatcher.storage import dump_snapshot
 from tilepick.kernels.arithmetic import gcd, maximum, minimum
 from tilepick.kernels.cache import CodeCache
 from tilepick.kernels.device import parse_device
@@ -305,6 +306,32 @@ def test_results_from_another_toolchain_are_not_called_verified(tmp_path):
     device = parse_device("gfx90a-104")
     generated = Generated(tmp_path, device, TUNED[:1], made_up_results(device, TUNED[:1], "another"))
     assert generated.assert_launchable(TUNED[0])[1:3] == [1, 0]
+
+
+def test_a_stale_range_keeps_its_winners_between_the_timed_sizes(tmp_path):
+    device, tuned = parse_device("gfx90a-104"), parse_tunable(LAYER)
+    results = [replace(result, toolchain="another") for result in made_up_range(device, tuned)]
+    generated = Generated(tmp_path, device, [], results, [tuned])
+    own = Constraints(frozenset(["tilepick"]), TOOLCHAIN)
+    for inside, timed in ((9, 16), (65, 200), (200, 200), (2048, 4096)):
+        answer = select(generated.snapshot, device, tuned.at([timed]), own)
+        assert answer.source == "stale"
+        assert generated.assert_launchable(tuned.at([inside]))[:3] == [answer.instance.id, 1, 0]
+
+
+@pytest.mark.parametrize("change", ["", "toolchain", "instances"])
+def test_the_command_names_what_is_stale(tmp_path, monkeypatch, change):
+    monkeypatch.setattr("tilepick.cli.codegen.CodeCache", NoCode)
+    device, tuned = parse_device("gfx90a-104"), parse_tunable("gemm:m=1..4..16,n=64,k=64,dtype=bf16")
+    results = [*made_up_range(device, tuned), *made_up_results(device, TUNED[:1])]
+    if change == "toolchain":
+        results = [replace(result, toolchain="another") for result in results]
+    if change == "instances":  # this release has none of those that were timed
+        results = [replace(result, instance=foreign_instance("tilepick", "gemm", "gone")) for result in results]
+    (tmp_path / "saved").write_bytes(dump_snapshot(snapshot_of(results, [tuned]).subset(device)))
+    done = tilepick("codegen", "--out", tmp_path, tmp_path / "saved")
+    assert ("4 tuned problems, 1 ranges" in done.out) == (change != "instances")
+    assert (f"To renew them, run: tilepick tune {tuned.bounds} {TUNED[0]}\n" in done.err) == bool(change)
 
 
 def test_a_plan_says_where_the_vendors_library_is_faster(tmp_path, monkeypatch):
