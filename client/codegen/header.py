@@ -42,7 +42,8 @@ class Header:
     def lines(self) -> Iterator[str]:
         yield f"// For {', '.join(device.name for device in self._toolchains)}. C++17."
         yield "#pragma once"
-        yield from self._part("plan")
+        for name in ("plan", "row_tree", "planner"):
+            yield from self._part(name)
         yield from self._inside(self._data())
         yield "\n// Define this to select with no GPU headers."
         yield "#ifndef TILEPICK_NO_LAUNCHER"

@@ -1,13 +1,9 @@
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <limits>
 #include <numeric>
-#include <optional>
 #include <string>
-#include <tuple>
 #include <vector>
 
 using i64 = std::int64_t;
@@ -118,114 +114,7 @@ struct Interval {
 #endif
 
 // Generated for each kind of problem: its rows and intervals; `complete`, which checks a problem and fills in what is
-// unset; `fill`, which makes an instance's plan for a problem, or refuses; and `sizes_in`, which says where a problem
-// lies in a range, or gives -1 if it is of another layer.
+// unset; `fill`, which makes an instance's plan for a problem, or refuses; `layer_of`, which gives the sizes that no
+// range varies, as `layers` has them for each range; and `sizes_in`, which says where a problem lies in a range, or
+// gives -1 if it is of another layer.
 template <class Problem> struct Table;
-
-template <class Problem> auto logarithms(const Problem& problem) {
-  std::array<i64, Table<Problem>::sizes> sizes;
-  std::memcpy(sizes.data(), &problem, sizeof sizes);
-  std::array<double, Table<Problem>::sizes> logs;
-  for (size_t i = 0; i < sizes.size(); ++i) logs[i] = std::log1p(double(sizes[i]));
-  return logs;
-}
-
-// Makes the plan of the first instance that can run a problem on one device.
-template <class Problem> class Planner {
-  using Known = Table<Problem>;
-
- public:
-  Planner(const Device* device, const Problem& problem, i64 max_workspace_bytes)
-      : device_(device), problem_(problem), max_workspace_bytes_(max_workspace_bytes) {}
-
-  std::optional<Plan<Problem>> plan() {
-    if (Known::complete(problem_) && (as_tuned() || in_a_range() || as_the_nearest())) return std::move(plan_);
-    return std::nullopt;
-  }
-
- private:
-  bool here(int instance) const { return instances()[instance].device == device_; }
-
-  bool takes(int instance, bool tuned, bool from_range, bool verified, double gain) {
-    plan_ = {&instances()[instance], tuned, from_range, verified, gain, 0, 0, {}};
-    return here(instance) && Known::fill(instance, problem_, plan_) && plan_.workspace_bytes <= max_workspace_bytes_;
-  }
-
-  static bool before(const Problem& a, const Problem& b) { return std::memcmp(&a, &b, sizeof a) < 0; }
-
-  bool as_tuned() {
-    static const auto sorted = [] {
-      std::vector<const Row<Problem>*> tuned;
-      for (const auto& row : Known::rows)
-        if (row.tuned) tuned.push_back(&row);
-      std::stable_sort(tuned.begin(), tuned.end(), [](auto a, auto b) { return before(a->problem, b->problem); });
-      return tuned;
-    }();
-    auto at = std::partition_point(sorted.begin(), sorted.end(), [&](auto r) { return before(r->problem, problem_); });
-    for (; at != sorted.end() && !before(problem_, (*at)->problem); ++at)
-      if (takes((*at)->instance, true, (*at)->from_range, (*at)->verified, (*at)->gain_over_vendor)) return true;
-    return false;
-  }
-
-  bool in_a_range() {
-    static const auto ranges = [] {
-      std::vector<std::vector<Interval>> all;
-      for (const Interval& each : Known::intervals) {
-        if (all.empty() || all.back()[0].range != each.range) all.emplace_back();
-        all.back().push_back(each);
-      }
-      return all;
-    }();
-    for (const auto& intervals : ranges) {
-      const Sizes sizes = Known::sizes_in(intervals[0].range, problem_);
-      if (sizes[0] < 0) continue;
-      for (const Interval& each : intervals) {
-        auto within = [&](int axis) { return each.first[axis] <= sizes[axis] && sizes[axis] <= each.last[axis]; };
-        if (within(0) && within(1) && takes(each.instance, true, true, each.verified, each.gain_over_vendor))
-          return true;
-      }
-    }
-    return false;
-  }
-
-  bool as_the_nearest() {
-    static const auto places = [] {
-      std::vector<decltype(logarithms(Problem{}))> all;
-      for (const auto& row : Known::rows) all.push_back(logarithms(row.problem));
-      return all;
-    }();
-    const auto place = logarithms(problem_);
-    // Unverified, untuned, distance, row: each instance is ranked by the best of its rows.
-    using Rank = std::tuple<bool, bool, double, size_t>;
-    const Rank absent{true, true, std::numeric_limits<double>::max(), places.size()};
-    std::vector<Rank> ranks(instances().size(), absent);
-    for (size_t index = 0; index < places.size(); ++index) {
-      const auto& row = Known::rows[index];
-      if (!here(row.instance)) continue;
-      double distance = 0;
-      for (size_t i = 0; i < place.size(); ++i) distance += Known::weights[i] * std::abs(place[i] - places[index][i]);
-      const Rank rank{distance != 0 && !row.verified, distance != 0 && !row.tuned, distance, index};
-      if (rank < ranks[row.instance]) ranks[row.instance] = rank;
-    }
-    while (true) {
-      Rank& rank = *std::min_element(ranks.begin(), ranks.end());
-      if (rank == absent) return false;
-      const auto& best = Known::rows[std::get<size_t>(rank)];
-      if (takes(best.instance, false, false, best.verified, 0)) return true;
-      rank = absent;
-    }
-  }
-
-  const Device* device_;
-  Problem problem_;
-  i64 max_workspace_bytes_;
-  Plan<Problem> plan_{};
-};
-
-// The winner of a tuned problem, or of its interval in a tuned range; else that of the nearest problem whose winner
-// can run it; else a fallback. Empty if the sizes are not valid, or if nothing here runs them within the workspace.
-template <class Problem>
-std::optional<Plan<Problem>> select_on(const Device& device, const Problem& problem,
-                                       i64 max_workspace_bytes = INT64_MAX) {
-  return Planner<Problem>(find_device(device.name), problem, max_workspace_bytes).plan();  // `device` may be a copy
-}

@@ -67,7 +67,7 @@ class Struct:
         yield from self._declaration()
         yield f"template <> struct Table<{self._name}> {{"
         yield f"  enum {{ {', '.join(f'tensor_{tensor}' for tensor in self._tensors)} }};"
-        yield f"  static constexpr int sizes = {len(self._members)};"
+        yield f"  static constexpr int sizes = {len(self._members)}, instance_count = {len(places)};"
         weights = ", ".join("1e-3" if size in self._example.implied else "1" for size in self._members)
         yield f"  static constexpr double weights[] = {{{weights}}};"
         yield from self._completion()
@@ -103,11 +103,11 @@ class Struct:
         parameters = f"const {self._name}& p, Plan<{self._name}>& plan"
         for recipe, at in self._recipes.items():
             yield from _function(f"recipe_{at}({parameters})", self._spelled(recipe), "TILEPICK_RECIPE ")
-        yield f"  static bool fill(int instance, {parameters}) {{"
+        yield f"  static bool fill(int instance, {parameters}) {{\n    switch (instance) {{"
         for held, recipes in self._paths.items():
             tries = " || ".join(f"recipe_{self._recipes[recipe]}(p, plan)" for recipe in recipes)
-            yield f"    if (instance == {places[held]}) return {tries};"
-        yield "    return false;\n  }"
+            yield f"      case {places[held]}: return {tries};"
+        yield "    }\n    return false;\n  }"
 
     def _table(self, places: Places) -> Iterator[str]:
         yield f"  static constexpr Row<{self._name}> rows[] = {{"
@@ -130,13 +130,22 @@ class Struct:
         yield f"  static constexpr std::array<Interval, {len(lines)}> intervals = {{{{"
         yield from lines
         yield "  }};"
-        yield f"  static Sizes sizes_in(int range, [[maybe_unused]] const {self._name}& p) {{"
-        yield f"    {self._name} q;\n    Sizes sizes{{}};"
-        for tuned, number in ranges.items():
-            yield f"    if (range == {number}) {{  // {literal(tuned.key)}"
-            yield from (f"      {line}" for line in self._spelled(self._in_layer(tuned)))
-            yield "    }"
-        yield "    return range >= 0 && complete(q) && !std::memcmp(&p, &q, sizeof p) ? sizes : Sizes{-1};\n  }"
+        yield from self._layers(list(ranges))
+
+    def _layers(self, ranges: Sequence[ProblemRange]) -> Iterator[str]:
+        fixed = [name for name in self._members if all(type(each.values.get(name)) is int for each in ranges)]
+        yield f"  using Layer = std::array<i64, {len(fixed)}>;"
+        yield f"  static constexpr std::array<Layer, {len(ranges)}> layers = {{{{"
+        yield from (f"    {{{', '.join(str(each.values[name]) for name in fixed)}}}," for each in ranges)
+        yield "  }};"
+        members = ", ".join(f"p.{name}" for name in fixed)
+        yield f"  static Layer layer_of([[maybe_unused]] const {self._name}& p) {{ return {{{members}}}; }}"
+        yield f"  static Sizes sizes_in(int range, const {self._name}& p) {{"
+        yield f"    {self._name} q;\n    Sizes sizes{{}};\n    switch (range) {{"
+        for number, tuned in enumerate(ranges):
+            yield f"      case {number}:  // {literal(tuned.key)}"
+            yield from (f"        {line}" for line in (*self._spelled(self._in_layer(tuned)), "break;"))
+        yield "    }\n    return complete(q) && !std::memcmp(&p, &q, sizeof p) ? sizes : Sizes{-1};\n  }"
 
     def _in_layer(self, tuned: ProblemRange) -> Iterator[str]:
         """Makes `q` the layer's problem at the sizes of `p`, or returns at the first size that is another layer's."""

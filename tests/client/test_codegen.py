@@ -7,6 +7,7 @@ import struct
 import subprocess
 from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import example as also
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 from rigs.cli import tilepick
 from rigs.codegen import EXAMPLE, TOOLCHAIN, NoCode, made_up_range, made_up_results, snapshot_of
 from tilepick.api.service import Service
+from tilepick.client.codegen import header
 from tilepick.client.codegen.choices import Chooser
 from tilepick.client.codegen.folder import write_folder
 from tilepick.client.codegen.recipes import Variant, sizes_of
@@ -65,6 +67,41 @@ template <class Problem> void answer() {
     }
   }
   puts("]");
+}
+"""
+
+PARTS = Path(header.__file__).parent
+# Rows of two devices by chance, many with the same sizes, and every instance refuses.
+SCAN = r"""
+struct P { i64 m, n, k; };
+template <> struct Table<P> {
+  static constexpr int sizes = 3, instance_count = 70;
+  static constexpr double weights[] = {1, 1, 1e-3};
+  static inline Row<P> rows[600];
+};
+const std::vector<Device>& devices() { static std::vector<Device> all(2); return all; }
+const std::vector<Instance>& instances() { static std::vector<Instance> all(70); return all; }
+int main() {
+  auto& rows = Table<P>::rows;
+  auto some = [] { return P{1 << rand() % 12, 1 + rand() % 20, 1 + rand() % 2}; };
+  for (auto& each : instances()) const_cast<Instance&>(each).device = &devices()[rand() % 2];
+  for (auto& row : rows) row = {some(), rand() % 70, rand() % 4 > 0, false, rand() % 4 > 0, 0};
+  const RowTree<P> tree(devices()[1]);
+  for (int round = 0; round < 100; ++round) {
+    const P p = some();
+    auto apart = [](i64 a, i64 b, double weight = 1) { return std::abs(weight * log1p(a) - weight * log1p(b)); };
+    std::vector<std::tuple<bool, bool, double, const Row<P>*>> ranks;
+    for (auto& row : rows) {
+      double far = apart(p.m, row.problem.m) + apart(p.n, row.problem.n) + apart(p.k, row.problem.k, 1e-3);
+      ranks.push_back({far && !row.verified, far && !row.tuned, far, &row});
+    }
+    std::sort(ranks.begin(), ranks.end());
+    std::vector<const Row<P>*> expected, offered;
+    int seen[70] = {};
+    for (auto [unverified, untuned, far, row] : ranks)
+      if (instances()[row->instance].device == &devices()[1] && !seen[row->instance]++) expected.push_back(row);
+    if (tree.offer(p, [&](auto& row) { return offered.push_back(&row), false; }) || offered != expected) return 1;
+  }
 }
 """
 
@@ -161,6 +198,13 @@ def test_other_problems_get_something_launchable(gemms, m, n, k, batch, padding,
 def test_an_untuned_problem_gets_the_winner_of_its_neighbour(gemms):
     near, tuned = gemms.select(TUNED[6].replace(m=4352)), gemms.select(TUNED[6])
     assert near[:2] == [tuned[0], 0]
+
+
+def test_the_tree_offers_each_instance_once_in_the_order_of_a_scan(tmp_path):
+    parts = [(PARTS / f"{name}.hpp").read_text() for name in ("plan", "row_tree")]
+    (tmp_path / "main.cpp").write_text("".join([*parts, SCAN]))
+    subprocess.run(["c++", "-std=c++17", "main.cpp"], cwd=tmp_path, check=True)
+    subprocess.run(tmp_path / "a.out", check=True)
 
 
 @pytest.mark.parametrize("changes", [{"m": 0}, {"k": -1}, {"lda": 0}, {"n": 1 << 62}, {"m": 1 << 36, "n": 1 << 36}])
