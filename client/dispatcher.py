@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 import threading
 import weakref
 from collections import Counter
@@ -10,6 +11,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import islice
+from math import ceil
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
@@ -50,20 +52,20 @@ class Options(TypedDict, total=False):
 class _Slot:
     """An answer and its calls. Only callers write `calls` and only the reporter `reported`, so neither locks."""
 
-    __slots__ = ("aged", "calls", "key", "reported", "selection")
+    __slots__ = ("aged", "calls", "due_at", "key", "reported", "selection")
 
     def __init__(self, selection: Selection, key: str) -> None:
         self.selection = selection
         self.key = key  # the problem's
         self.calls = self.reported = self.aged = 0
+        self.due_at = _worth_reporting(selection)  # kept, since every refresh asks it of every slot
 
-    @property
-    def is_due(self) -> bool:
-        """Whether its calls since the last report are worth another."""
-        calls, selection = self.calls - self.reported, self.selection
-        if selection.source == "range":
-            return calls * selection.time_us >= _REPORTED_US
-        return calls > 0 and selection.is_miss
+
+def _worth_reporting(selection: Selection) -> int:
+    """The calls of an answer that are worth a report."""
+    if selection.source == "range":
+        return ceil(_REPORTED_US / selection.time_us)
+    return 1 if selection.is_miss else sys.maxsize
 
 
 class Dispatcher:
@@ -229,7 +231,7 @@ class Dispatcher:
                 old = slots.pop(oldest)
                 if old.calls - old.aged >= REUSED:
                     slots[oldest], old.aged = old, old.calls
-                elif self._subscription is not None:
+                elif old.calls >= old.due_at:
                     self._collect(old)
 
     def _adopt(self, latest: Snapshot) -> bool:
@@ -241,25 +243,30 @@ class Dispatcher:
             self._snapshot, self.constraints = snapshot, self._constraints_for(snapshot)
             if snapshot.derived is earlier.derived:  # only some problems' own results are new
                 changed = snapshot.changed_since(earlier)
-                slots = {key: slot for key, slot in self._slots.items() if slot.key in changed}
+                slots = [slot for slot in self._slots.values() if slot.key in changed]
             else:
-                slots, self._layers = self._slots.copy(), {}
+                slots, self._layers = list(self._slots.values()), {}
         # The known problems are answered again here, one at a time, so that no caller pays for the change.
-        for key, slot in slots.items():
+        unanswered = set()
+        for slot in slots:
             problem = slot.selection.problem
             with _SELECTING:
                 self._collect(slot)
                 try:
                     slot.selection = select(snapshot, self.device, problem, self.constraints, self._top)
+                    slot.due_at = slot.reported + _worth_reporting(slot.selection)
                 except NoInstance:
-                    self._slots.pop(key, None)
+                    unanswered.add(slot)
+        if unanswered:
+            with _SELECTING:
+                self._slots = {key: slot for key, slot in self._slots.items() if slot not in unanswered}
         return True
 
     def _collect(self, slot: _Slot) -> None:
         calls = slot.calls
-        if slot.is_due:
+        if calls >= slot.due_at:
             self._note(slot.selection.problem, calls - slot.reported)
-        slot.reported = calls
+        slot.reported, slot.due_at = calls, calls + _worth_reporting(slot.selection)
 
     def _note(self, problem: Problem, calls: int) -> None:
         if self._subscription is not None and (len(self._unreported) < MAX_UNREPORTED or problem in self._unreported):
@@ -267,10 +274,7 @@ class Dispatcher:
 
     def _report(self, subscription: Subscription) -> None:
         with _SELECTING:
-            slots = list(self._slots.values())
-        busy = [
-            slot for slot in slots if slot.calls > slot.reported and (slot.selection.source != "range" or slot.is_due)
-        ]
+            busy = [slot for slot in self._slots.values() if slot.calls >= slot.due_at]
         busy.sort(key=lambda slot: (slot.reported - slot.calls) * slot.selection.time_us)
         for slot in busy:
             with _SELECTING:

@@ -6,8 +6,7 @@ from collections import ChainMap, Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from itertools import chain, compress, repeat
-from operator import is_, ne
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -27,6 +26,7 @@ T = TypeVar("T")
 MAX_DERIVED = 2048  # callers choose toolchains and constraints, and so how much is derived
 MAX_LATEST = 2048
 _MASK = (1 << 64) - 1
+_GIST = attrgetter(*(name for name in Origin._fields if name != "node"))
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,8 @@ class Table:
     # The ranges that have been tuned: each one's id in the database, and its key with the sizes that were timed.
     ranges: frozenset[tuple[int, str]] = frozenset()
     newest: int = 0  # the greatest sequence
+    # The digest before the last update, and the keys that it added to, so that a refresh need not compare them all.
+    update: tuple[int, Collection[str]] | None = None
 
     def reaching_others(self) -> frozenset[str]:
         """The keys whose records bear on other problems' answers."""
@@ -146,12 +148,12 @@ class Snapshot:
         """The keys whose records differ, on any device."""
         changed: set[str] = set()
         for device in self.tables.keys() | earlier.tables.keys():
-            now, before = self.table(device).records, earlier.table(device).records
+            table, older = self.table(device), earlier.table(device)
+            now, before = table.records, older.records
             if now is before:
                 continue
-            # An update keeps the order of the keys, and the very bytes of those that it leaves alone.
-            if len(now) >= len(before) and all(map(is_, now, before)):
-                changed.update(compress(now, map(ne, now.values(), chain(before.values(), repeat(None)))))
+            if table.update and table.update[0] == older.digest:
+                changed.update(table.update[1])
             else:
                 changed.update(key for key in now.keys() | before.keys() if now.get(key) != before.get(key))
         return changed
@@ -266,13 +268,20 @@ class Snapshot:
         """Whether these say only what some node has said of their instances before, as a new node's mostly do."""
         if not self.derived:
             return False  # there is nothing to hand on
-        heard = self.derive(("heard", device), lambda: frozenset(self.verdicts(device)))
-        return all(
-            origin.outcome == "ok" and (results.instances[instance], origin._replace(node="")) in heard
-            for instance, index in set(rows[["instance", "origin"]].tolist())
-            if (instance, index) not in self.table(device).firsts
-            for origin in [results.origins[index]]
-        )
+        firsts, revoked = self.table(device).firsts, self.policy.revoked_nodes
+
+        news: dict[tuple[Any, ...], set[int]] = {}  # the instances of which each thing is said
+        for instance, index in set(rows[["instance", "origin"]].tolist()):
+            if (instance, index) not in firsts:
+                if (said := results.origins[index]).outcome != "ok" or said.stage == "import":
+                    return False
+                news.setdefault(_GIST(said), set()).add(instance)
+        # Not from `verdicts`, which reads the pairs of every node, where the first few nodes mostly settle it.
+        for gist, unheard in news.items():
+            alike = (at for at, each in enumerate(self.origins) if _GIST(each) == gist and each.node not in revoked)
+            while unheard and (at := next(alike, None)) is not None:
+                unheard -= {instance for instance in unheard if (instance, at) in firsts}
+        return not any(news.values())
 
     def subset(self, device: Device | str, keys: Iterable[str] | None = None) -> "Snapshot":
         """What answers one device's questions. With `keys`, only what tuning those problems or ranges needs."""
@@ -323,9 +332,8 @@ def _narrowed(table: Table, wanted: set[str]) -> Table:
     wanted = wanted.union(_timed_in(frozenset(earlier)), *(_keys_of(each.ladder) for each in asked))
     kept = wanted | {key for key in table.probed | table.disputed if key.partition(":")[0] in operations}
     records = {key: table.records[key] for key in kept if key in table.records}
-    return replace(
-        table, records=records, probed=table.probed & kept, disputed=table.disputed & kept, ranges=frozenset()
-    )
+    probed, disputed = table.probed & kept, table.disputed & kept
+    return replace(table, records=records, probed=probed, disputed=disputed, ranges=frozenset(), update=None)
 
 
 def _overlap(one: ProblemRange | None, other: ProblemRange) -> bool:
@@ -376,13 +384,16 @@ def _extended(table: Table, rows: Records, results: Results) -> Table:
     )
     digest = (table.digest + _digest(rows)) & _MASK
     newest = max(table.newest, int(rows["sequence"].max()))
-    return Table(records, _earliest(table.firsts, rows), dict(counts), digest, probed, disputed, table.ranges, newest)
+    update = table.digest, [problems[problem][1] for problem in np.unique(rows["problem"]).tolist()]
+    firsts = _earliest(table.firsts, rows)
+    return Table(records, firsts, dict(counts), digest, probed, disputed, table.ranges, newest, update)
 
 
 def far_reaching(rows: Records, origins: Sequence[Origin]) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
     """Which rows are probes, and which are claims."""
-    probes = np.array([origin.stage == "probe" for origin in origins], bool)
-    claims = np.array([is_claim(origin) for origin in origins], bool)
+    probes, claims = np.zeros((2, len(origins)), bool)
+    for index in np.flatnonzero(np.bincount(rows["origin"])).tolist():  # a report uses few of a fleet's origins
+        probes[index], claims[index] = origins[index].stage == "probe", is_claim(origins[index])
     return probes[rows["origin"]], claims[rows["origin"]]
 
 

@@ -124,6 +124,15 @@ def test_a_refresh_answers_again_only_what_can_have_changed(service, connect):
         assert [each.source for each in answers()] == ["default"] * 2
 
 
+def test_an_answer_that_becomes_a_miss_reports_only_its_later_calls(service, connect):
+    with connect() as dispatcher:
+        assert [name(dispatcher) for _ in range(3)] == ["a"] * 3
+        service.add([result("a", None, gemm(64), outcome="wrong", reproduced=True)])
+        assert dispatcher.refresh()
+        assert name(dispatcher) != "a"
+    assert queued(service)[16] == 1
+
+
 def test_new_results_arrive_in_the_background_and_the_thread_ends_with_the_dispatcher(service, connect):
     before = set(threading.enumerate())
     dispatcher = connect(refresh_s=0.05)

@@ -80,3 +80,24 @@ def test_a_newer_format_and_another_kind_of_file_are_named():
         load_snapshot(stored[:8] + struct.pack("<I", 2) + stored[12:])
     with pytest.raises(TilepickError, match="model, not a snapshot"):
         load_snapshot(refit(snapshot, DEVICE, "gemm").to_bytes())
+
+
+def test_the_changed_keys_are_found_after_one_update_or_several():
+    first = snapshot_of(result("a", 1), result("a", 1, gemm(8)))
+    second = added(first, result("a", 2, gemm(8)), result("a", 2, gemm(9)))
+    third = added(second, result("a", 3, gemm(10)))
+    assert second.changed_since(first) == {gemm(8).key, gemm(9).key}
+    assert third.changed_since(first) == {gemm(m).key for m in (8, 9, 10)}
+    assert load_snapshot(dump_snapshot(third)).changed_since(second) == {gemm(10).key}
+
+
+@pytest.mark.parametrize(
+    ("instance", "fields", "kept"),
+    [("a", {}, True), ("a", {"toolchain": "two"}, False), ("a", {"stage": "screen"}, False), ("b", {}, False)],
+)
+def test_what_was_derived_outlasts_a_new_node_that_only_repeats_a_trusted_one(instance, fields, kept):
+    earlier = snapshot_of(result("a", 1, node="old"), result("b", 1, node="revoked"))
+    earlier = earlier.with_policy(Policy(revoked_nodes=frozenset(["revoked"])))
+    earlier.verdicts(DEVICE.name)
+    later = added(earlier, result(instance, 1, gemm(8), node="new", **fields))
+    assert (later.derived is earlier.derived) == kept
