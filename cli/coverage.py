@@ -7,13 +7,15 @@ from typing import Annotated
 import typer
 
 from ..client.backend import Backend
+from ..dispatcher.candidates import models_for
 from ..dispatcher.coverage import Standing, shares, standings
-from ..kernels.device import parse_device
+from ..dispatcher.snapshot import Snapshot
+from ..kernels.device import Device, parse_device
 from .answers import choose_device
 from .connection import takes_service
 from .fetching import fetch_misses, fetch_snapshot
 from .options import DeviceName, Json
-from .terminal import print_table
+from .terminal import print_table, tell
 from .workload import Tunables, takes_tunables
 
 
@@ -31,7 +33,14 @@ def coverage(
     With no workload, it ranks the misses that the service has counted. It needs no GPU, and queues nothing.
     """
     name = choose_device(device)
-    ranked = standings(fetch_snapshot(service, name), parse_device(name), workload or fetch_misses(service, name))
+    # A fit takes seconds, and would sharpen the estimates but hardly change their order.
+    snapshot = fetch_snapshot(service, name, predicting=False)
+    ranked = standings(snapshot, parse_device(name), workload or fetch_misses(service, name))
+    if unfitted := _unfitted(snapshot, parse_device(name), ranked):
+        tell(
+            f"the predictor of {', '.join(unfitted)} is not fitted yet, so untimed problems have rough estimates. "
+            "The service fits it, or else the first tilepick select of such a problem"
+        )
     by_source = shares(ranked)
     if as_json:
         problems = [{**standing._asdict(), "problem": standing.problem.key} for standing in ranked]
@@ -46,6 +55,13 @@ def coverage(
     ]
     print_table(("answer", *numbers), rows, numbers)
     _show_gaps([standing for standing in ranked if standing.is_miss], top)
+
+
+def _unfitted(snapshot: Snapshot, device: Device, ranked: Sequence[Standing]) -> list[str]:
+    """The operations that have results to learn from, and problems that a fit would answer better."""
+    guessed = {each.problem.op for each in ranked if each.source in ("default", "none")}
+    held = {op for name in snapshot.tables_of(device) for op in snapshot.table(name).counts}
+    return sorted(op for op in guessed & held if not any(model.fitted for _, model in models_for(snapshot, device, op)))
 
 
 def _show_gaps(gaps: Sequence[Standing], top: int) -> None:

@@ -158,6 +158,16 @@ def test_coverage_ranks_by_time_at_stake(folder):
     assert "Worth tuning next (2)" in tilepick("coverage", "wanted", *DEVICE).out
 
 
+def test_coverage_fits_no_predictor_and_says_so(monkeypatch):
+    monkeypatch.delenv("TILEPICK_REFIT")
+    tilepick("import", "tunableop", *DEVICE)
+    assert "not fitted" not in tilepick("coverage", "tunableop", *DEVICE).err
+    for _ in range(2):
+        assert "predictor of gemm is not fitted" in tilepick("coverage", "--gemm", "8x64x64", *DEVICE).err
+    tilepick("select", "--gemm", "8x64x64", *DEVICE)
+    assert "not fitted" not in tilepick("coverage", "--gemm", "8x64x64", *DEVICE).err
+
+
 def test_coverage_with_no_workload_ranks_the_misses():
     assert "no miss" in tilepick("coverage", *DEVICE, check=False).err
     tilepick("select", "--gemm", "8x64x64", *DEVICE)
