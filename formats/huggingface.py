@@ -9,7 +9,7 @@ from ..kernels.ranges import Tunable
 from .format import Call, Format
 from .models import checkpoints
 from .models.compiled import Compiled
-from .models.layers import Parallelism
+from .models.layers import Linear, Parallelism, listed
 from .models.problems import MAX_DECODE, Plain, Tokens
 from .models.vllm import Vllm
 from .report import RowError
@@ -55,6 +55,9 @@ def _read(source: Source) -> Iterator[Call]:
         source.native("fp8")  # notes the guess, where no device is given
     for note in model.notes:
         source.report.note(note)
+    others = [layer.weights[0].name for layer in model.layers if isinstance(layer, Linear) and layer.role == "other"]
+    if others and over.ranks > 1:
+        source.report.note(f"an engine may share these among its GPUs in another way: {listed(others)}")
     source.report.note(
         f"the calls of a step of {', '.join(map(str, steps))} tokens, on one GPU of {over.ranks}; "
         f"up to {MAX_DECODE} sequences decode, with a cache of {context:,} keys"

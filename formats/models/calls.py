@@ -58,9 +58,9 @@ class Call:
 
     @property
     def attention(self) -> "Call | None":
-        """The one that reads it, in its own module."""
+        """The one that reads it, and whose module it lies in. A later layer's may share its keys."""
         readers = (reader for reader in self.readers if isinstance(reader.layer, Attention))
-        return next((each for each in readers if self.is_linear and each.name == self.module), None)
+        return next((each for each in readers if self.is_linear and self.name.startswith(f"{each.name}.")), None)
 
     def routes(self, choices: frozenset["Call"]) -> bool:
         """Whether it makes the logits of experts whose ids and weights, if they are given any, have these sources."""
@@ -130,7 +130,7 @@ def _layers(group: list[Call], following: list[list[Call]]) -> Iterator[Layer]:
             role=role,
             weights=tuple(map(_weight, group)),
             activation=_activation(group) if role == "up" else "",
-            split_k=call.reduces or any(source.is_linear and source.is_split for source in call.sources),
+            split_k=call.reduces or any(source.is_split for source in call.sources),
             kv_heads=max(map(_kv_heads, group)),
             quantisable=layer.quantisable and role != "router",
         )
@@ -203,7 +203,8 @@ def _weight(call: Call) -> Weight:
     kv_columns = 0
     if (heads := _kv_heads(call)) and (attention := call.attention) and isinstance(attention.layer, Attention):
         widths = zip(attention.parts[1:], (attention.layer.head_dim, attention.layer.v_dim), strict=True)
-        kv_columns = min(heads * sum(width for part, width in widths if call in part), weight.n)
+        shared = heads * sum(width for part, width in widths if call in part)
+        kv_columns = min(shared, weight.n) if call in attention.parts[0] else weight.n
     return replace(weight, split=call.is_split or call.linear.role == "logits", kv_columns=kv_columns)
 
 

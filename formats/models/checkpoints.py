@@ -21,6 +21,7 @@ CONFIG = "config.json"
 # Quantisers that leave config.json as it was write one of these beside it.
 QUANTISATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 MAX_BYTES = 1 << 24
+_POSITIONS = ("max_position_embeddings", "n_positions", "max_seq_len")
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w-]*/[A-Za-z0-9][\w.-]*", re.ASCII)
 _FILE_SUFFIX = re.compile(r"\.(json|csv|tsv|txt|log|ya?ml|gz|bz2|xz|export|snapshot)$", re.IGNORECASE)
 _ON_THE_COMMAND_LINE = "give what `tilepick export --format workload MODEL` prints"
@@ -100,6 +101,6 @@ def read_model(stated: Mapping[str, Any], path: Path | None, options: Options) -
         from .tracing import traced_layers
 
         layers, notes = traced_layers(config, wide)
-    positions = config.text.size("max_position_embeddings", "n_positions", default=0, least=0, most=1 << 40) or None
+    positions = config.text.size(*_POSITIONS, default=0, least=0, most=1 << 40) or None
     model = Model(layers, wide, positions, config=config.values, notes=tuple(notes))
     return model if given and not narrow else quantised(model, narrow)

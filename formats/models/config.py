@@ -61,6 +61,11 @@ class Config:
         return str(self.values.get("model_type", ""))
 
     @property
+    def architecture(self) -> str:
+        """The name of the model's class, if it gives one."""
+        return str(next(iter(self.items("architectures")), ""))
+
+    @property
     def text(self) -> "Config":
         """The language model's part of a multimodal config, or the whole of another."""
         nested = self.part("text_config", "llm_config", "language_config")

@@ -248,6 +248,6 @@ def known_layers(config: Config, dtype: str) -> tuple[Layer, ...]:
     """Raises Missing for a config that takes Transformers to read."""
     name, architecture = ARCHITECTURES.get(config.kind, ("", None))
     if architecture is None or config.items("architectures") not in ([], [name]):
-        what = str(next(iter(config.items("architectures")), config.kind))[:60]
+        what = (config.architecture or config.kind)[:60]
         raise Missing(f"{what!r} is none of {', '.join(ARCHITECTURES)}")
     return tuple(architecture(config, dtype).layers())

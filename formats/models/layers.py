@@ -3,7 +3,8 @@
 Layers that differ only in their names are equal, so a `Counter` of them gives the calls of each.
 """
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
@@ -12,6 +13,13 @@ from ..report import RowError
 # qkv: reads the residual stream for attention, also where it only compresses it. q_up, kv_up: expand such a result.
 # up: an MLP's first layer, with its gate if it has one. output, down: add to the residual stream.
 Role = Literal["qkv", "q_up", "kv_up", "output", "up", "down", "router", "logits", "other"]
+_LISTED = 6
+
+
+def listed(modules: Iterable[str]) -> str:
+    """For a note, with one name for those that differ only in a layer's number."""
+    names = list(dict.fromkeys(re.sub(r"(?<=\.)\d+\b", "*", name) for name in modules))
+    return ", ".join(names[:_LISTED]) + (f" and {len(names) - _LISTED} more" if names[_LISTED:] else "")
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +114,7 @@ class Attention:
     sinks: bool = False
     latent: int = 0
     rotary: int = 0
+    prefix: bool = False  # it is not causal in a prompt, and yet the model decodes
 
     def shard(self, over: Parallelism) -> Self:
         return replace(self, heads=over.share(self.heads, "attention heads"), kv_heads=over.kv_share(self.kv_heads))

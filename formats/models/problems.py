@@ -137,9 +137,10 @@ class Plain:
             yield self.problem("norm", rows=self.rows(layer.rows), **fields, **self.quantised_output(reader))
 
     def attention(self, layer: Attention) -> Iterator[Tunable]:
-        if layer.causal and (sequences := self.tokens.sequences):
+        decodes = layer.causal or layer.prefix
+        if decodes and (sequences := self.tokens.sequences):
             yield from self.decode(layer, sequences)
-        if prompt := self.tokens.prompt if layer.causal else self.tokens:
+        if prompt := self.tokens.prompt if decodes else self.tokens:
             yield self.prefill(layer, prompt)
 
     def attention_fields(self, layer: Attention) -> Fields:

@@ -16,7 +16,7 @@ from .layers import Experts, Layer, Linear, Model, Scheme
 _ADVICE = "give the type to tune for with --dtype"
 _IGNORE_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules", "exclude")
 # A list names modules as the checkpoint's files do, and Transformers renames some as it loads them.
-_ROOTS = ("model.", "language_model.model.", "model.language_model.", "backbone.", "")
+_ROOTS = ("model.", "language_model.model.", "model.language_model.", "thinker.model.", "backbone.", "")
 _ALIASES = ((".mlp.", ".mlp."), (".mlp.", ".block_sparse_moe."), (".mlp.", ".ffn."), (".self_attn.", ".attn."))
 _FEW_PATTERNS = 16
 _ONE_EXPERT = ("", ".down_proj", ".0.down_proj", ".0.w2")

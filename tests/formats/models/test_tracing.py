@@ -67,8 +67,8 @@ def shapes(config, **options):
     return {(each.n, each.k): count for each, count in problems.items() if each.op == "gemm"}
 
 
-def notes(config):
-    return " ".join(workload(json.dumps(config), tokens=(1,))[1].notes)
+def notes(config, **options):
+    return " ".join(workload(json.dumps(config), tokens=(1,), **options)[1].notes)
 
 
 def test_gpt2_has_a_bias_on_every_layer_and_one_weight_for_q_k_and_v():
@@ -142,6 +142,83 @@ def test_the_residual_stream_may_begin_after_a_projection():
         (256, 64): 1,
         **dict.fromkeys([(384, 256), (256, 128), (512, 256), (256, 512)], 32),
     }
+
+
+def test_an_embedding_of_positions_is_not_the_residual_stream():
+    layer = dict.fromkeys([(256, 128), (512, 256), (256, 512)], 2)
+    relative = {"model_type": "mpnet", "architectures": ["MPNetModel"], "intermediate_size": 1024}
+    projected = {"model_type": "opt", "word_embed_proj_dim": 64, "ffn_dim": 1024}
+    sizes = {"hidden_size": 256, "num_attention_heads": 4, "num_hidden_layers": 2}
+    assert shapes(relative | sizes, tensor_parallel=2).items() >= (layer | {(128, 256): 6}).items()
+    assert shapes(projected | sizes, tensor_parallel=2).items() >= (layer | {(384, 256): 2}).items()
+
+
+def test_experts_whose_matrices_are_flat():
+    config = {"model_type": "dbrx", "d_model": 512, "n_heads": 8, "n_layers": 2, "max_seq_len": 64}
+    config["attn_config"] = {"clip_qkv": 8, "kv_n_heads": 2, "rope_theta": 500000, "model_type": ""}
+    config["ffn_config"] = {"ffn_hidden_size": 768, "moe_num_experts": 16, "moe_top_k": 4, "model_type": ""}
+    ((key, count),) = only("moe", calls(config, tensor_parallel=2)).items()
+    moe = parse_key(f"moe:{key}")
+    assert (count, moe.experts, moe.top_k, moe.hidden, moe.intermediate) == (2, 16, 4, 512, 384)
+    assert (moe.activation, moe.routing, moe.renormalise) == ("swiglu", "softmax", True)
+    assert shapes(config, tensor_parallel=2).items() >= {((384, 512), 2), ((512, 256), 2), ((16, 512), 2)}
+    assert "64 keys" in notes(config)
+
+
+def test_a_config_that_transformers_saved_may_hold_an_infinity():
+    config = {"model_type": "mamba2", "num_hidden_layers": 1, "time_step_limit": [0.0, {"__float__": "Infinity"}]}
+    assert shapes(config)[4096, 8192] == 1
+    assert "in another way: backbone.layers.*.mixer.in_proj" in notes(config, tensor_parallel=2)
+
+
+def test_one_model_leaves_nothing_behind_for_the_next():
+    from transformers.activations import gelu
+
+    config, before = {"model_type": "roberta", "num_hidden_layers": 1, "vocab_size": 1024}, gelu.forward
+    calls({"model_type": "flaubert", "n_layers": 1})  # which holds that very module
+    assert gelu.forward == before and not gelu._forward_hooks and shapes(config)[1024, 768] == 1
+
+
+def test_a_block_with_norm_in_its_name_is_no_norm():
+    assert only("attention", calls({"model_type": "roberta-prelayernorm", "num_hidden_layers": 1}))
+
+
+@pytest.mark.parametrize("wrapper", ["blip-2", "fast_vlm", "a_repositorys_own"])
+def test_a_language_model_is_read_alone_where_its_wrapper_cannot_run(wrapper):
+    text = KNOWN["qwen2"] | {"num_hidden_layers": 1}
+    config = {"model_type": wrapper, "text_config": text}
+    assert calls(config) == calls(text)
+
+
+def test_a_model_that_sees_its_whole_prompt_still_decodes():
+    config = {"model_type": "paligemma", "text_config": {"model_type": "gemma", **SMALL, "num_hidden_layers": 1}}
+    (decode,), (prompt,) = (only("attention", calls(config, tokens)) for tokens in (4, 512))
+    assert "batch=4,seq_q=1," in decode and "causal" not in prompt
+
+
+def test_logits_are_for_each_sequence_even_where_the_model_cannot_be_told():
+    config = {"model_type": "qwen2_audio", "text_config": KNOWN["qwen2"] | {"num_hidden_layers": 1}}
+    assert "gemm:m=1,n=1024,k=512,dtype=bf16" in calls(config, 512)
+
+
+def test_projections_may_lie_deeper_than_their_attention():
+    config = {"model_type": "moshi", **SMALL, "num_hidden_layers": 1, "ffn_dim": 2048}
+    assert shapes(config, tensor_parallel=2).items() >= {((256, 512), 1), ((64, 512), 2)}
+
+
+@pytest.mark.parametrize(
+    ("config", "note"),
+    [
+        ({"model_type": "falcon", "alibi": True}, "FalconAttention layers, attention is read without its bias"),
+        ({"model_type": "trocr", "decoder_layers": 1}, "in them: model.decoder.layers.*.encoder_attn"),
+        ({"model_type": "longformer"}, "the rows are taken to be the tokens"),
+        ({"model_type": "llama", "architectures": ["Bidirectional"]}, "has no 'Bidirectional', so it is read as Llama"),
+        ({"model_type": "own", "llm_config": KNOWN["qwen2"]}, "only the language model is read, as Qwen2ForCausalLM"),
+    ],
+    ids=lambda value: value["model_type"] if isinstance(value, dict) else "",
+)
+def test_what_is_left_out_or_guessed_has_a_note(config, note):
+    assert note in notes(config | {"num_hidden_layers": 1})
 
 
 def test_a_repositorys_code_is_never_run(tmp_path):
