@@ -9,6 +9,7 @@ import torch
 from torch._guards import TracingContext, detect_fake_mode
 from torch._inductor import list_mode_options
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx import GraphModule, Node
 
 from .compiled import CompiledGraph, Source
@@ -61,6 +62,7 @@ def _compile_aten(
             replace(module, taken)
     if STATE.surveyed is not None:  # it is compiled again after tuning, so no code is generated yet
         STATE.surveyed.append(graph)
+        view_to_reshape(module)  # as Inductor does, since real strides may differ from the traced ones
         return graph.counting(partial(_interpret, module))
     compiled = compile_fx_inner(module, inputs, **settings)
     if not hasattr(compiled, "current_callable"):  # Inductor returns a graph with no work in it as it is

@@ -61,7 +61,7 @@ class LaidOut:
 
     def __init__(self, source: Value, order: Sequence[int]) -> None:
         self.source = source
-        self._order = order
+        self._order = tuple(order)
 
     @cached_property
     def val(self) -> torch.Tensor:

@@ -27,7 +27,7 @@ def as_matrix(tensor: torch.Tensor) -> torch.Tensor:
     """As a batch of one, with every axis but the last taken as rows."""
     try:
         return tensor.view(1, -1, tensor.shape[-1])
-    except RuntimeError:
+    except (RuntimeError, ValueError):  # the second is the meta device's
         raise FieldError("m", "its rows are not evenly spaced, or there are none") from None
 
 

@@ -30,7 +30,8 @@ def norm(
     """Normalise the last axis. With a residual, x is added to that in place, and the sum is normalised."""
     if kind not in _KINDS[:2]:
         raise ValueError(f"kind must be 'rms' or 'layer', not {kind!r}")
-    result: torch.Tensor = NORM.call((x, weight, bias, residual, None), (kind, eps, plus_one, x.dtype, "none"))
+    operator = NORM if residual is None else ADDING_NORM
+    result: torch.Tensor = operator.call((x, weight, bias, residual, None), (kind, eps, plus_one, x.dtype, "none"))
     _mark_changed(residual)
     return result
 
@@ -57,7 +58,8 @@ def quantised_norm(
     if dtype not in _QUANTISED_DTYPES:
         raise ValueError(f"dtype must be one of {_QUANTISED_DTYPES}, not {dtype}")
     if isinstance(scale, torch.Tensor):
-        y, scales = NORM.call((x, weight, bias, residual, scale), (kind, eps, plus_one, dtype, "static")), scale
+        operator = NORM if residual is None else ADDING_NORM
+        y, scales = operator.call((x, weight, bias, residual, scale), (kind, eps, plus_one, dtype, "static")), scale
     elif scale in _SCALINGS:
         y, scales = SCALING_NORM.call((x, weight, bias, residual, None), (kind, eps, plus_one, dtype, scale))
     else:
@@ -77,7 +79,7 @@ class Norm(Operator):
 
     name = "norm"
     schema = (
-        "Tensor x, Tensor? weight, Tensor? bias, Tensor(a!)? residual, Tensor? scale, "
+        "Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? scale, "
         "str kind, float eps, bool plus_one, ScalarType dtype, str scaling"
     )
     operands = ("x", "weight", "bias", "residual", "y_scale")
@@ -129,7 +131,14 @@ class Norm(Operator):
         return Call(make_problem("norm", fields), views)
 
 
-class ScalingNorm(Norm):
+class AddingNorm(Norm):
+    """With a residual. One operator cannot serve both, as Inductor fails on a lone result where nothing is changed."""
+
+    name = "adding_norm"
+    schema = Norm.schema.replace("Tensor? residual", "Tensor(a!)? residual")
+
+
+class ScalingNorm(AddingNorm):
     """Into 8 bits, with the scales that it chooses."""
 
     name = "scaling_norm"
@@ -156,4 +165,4 @@ def _misuse(weight: torch.Tensor | None, bias: torch.Tensor | None, kind: str, p
     return "plus_one needs a weight" if plus_one and weight is None else None
 
 
-NORM, SCALING_NORM = Norm(), ScalingNorm()
+NORM, ADDING_NORM, SCALING_NORM = Norm(), AddingNorm(), ScalingNorm()

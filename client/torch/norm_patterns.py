@@ -27,7 +27,7 @@ from .graph import (
     same,
     val,
 )
-from .norm import NORM
+from .norm import ADDING_NORM, NORM
 
 _ADD = (aten.add.Tensor, aten.add.Scalar)
 
@@ -59,7 +59,7 @@ def _match(root: Node) -> Iterator[Match]:
     if is_in_memory(x):
         yield Match(Apply(NORM.opaque, x, *vectors, None, *options), [y], inner)
     elif _is_sum(x) and all(_is_like(term, x) for term in x.args) and (terms := addends(*x.args)):
-        call = Apply(NORM.opaque, packed(terms[0]), *vectors, packed(terms[1]), *options)
+        call = Apply(ADDING_NORM.opaque, terms[0], *vectors, terms[1], *options)
         yield Match(call, [y, x], inner, finish=lambda call: [call, Updated(call, "residual")])
 
 
@@ -144,7 +144,10 @@ def _vector(value: Any, x: Node) -> Node | None:
 
 
 def _is_like(term: Any, x: Node) -> bool:
-    return torch.is_tensor(val(term)) and val(term).dtype == val(x).dtype and same(val(term).shape, val(x).shape)
+    """And contiguous: Inductor passes an operator that changes an argument whatever strides it has."""
+    given = val(term)
+    alike = torch.is_tensor(given) and given.dtype == val(x).dtype and same(given.shape, val(x).shape)
+    return bool(alike and given.is_contiguous())
 
 
 def is_in_memory(node: Node) -> bool:

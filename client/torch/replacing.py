@@ -15,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_map
 
 from .conv_patterns import drop_unused_gradients
-from .graph import Apply, LaidOut, Match, Preparation, Updated, Value, aten, from_inputs_alone, same, val
+from .graph import Apply, LaidOut, Match, Preparation, Updated, Value, aten, from_inputs_alone, same, sizes, val
 from .operators import OPERATORS
 
 _BY_STRIDES = ("as_strided", "resize", "set", "view_as_complex", "view.dtype")
@@ -140,7 +140,8 @@ class _Builder:
 
 
 def _laid_out_as(value: Value, like: torch.Tensor) -> Value:
-    """Inductor drops the copy where it would change nothing."""
-    order = list(like.dim_order())
-    packed = Apply(aten.clone.default, Apply(aten.permute.default, value, order), memory_format=torch.contiguous_format)
-    return Apply(aten.permute.default, packed, [order.index(axis) for axis in range(like.dim())])
+    """Inductor drops the copy where it would change nothing. It fails on some views whose sizes are symbolic."""
+    order, shape = like.dim_order(), sizes(value)
+    empty = Apply(aten.empty.memory_format, [shape[axis] for axis in order], dtype=like.dtype, device=like.device)
+    target = Apply(aten.permute.default, empty, [order.index(axis) for axis in range(like.dim())])
+    return Apply(aten.copy.default, target, value)
