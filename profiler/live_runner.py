@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import cache, partial
 from statistics import median
 from typing import NamedTuple, Protocol
 
@@ -30,7 +31,7 @@ from .providers import Candidate, Provider, Site
 from .providers.own import KernelCandidate
 from .recipes import Rigour
 from .supervisor import Supervisor
-from .timing import PROTOCOL
+from .timing import CANARY_PERIOD_S, PROTOCOL
 from .verify import Verdict
 from .workbench import Timing, Workbench
 
@@ -102,6 +103,7 @@ class LiveRunner:
         self._report = report
         self.prober = Prober(tuner.supervisor, problem)
         self._barred = set(snapshot.policy.revoked_instances)
+        self._checking = cache(partial(checking_programs, target=self._device.target))
         self._begun = False
         self.condemned: set[str] = set()  # the ids that it has found wrong twice
         self._supervisor.start()
@@ -174,7 +176,7 @@ class LiveRunner:
         candidates = [self._candidates[instance.id] for instance in instances]
         errors = self._compile(candidates, self._problem)
         if not self._begun:  # before taking memory that another user of the GPU may need
-            self._supervisor.trusted(Workbench.check_calm)
+            self._supervisor.trusted(Workbench.check_calm, CANARY_PERIOD_S)
             self._begun = True
         times_us: list[float | None] = []
         for candidate in candidates:
@@ -197,9 +199,7 @@ class LiveRunner:
 
     def _compile(self, candidates: Sequence[Candidate], problem: Problem) -> dict[str, str]:
         """The compiler's complaints by program id. These are compiled before any of them is timed."""
-        target = self._tuner.local.device.target
-        programs = checking_programs(problem, target)
-        programs += [candidate.program for candidate in candidates if candidate.program]
+        programs = [*self._checking(problem), *(candidate.program for candidate in candidates if candidate.program)]
         errors = {}
         for program, code in self._tuner.cache.build(programs):
             if self._supervisor.stop.is_set():

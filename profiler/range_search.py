@@ -17,7 +17,7 @@ from .search import SearchResult
 
 # Searches one problem, timing the given ids whatever it expects. With the flag set, it tries only a few more.
 SearchAt = Callable[[Problem, Collection[str], bool], SearchResult]
-# Each candidate's expected time by id, without those that cannot run the problem.
+# The likely candidates' expected times by id. The fastest of them can run the problem.
 Expect = Callable[[Problem], Mapping[str, float]]
 
 LEADERS = 2  # of each neighbouring size, which are timed again

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from ..kernels.cache import CodeCache
@@ -150,7 +151,7 @@ class Supervisor:
     def _slowest_s(self, problem: Problem) -> float:
         """How long one run of the worst instance that still works might take."""
         flops_per_s = 1e9 if self.local.device.target.platform == "host" else 1e12
-        return max(problem.flops, 100 * problem.traffic_bytes) / flops_per_s
+        return _work(problem) / flops_per_s
 
     def _call(self, child: Child, deadline_s: float, function: Callable[..., T], *arguments: Any) -> T:
         end_s = time.monotonic() + self._patience_s
@@ -163,3 +164,9 @@ class Supervisor:
                     raise
                 self.stop.wait(0.2)
         raise Stopped
+
+
+@lru_cache(maxsize=64)
+def _work(problem: Problem) -> int:
+    """In flops. Every call to the child needs it for its deadline."""
+    return max(problem.flops, 100 * problem.traffic_bytes)

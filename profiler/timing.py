@@ -29,7 +29,7 @@ _BUSY_RATIO = 1.3
 _TIME_SLICE_US = 1000
 _CANARY_FLUSHES = 4
 _CANARY_SAMPLES = 32
-_CANARY_PERIOD_S = 0.25
+CANARY_PERIOD_S = 0.25
 _INTERRUPTED_RATIO = 2  # on the host, of a sample to the same graph's fastest
 _RETAKES = 3
 
@@ -108,7 +108,7 @@ class Stopwatch:
 
     def sample(self, graphs: Sequence[Graph], launches: int, rounds: int) -> list[list[float]]:
         """Microseconds a launch, `rounds` for each graph. Raises DeviceBusy rather than return disturbed samples."""
-        self.check_calm(_CANARY_PERIOD_S)
+        self.check_calm(CANARY_PERIOD_S)
         overhead_us = self._overhead(launches)
         # Each round starts one graph later, so that none always follows the same rival.
         order = [(turn + at) % len(graphs) for turn in range(rounds) for at in range(len(graphs))]
@@ -123,7 +123,7 @@ class Stopwatch:
         # An interruption makes short samples uneven, but may stretch long ones alike.
         steady = all(max(spans) < _BUSY_RATIO * min(spans) for spans in spans_us)
         long_s = sum(span_us for spans in spans_us for span_us in spans if span_us > _TIME_SLICE_US) / 1e6
-        self.check_calm(_CANARY_PERIOD_S - 10 * long_s if steady else 0)
+        self.check_calm(CANARY_PERIOD_S - 10 * long_s if steady else 0)
         return [[max((span_us - overhead_us) / launches, SHORTEST_US) for span_us in spans] for spans in spans_us]
 
     def _retake_interrupted(self, graph: Graph, spans_us: list[float], before: Work) -> None:

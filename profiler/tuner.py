@@ -3,10 +3,11 @@
 import socket
 import threading
 from collections.abc import Collection, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
-from itertools import islice, product
+from itertools import dropwhile, islice, product, takewhile
 from queue import Empty, SimpleQueue
 from typing import Self
 
@@ -19,6 +20,7 @@ from ..kernels.problem import Problem
 from ..kernels.ranges import ProblemRange, Tunable, largest, sampled
 from ..kernels.runtimes import LocalDevice
 from ..kernels.support import checking_programs, find_reference
+from ..kernels.toolchain.program import Program
 from ..kernels.torch_candidate import TorchCandidate
 from . import rechecks
 from .errors import NotInstalled, Stopped
@@ -33,7 +35,7 @@ from .supervisor import DEADLINE_S, PATIENCE_S, Supervisor
 from .surrogate import Prior
 from .workbench import Workbench
 
-LIKELY = 40  # of a problem's candidates, which the search may well try
+LIKELY = 20  # of each size's candidates, which are compiled before the next so many
 
 
 class Tuner:
@@ -166,16 +168,10 @@ class _Job:
 
     def run(self, wanted: Tunable) -> None:
         tuner, problem = self.tuner, largest(wanted)
+        tuner.supervisor.start()
         offers = self._offers(problem)
         every = [candidate for offer in offers for candidate in offer.candidates]
-        tuner.supervisor.start()
-        self.lookahead.compile(checking_programs(problem, tuner.local.device.target))
-        for count, each in product((LIKELY // 2, LIKELY, None), sampled({wanted: 1})):
-            self.lookahead.compile(
-                found.program for found, _ in islice(self._likely(offers, each), count) if found.program
-            )
-        if any(isinstance(candidate, TorchCandidate) for candidate in every):
-            tuner.supervisor.trusted(Workbench.import_torch)  # which takes as long as those first compilations
+        self._warm_up(wanted, offers, with_torch=any(isinstance(candidate, TorchCandidate) for candidate in every))
         if isinstance(wanted, ProblemRange):
             search_range(wanted, self._search_size, partial(self._expect, offers))
         else:
@@ -184,6 +180,23 @@ class _Job:
         if tuner.probe_all:
             runner.probe_compiled(each for each in every if each.instance.id not in (self._barred or ()))
         runner.prober.keep()
+
+    def _warm_up(self, wanted: Tunable, offers: Sequence[Offer], *, with_torch: bool) -> None:
+        """The child takes seconds to import PyTorch. Meanwhile the likely candidates are compiled, or hashed."""
+        tuner = self.tuner
+        with ThreadPoolExecutor(1) as pool:
+            importing = pool.submit(tuner.supervisor.trusted, Workbench.import_torch) if with_torch else None
+            self.lookahead.compile(checking_programs(largest(wanted), tuner.local.device.target))
+            rankings = [self._likely(offers, each) for each in sampled({wanted: 1})]
+            programs: list[Program] = []
+            for count, ranking in product((LIKELY, LIKELY, None), rankings):
+                programs += (more := [each.program for each in islice(ranking, count) if each.program])
+                self.lookahead.compile(more)
+            if importing is not None:
+                for program in takewhile(lambda _: not importing.done(), programs):
+                    if code := tuner.cache.find(program):
+                        _ = code.key  # which each of its results needs
+                importing.result()
 
     def _offers(self, problem: Problem) -> list[Offer]:
         tuner = self.tuner
@@ -204,16 +217,20 @@ class _Job:
             self._priors[ids] = Prior(self.snapshot, device, problem.specialisation, list(instances.values()))
         return self._priors[ids]
 
-    def _likely(self, offers: Sequence[Offer], problem: Problem) -> Iterator[tuple[Candidate, float]]:
-        """Those with code of their own that can run it, each with its expected time; the fastest first."""
+    def _ranked(self, offers: Sequence[Offer], problem: Problem) -> tuple[list[Candidate], dict[str, float]]:
+        """Those with code of their own, the fastest first, and the expected times by id."""
         times_us = self._prior(problem, offers).times_us(problem)
         compiled = [each for offer in offers for each in spread(offer.candidates, self.tuner.limit) if each.program]
-        for candidate in sorted(compiled, key=lambda each: times_us[each.instance.id]):
-            if supports(candidate, problem):
-                yield candidate, times_us[candidate.instance.id]
+        return sorted(compiled, key=lambda each: times_us[each.instance.id]), times_us
+
+    def _likely(self, offers: Sequence[Offer], problem: Problem) -> Iterator[Candidate]:
+        return (each for each in self._ranked(offers, problem)[0] if supports(each, problem))
 
     def _expect(self, offers: Sequence[Offer], problem: Problem) -> dict[str, float]:
-        return {each.instance.id: time_us for each, time_us in islice(self._likely(offers, problem), LIKELY)}
+        """Asking each whether it can run the problem would take longer than ranking them all."""
+        ranked, times_us = self._ranked(offers, problem)
+        able = dropwhile(lambda each: not supports(each, problem), ranked)
+        return {each.instance.id: times_us[each.instance.id] for each in islice(able, 2 * LIKELY)}
 
     def _search_size(self, problem: Problem, first: Collection[str], brief: bool) -> SearchResult:
         """A size that nothing can run leaves a hole in its range."""

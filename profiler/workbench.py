@@ -5,7 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib import import_module
+from math import sqrt
 
+from ..dispatcher.ranking import CONFIDENCE, LEAST_GAIN
+from ..dispatcher.results import noise_of
 from ..kernels.launch import WORKSPACE
 from ..kernels.problem import Problem
 from ..kernels.provider import Candidate
@@ -21,6 +24,7 @@ from .verify import Verdict, Verifier
 SCREEN_ROUNDS = 3
 FINAL_ROUNDS = (7, 21)  # the fewest and the most
 _FINAL_BUDGET_US = 30_000
+_SETTLED = LEAST_GAIN / CONFIDENCE / sqrt(2)  # with less noise than this, the ranking's margin is already its least
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +99,7 @@ class Workbench:
         round_us = launches * sum(map(sum, samples_us)) / fewest
         if (
             self.runtime.target.platform != "host"
+            and max(map(noise_of, samples_us)) > _SETTLED
             and (more := min(int(_FINAL_BUDGET_US / round_us), most) - fewest) > 0
         ):
             for samples, extra in zip(samples_us, self.stopwatch.sample(graphs, launches, more), strict=True):
@@ -119,8 +124,8 @@ class Workbench:
             if memory.read_reports(report, 1)[0].checksum != painted_checksum(word, size_bytes):
                 raise NodeFault(f"{self.runtime.device.name} miscalculates a known checksum")
 
-    def check_calm(self) -> None:
-        self.stopwatch.check_calm()
+    def check_calm(self, max_age_s: float = 0) -> None:
+        self.stopwatch.check_calm(max_age_s)
 
     def record(self, key: str, candidates: Sequence[Candidate]) -> tuple[list[Graph], int]:
         """A graph for each candidate to give the stopwatch, and how many launches each holds."""

@@ -1,9 +1,12 @@
 """tilepick's own instances."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
+from ...kernels.device import Device
 from ...kernels.instance import OWN_LIBRARY
 from ...kernels.kernel import Kernel
+from ...kernels.launch import Step
 from ...kernels.problem import Problem
 from ...kernels.provider import Candidate, Provider, Site
 from ...kernels.runtimes.base import Runtime, Work, in_order
@@ -23,7 +26,13 @@ class KernelCandidate(Candidate):
 
     def bind(self, runtime: Runtime, problem: Problem, addresses: Mapping[str, int]) -> Work:
         code = runtime.cache.get(self.kernel.program)
-        return in_order(runtime.bind(code, self.kernel.steps(problem, runtime.device), addresses))
+        return in_order(runtime.bind(code, _steps(self.kernel, problem, runtime.device), addresses))
+
+
+@lru_cache(maxsize=64)
+def _steps(kernel: Kernel, problem: Problem, device: Device) -> Sequence[Step]:
+    """A candidate is bound for each check, and for each launch of each graph."""
+    return kernel.steps(problem, device)
 
 
 class OwnProvider(Provider):

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from contextlib import closing
+from itertools import cycle
 from statistics import median
 from types import SimpleNamespace
 
@@ -13,7 +14,8 @@ from tilepick.kernels.runtimes.host import HostRuntime
 from tilepick.kernels.targets import TARGETS
 from tilepick.profiler.errors import DeviceBusy
 from tilepick.profiler.timing import Stopwatch, flush_bytes, launches_per_sample, rotate
-from tilepick.profiler.verify import Verifier
+from tilepick.profiler.verify import Verdict, Verifier
+from tilepick.profiler.workbench import Workbench
 
 
 class ModelledGpu(HostRuntime):
@@ -83,6 +85,15 @@ def test_on_the_host_samples_that_waited_for_a_core_are_taken_again(gpu):
     gpu.neighbour_from_us = gpu.now_us
     (samples_us,) = gpu.stopwatch.sample([graph], 2, rounds=21)
     assert len(samples_us) == 21 and median(samples_us) == 600  # most first tries are interrupted
+
+
+@pytest.mark.parametrize(("costs_us", "samples"), [([20], 7), ([20, 20.4, 19.6], 21)])
+def test_finalists_get_more_samples_only_while_they_are_noisy(gpu, costs_us, samples):
+    bench, costs = Workbench(SimpleNamespace(target=TARGETS["sm90"])), cycle(costs_us)
+    graphs = [gpu.graph("x", 20), gpu.stopwatch.record([lambda: gpu.spend("y", next(costs))] * 2, gpu.capture)]
+    bench.stopwatch, bench.record = gpu.stopwatch, lambda *_: (graphs, 2)
+    bench._verifiers["key"] = SimpleNamespace(reset=lambda: None, recheck=lambda _: Verdict("ok"))
+    assert [len(timing.samples_us) for timing in bench.final("key", "xy")] == [samples] * 2
 
 
 def test_a_throttled_gpu_is_not_timed(gpu):
