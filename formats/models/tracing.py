@@ -133,8 +133,9 @@ def _run_text(kind: Any, config: Any, dtype: str) -> Recorder:
         with _refusing(kind):
             return _run(kind, config, dtype)
     except RowError:
-        for part in (getattr(config, name, None) for name in config.sub_configs if not config.is_encoder_decoder):
-            is_text = part is not None and part.get_text_config() is config.get_text_config()
+        parts = (getattr(config, name, None) for name in config.sub_configs if not config.is_encoder_decoder)
+        for part in (each for each in parts if each is not None):
+            is_text = part.get_text_config() is config.get_text_config()
             if is_text and (inner := _model_class(Config({"model_type": part.model_type, "is_decoder": True}))):
                 with suppress(RowError):
                     return _run_text(inner, part, dtype)
