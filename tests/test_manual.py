@@ -154,6 +154,7 @@ def test_adding_an_epilogue(reader):
 RELEASED = ROOT / "tests/kernels/released"  # the example as 0.1.0 had it
 
 
+@pytest.mark.slow
 def test_the_released_example_still_tunes(reader):
     reader.environment |= installed(reader.folder, (ROOT / "examples/operation/pyproject.toml").read_text(), RELEASED)
     problem = "rms_norm:rows=8,columns=256"

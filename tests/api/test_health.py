@@ -82,6 +82,7 @@ def test_a_frozen_server_shows_and_does_not_hang_the_scrape(monkeypatch):
         eventually(lambda: is_green(web))
 
 
+@pytest.mark.slow
 def test_tune_ends_with_the_cause(new_database, monkeypatch):
     def submit(service, *arguments, real=Service.submit, **options):
         jobs = real(service, *arguments, **options)

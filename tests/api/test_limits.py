@@ -64,6 +64,7 @@ REQUESTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REQUESTS)
 def test_it_is_refused_in_little_memory(server, name):
     path, body, status = REQUESTS[name]

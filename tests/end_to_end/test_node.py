@@ -30,6 +30,7 @@ def service(tmp_path, monkeypatch):
         yield opened
 
 
+@pytest.mark.slow
 def test_tune_here_names_what_it_could_not_tune_and_leaves_other_jobs(service):
     assert "1 problems are queued" in tilepick("tune", "--gemm", "1x8x8", "--no-wait", *HERE).out
     code, out, err = tilepick("tune", "--gemm", "2x8x8", "gemm:m=3,n=8,k=8,dtype=fp64", *HERE, check=False)

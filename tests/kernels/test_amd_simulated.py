@@ -23,6 +23,7 @@ def smallest_first(arch):
     return sorted(gemm_kernels(arch), key=lambda kernel: kernel.block_m * kernel.block_n * kernel.block_k)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", [*AMD_TARGETS, "sm80"])
 def test_each_atom_and_pipeline(arch):
     def parts(kernel):

@@ -54,6 +54,7 @@ def what_is_checked(problem):
     return reference.program.source, arguments, indices, results, problem.alignment_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", operations())
 @seeded(15)
 @given(st.data())

@@ -308,6 +308,7 @@ def test_a_node_without_the_instances_leaves_the_job_to_another(service, hire, l
     assert job().state == "done"
 
 
+@pytest.mark.slow
 def test_a_node_without_the_operation_leaves_the_job_and_takes_the_next(service, hire, monkeypatch):
     jobs = submit(service, 2)
     service.announce(identity("able"))

@@ -42,6 +42,7 @@ def timed(results):
     return {result.instance.name.partition("planted_")[2] for result in results if result.stage == "final"}
 
 
+@pytest.mark.slow
 def test_another_node_lifts_a_false_bar_and_confirms_a_true_one(tune, tuner):
     provider = PlantedProvider("none", "odd_sizes")
     results, _ = tune(provider, Snapshot(), "first")
@@ -84,6 +85,7 @@ class TheirProvider(Provider):
         return [Theirs(problem, self.fault)]
 
 
+@pytest.mark.slow
 def test_a_providers_bar_falls_when_its_source_is_fixed_and_not_when_it_is_only_edited(tune, tuner):
     _, snapshot = tune(TheirProvider("odd_sizes"), Snapshot(), "node")
     for fault in ("odd_sizes", "skips_a_tile"):

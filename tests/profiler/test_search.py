@@ -26,6 +26,7 @@ def staged(measurements, stage):
     return [each.instance for each in measurements if each.stage == stage]
 
 
+@pytest.mark.slow
 def test_it_finds_nearly_the_best_and_gets_cheaper_with_a_model():
     snapshot, costs = Snapshot(), []
     for seed in (0, 1):

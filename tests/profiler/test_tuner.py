@@ -73,6 +73,7 @@ def test_a_right_kernel_is_probed_screened_and_timed_again(tune):
     assert 0 < final.error <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", operations())
 def test_each_operation_reaches_the_child_with_its_epilogue(tune, op):
     problem = max(operations()[op].examples(), key=lambda example: bool(example.fields.get("epilogue")))
@@ -106,6 +107,7 @@ def test_a_result_that_goes_wrong_only_while_it_is_timed_is_caught(tune):
     assert stories(tune(PlantedProvider("wrong_under_replay"))) == {"wrong_under_replay": ("screen", "wrong")}
 
 
+@pytest.mark.slow
 def test_a_crash_a_hang_and_a_kill_lose_one_candidate_each(tune):
     assert stories(tune(PlantedProvider("crashes", "hangs", "killed", "none"))) == {
         "crashes": ("probe", "crashed"),
@@ -143,6 +145,7 @@ def test_a_compile_error_is_a_result(tune):
     assert stories(results) == {"hangs": ("screen", "crashed"), "none": ("final", "ok")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["errors", "garbage"])
 def test_a_device_that_starts_failing_leaves_no_verdict(tmp_path, how):
     local = FailingDevice(CPU.device, flag=tmp_path / "broken", how=how)
