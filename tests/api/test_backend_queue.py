@@ -205,6 +205,8 @@ def test_a_starved_queue_says_why(backend):
 def test_a_flood_is_bounded_and_spares_what_matters(backend):
     service = backend.behind
     service.settings = service.settings.model_copy(update={"max_misses": 10, "range_after": 0})
+    if service._chores:  # which may flush between the two reports, and has its own copy
+        service._chores._settings = service.settings
     tuned = tune(backend, gemm(1), {"a": 1.0})
     (asked,) = backend.submit(DEVICE, {gemm(2): 1})
     backend.report_misses(DEVICE, {gemm(1): 1, gemm(3): 10**6} | {gemm(m): 1 for m in range(10, 60)})
