@@ -30,8 +30,8 @@ def norm(
     """Normalise the last axis. With a residual, x is added to that in place, and the sum is normalised."""
     if kind not in _KINDS[:2]:
         raise ValueError(f"kind must be 'rms' or 'layer', not {kind!r}")
-    operator = NORM if residual is None else ADDING_NORM
-    result: torch.Tensor = operator.call((x, weight, bias, residual, None), (kind, eps, plus_one, x.dtype, "none"))
+    options = (kind, eps, plus_one, x.dtype, "none")
+    result: torch.Tensor = norm_for(residual).call((x, weight, bias, residual, None), options)
     _mark_changed(residual)
     return result
 
@@ -58,14 +58,19 @@ def quantised_norm(
     if dtype not in _QUANTISED_DTYPES:
         raise ValueError(f"dtype must be one of {_QUANTISED_DTYPES}, not {dtype}")
     if isinstance(scale, torch.Tensor):
-        operator = NORM if residual is None else ADDING_NORM
-        y, scales = operator.call((x, weight, bias, residual, scale), (kind, eps, plus_one, dtype, "static")), scale
+        options = (kind, eps, plus_one, dtype, "static")
+        y, scales = norm_for(residual).call((x, weight, bias, residual, scale), options), scale
     elif scale in _SCALINGS:
         y, scales = SCALING_NORM.call((x, weight, bias, residual, None), (kind, eps, plus_one, dtype, scale))
     else:
         raise ValueError(f"scale must be a tensor or one of {_SCALINGS}, not {scale!r}")
     _mark_changed(residual)
     return y, scales
+
+
+def norm_for(residual: Any) -> "Norm":
+    """One operator cannot serve both cases, as Inductor fails on a lone result where nothing is changed."""
+    return NORM if residual is None else ADDING_NORM
 
 
 def _mark_changed(residual: torch.Tensor | None) -> None:
@@ -132,7 +137,7 @@ class Norm(Operator):
 
 
 class AddingNorm(Norm):
-    """With a residual. One operator cannot serve both, as Inductor fails on a lone result where nothing is changed."""
+    """With a residual, which it changes."""
 
     name = "adding_norm"
     schema = Norm.schema.replace("Tensor? residual", "Tensor(a!)? residual")

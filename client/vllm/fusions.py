@@ -28,7 +28,7 @@ from ..torch.graph import (
     val,
 )
 from ..torch.launching import dtype_name
-from ..torch.norm import ADDING_NORM, NORM, SCALING_NORM
+from ..torch.norm import SCALING_NORM, norm_for
 from ..torch.norm_patterns import addends, is_in_memory
 from ..torch.operators import HALF_DTYPES
 from ..torch.quantised import REQUANTISING_MM
@@ -136,7 +136,7 @@ def _norm(y: Node, total: Any, x: Node, residual: Any, weight: Node, eps: float,
             yield Match(call, [reader, *totals], finish=lambda call: [*_reading(reader, call), *sums(call)])
             return
     if costs_a_kernel(y) and wins_throughout(sizes, Shape.of("norm", **fields)):
-        call = Apply((NORM if residual is None else ADDING_NORM).opaque, *operands, dtype, "none")
+        call = Apply(norm_for(residual).opaque, *operands, dtype, "none")
         yield Match(call, [y, *totals], finish=lambda call: [_like(call, y), *sums(call)])
 
 
